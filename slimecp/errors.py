@@ -1,0 +1,9 @@
+"""Errors that the command line shows as a message instead of a traceback."""
+
+
+class UsageError(Exception):
+    """A mistake in the user's flags, files or plugins. The command exits with status 2."""
+
+
+class JobError(Exception):
+    """A failure of a running job whose message already names the cause. The command exits with status 1."""
