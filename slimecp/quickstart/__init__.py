@@ -1,0 +1,1 @@
+"""A small hybrid model and a task that it learns in minutes on a CPU."""

@@ -1,0 +1,69 @@
+"""Small random checkpoints of every family, written by transformers."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from slimecp.quickstart.model import write_checkpoint
+
+_DENSE = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+}
+_HYBRID = _DENSE | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+}
+_MOE = _HYBRID | {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+SHAPES = {
+    "qwen3_5": _HYBRID,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe": _MOE,
+    "qwen3_next": _MOE,
+    "llama": _DENSE,
+    "qwen2": _DENSE,
+    "qwen3": _DENSE,
+}
+
+
+def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, **overrides) -> Path:
+    """`family` is a transformers model type; `overrides` are keys of its (text) config."""
+    folder = Path(folder)
+    write_checkpoint(folder, family, SHAPES[family] | overrides, seed=seed, prepare=lambda m: _randomize(m).to(dtype))
+    return folder
+
+
+def _randomize(model):
+    """Fresh models have constant norms and near-zero logits, which would hide swapped or ignored tensors."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.uniform_(-6, -3)  # slow decay: a state lost between ranks must show
+            elif parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+            else:
+                parameter.normal_(std=0.4 if "conv1d" in name else parameter.shape[-1] ** -0.5)
+    return model
+
+
+def load_reference(folder, dtype=torch.float32):
+    """The checkpoint as transformers runs it."""
+    import transformers
+
+    architecture = json.loads((Path(folder) / "config.json").read_text())["architectures"][0]
+    return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
