@@ -1,0 +1,140 @@
+"""The settings of one job."""
+
+import copy
+import re
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from slimecp.config.architecture import Architecture
+from slimecp.config.flags import Flag, flags_of
+from slimecp.config.passthrough import passthrough_attributes
+from slimecp.config.sections.generation import DataConfig, EvalConfig, HooksConfig, RewardConfig, RolloutConfig
+from slimecp.config.sections.logs import DebugConfig, TrackingConfig
+from slimecp.config.sections.model import CheckpointConfig, ModelConfig
+from slimecp.config.sections.resources import ClusterConfig, EngineConfig, ParallelConfig
+from slimecp.config.sections.training import AlgorithmConfig, OptimizerConfig
+from slimecp.config.sections.unsupported import NoEffectFlags, RefusedFlags
+from slimecp.errors import UsageError
+
+Purpose = Literal["train", "plan", "data"]
+
+_SECRET_NAME = re.compile(r"(api|admin|access|auth|private)_?keys?$|secret|passw|credential|(^|_)(hf|auth|api)_token$")
+
+
+@dataclass(frozen=True)
+class Config:
+    cluster: ClusterConfig
+    model: ModelConfig
+    parallel: ParallelConfig
+    checkpoint: CheckpointConfig
+    data: DataConfig
+    rollout: RolloutConfig
+    reward: RewardConfig
+    eval: EvalConfig
+    algorithm: AlgorithmConfig
+    optimizer: OptimizerConfig
+    hooks: HooksConfig
+    tracking: TrackingConfig
+    debug: DebugConfig
+    engine: EngineConfig
+    no_effect: NoEffectFlags
+    refused: RefusedFlags
+
+    device: Literal["cuda", "cpu"] = "cpu"
+    known_architecture: Architecture | None = None  # `slimecp data` runs without one
+    custom: dict[str, Any] = field(default_factory=dict, repr=False)  # keys of the custom YAML that name no flag
+    given: frozenset[str] = frozenset()  # fields set by the user, not by default
+    notices: tuple[str, ...] = ()  # for the command to show once
+
+    @property
+    def architecture(self) -> Architecture:
+        if self.known_architecture is None:
+            raise UsageError("--hf-checkpoint is required, for the model's shapes")
+        return self.known_architecture
+
+    @property
+    def model_dir(self) -> Path:
+        """The local folder of --hf-checkpoint."""
+        if self.checkpoint.hf_dir is None:
+            raise UsageError("--hf-checkpoint is required, for the tokenizer")
+        return self.checkpoint.hf_dir
+
+    @property
+    def dtype(self) -> Literal["bfloat16", "float32"]:
+        return "bfloat16" if self.model.bf16 else "float32"
+
+    @property
+    def world_size(self) -> int:
+        return self.cluster.actor_num_nodes * self.cluster.actor_num_gpus_per_node
+
+    @property
+    def model_parallel_size(self) -> int:
+        """Ranks that hold one copy of the model: TP x PP x CP."""
+        split = self.parallel
+        return split.tensor_model_parallel_size * split.pipeline_model_parallel_size * split.context_parallel_size
+
+    @property
+    def data_parallel_size(self) -> int:
+        return max(1, self.world_size // self.model_parallel_size)
+
+    @property
+    def stage_layers(self) -> tuple[int, ...]:
+        """How many layers each pipeline stage holds."""
+        split = self.parallel
+        first = [split.decoder_first_pipeline_num_layers] if split.decoder_first_pipeline_num_layers else []
+        last = [split.decoder_last_pipeline_num_layers] if split.decoder_last_pipeline_num_layers else []
+        other_stages = split.pipeline_model_parallel_size - len(first) - len(last)
+        other_layers = self.architecture.layers - sum(first) - sum(last)
+        return (*first, *(other_layers // other_stages for _ in range(other_stages)), *last)
+
+    def with_dataset_size(self, rows: int) -> "Config":
+        """Resolves the run's length, which under --num-epoch depends on how many prompts were loaded."""
+        rollout = self.rollout
+        if rollout.num_epoch is None:
+            return self
+        per_epoch = rows // rollout.rollout_batch_size
+        if per_epoch == 0:
+            raise UsageError(
+                f"--num-epoch needs at least --rollout-batch-size {rollout.rollout_batch_size} prompts, "
+                f"but --prompt-data gives {rows}"
+            )
+        return self.with_length(per_epoch * rollout.num_epoch, per_epoch)
+
+    def with_length(self, num_rollout: int, per_epoch: int | None = None) -> "Config":
+        rollout = replace(self.rollout, num_rollout=num_rollout, num_rollout_per_epoch=per_epoch)
+        optimizer = self.optimizer
+        if "lr_decay_iters" not in self.given:
+            steps = num_rollout * rollout.samples_per_rollout // rollout.global_batch_size
+            optimizer = replace(optimizer, lr_decay_iters=max(1, steps))
+        if num_rollout and optimizer.warmup_steps >= optimizer.lr_decay_iters:
+            raise UsageError(
+                f"--lr-warmup-iters {optimizer.lr_warmup_iters} must be below the schedule's "
+                f"{optimizer.lr_decay_iters} steps (--lr-decay-iters)"
+            )
+        return replace(self, rollout=rollout, optimizer=optimizer)
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its slime attribute name, in slime's types, for the `args` that plugins get."""
+        values: dict[str, Any] = {"sglang_tool_call_parser": None, "sglang_reasoning_parser": None}
+        values |= {"sglang_enable_deterministic_inference": False, "sglang_speculative_algorithm": None}
+        values |= {"router_policy": None} | passthrough_attributes(self.engine.server_args + self.engine.router_args)
+        for name, section in SECTIONS.items():
+            for item in flags_of(section):
+                value = getattr(getattr(self, name), item.key)
+                values[item.key] = list(value) if isinstance(value, tuple) else value
+        if self.checkpoint.hf_dir is not None:
+            values["hf_checkpoint"] = str(self.checkpoint.hf_dir)
+        values |= {"device": self.device, "world_size": self.world_size, "data_parallel_size": self.data_parallel_size}
+        values |= {"eval_datasets": list(self.eval.datasets), "use_critic": False}
+        return copy.deepcopy(values | self.custom)
+
+    def public(self) -> dict[str, Any]:
+        """`flat()` without keys, passwords and the custom YAML's values, which may hold them: safe to log or store."""
+        hidden = {item.key for item in FLAGS.values() if item.options.secret} | {"eval_datasets", "rm_url"}
+        hidden |= {"wandb_host", *self.custom}
+        return {key: value for key, value in self.flat().items() if key not in hidden and not _SECRET_NAME.search(key)}
+
+
+SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Config) if is_dataclass(item.type)}
+FLAGS: dict[str, Flag] = {item.key: item for section in SECTIONS.values() for item in flags_of(section)}

@@ -1,0 +1,65 @@
+"""What the user should hear once at start: flags that do nothing, or not what they do in slime."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from slimecp.config.job import FLAGS, Config
+
+
+def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for key, reason in _without_effect(config, given):
+        if key in given and (FLAGS[key].options.no_effect or given[key] != FLAGS[key].default):
+            by_reason[reason].append(FLAGS[key].name)
+    for reason, names in by_reason.items():
+        yield f"No effect ({reason}): {' '.join(names)}"
+    if config.parallel.sequence_parallel and not given.get("sequence_parallel"):
+        yield "--sequence-parallel is on, because experts need it under tensor parallelism"
+    if config.rollout.rollout_top_p < 1:
+        yield "--rollout-top-p: log-probs are taken over the whole vocabulary, not over the nucleus as in slime"
+    rollout = config.rollout
+    if "rollout_batch_size" in given and (left_over := rollout.samples_per_rollout % rollout.global_batch_size):
+        yield (
+            f"--global-batch-size {rollout.global_batch_size} leaves {left_over} of each rollout's "
+            f"{rollout.samples_per_rollout} samples unused"
+        )
+    if config.checkpoint.save and not config.checkpoint.save_interval:
+        yield "--save without --save-interval writes no regular checkpoints"
+
+
+def _without_effect(config: Config, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Fields that change nothing in this job, each with the reason."""
+    for key in given:
+        options = FLAGS[key].options
+        if options.no_effect:
+            yield key, options.help
+        elif options.needs and not given.get(options.needs):
+            yield key, f"without {FLAGS[options.needs].name}"
+    for applies, reason, keys in _circumstances(config):
+        if applies:
+            yield from ((key, reason) for key in keys.split())
+
+
+def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
+    algorithm, split, debug = config.algorithm, config.parallel, config.debug
+    estimator = algorithm.advantage_estimator
+    dense = config.known_architecture is not None and config.architecture.moe is None
+    sharing = "colocate offload offload_train offload_rollout"
+    corrects = algorithm.use_tis or algorithm.get_mismatch_metrics
+    return [
+        (config.rollout.num_epoch is None, "--num-rollout wins", "num_epoch"),
+        (config.eval.eval_config is not None, "--eval-config wins", "eval_prompt_data"),
+        (split.use_dynamic_batch_size, "with --use-dynamic-batch-size", "micro_batch_size"),
+        (split.recompute_granularity != "full", "without full recompute", "recompute_method recompute_num_layers"),
+        (dense, "the model has no experts", "expert_tensor_parallel_size"),
+        (not estimator.startswith("reinforce"), f"{estimator} takes no KL in the reward; see --use-kl-loss", "kl_coef"),
+        (estimator != "reinforce_plus_plus", f"{estimator} does not discount", "gamma"),
+        (not algorithm.needs_reference, "there is no reference model", "ref_update_interval"),
+        (not corrects, "without --use-tis", "tis_clip tis_clip_low custom_tis_function_path"),
+        (algorithm.loss_type != "custom_loss", "without --loss-type custom_loss", "custom_loss_function_path"),
+        (config.optimizer.lr_decay_style != "WSD", "without --lr-decay-style WSD", "lr_wsd_decay_iters"),
+        (config.cluster.update_weight_transport != "disk", "without the disk transport", "update_weight_disk_dir"),
+        (debug.debug_train_only, "there are no engines", f"{sharing} rollout_num_gpus eval_prompt_data eval_config"),
+        (debug.debug_rollout_only, "there is no trainer", sharing),
+    ]

@@ -1,0 +1,127 @@
+"""Builds a checked `Config` from the command line."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal
+
+from slimecp.config import hub
+from slimecp.config.architecture import Architecture, read_architecture
+from slimecp.config.checks import data_problems, refusals, run_problems, training_problems
+from slimecp.config.defaults import with_defaults
+from slimecp.config.device import detect_device
+from slimecp.config.eval_sets import resolve_eval_sets
+from slimecp.config.flags import flags_of
+from slimecp.config.job import SECTIONS, Config, Purpose
+from slimecp.config.layout_checks import engine_problems, layout_problems
+from slimecp.config.notices import notices
+from slimecp.config.parser import Arguments, read_arguments
+from slimecp.config.passthrough import ROUTER_PREFIX, SERVER_PREFIX, passthrough_tokens
+from slimecp.config.shapes import shape_problems
+from slimecp.config.yaml_files import apply_custom_config
+from slimecp.errors import UsageError
+
+
+def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
+    """Parses and checks the flags, raising one UsageError that lists the problems.
+
+    "plan" assumes GPUs, opens only config.json and needs no data, reward or engine flags.
+    "data" needs only the data flags, and the model only if its tokenizer is used.
+    """
+    arguments = read_arguments(argv, f"slimecp {purpose}")
+    problems = arguments.problems
+    if purpose != "plan":
+        with _collecting(problems):
+            apply_custom_config(arguments)
+    unreadable = bool(problems)
+    if purpose != "data":
+        problems += refusals(arguments.values)
+    if unreadable:  # further checks would only complain about the values that were lost
+        raise _usage_error(problems)
+
+    architecture = None
+    if purpose != "data":
+        with _collecting(problems):
+            architecture = _architecture(arguments)
+            problems += shape_problems(arguments.values, architecture)
+    config = _assemble(arguments, _device(arguments, purpose), architecture)
+    if purpose == "data":
+        problems += data_problems(config)
+    else:
+        problems += [*layout_problems(config), *training_problems(config)]
+    if purpose == "train":
+        with _collecting(problems):
+            config = replace(config, eval=replace(config.eval, datasets=resolve_eval_sets(config)))
+        problems += [*engine_problems(config), *run_problems(config)]
+        if reference := config.checkpoint.ref_load:
+            with _collecting(problems):
+                hub.local_folder(reference, "--ref-load", hub.CONFIG_FILES)
+    with _collecting(problems):
+        config = config.with_length(config.rollout.num_rollout)
+    if problems:
+        raise _usage_error(problems)
+    config = replace(config, notices=(*arguments.notices, *notices(config, arguments.values)))
+    return _with_local_models(config, purpose)
+
+
+@contextmanager
+def _collecting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        problems.append(str(error))
+
+
+def _usage_error(problems: list[str]) -> UsageError:
+    if len(problems) == 1:
+        return UsageError(problems[0])
+    return UsageError(f"{len(problems)} problems with the flags:" + "".join(f"\n  - {line}" for line in problems))
+
+
+def _architecture(arguments: Arguments) -> Architecture:
+    name = arguments.values.get("hf_checkpoint")
+    if name is None:
+        raise UsageError("--hf-checkpoint is required")
+    folder = hub.local_folder(name, "--hf-checkpoint", hub.CONFIG_FILES)
+    try:
+        return read_architecture(folder)
+    except UsageError as error:
+        raise UsageError(f"--hf-checkpoint: {error}") from None
+
+
+def _device(arguments: Arguments, purpose: Purpose) -> Literal["cuda", "cpu"]:
+    if purpose == "plan":
+        return "cuda"
+    device = arguments.values.get("device", "auto")
+    return detect_device() if device == "auto" else device
+
+
+def _assemble(arguments: Arguments, device: Literal["cuda", "cpu"], architecture: Architecture | None) -> Config:
+    values = with_defaults(arguments.values, device, architecture)
+    sections = {
+        name: section(**{item.key: values[item.key] for item in flags_of(section)})
+        for name, section in SECTIONS.items()
+    }
+    sections["engine"] = replace(
+        sections["engine"],
+        server_args=passthrough_tokens(arguments.passed, SERVER_PREFIX),
+        router_args=passthrough_tokens(arguments.passed, ROUTER_PREFIX),
+    )
+    return Config(
+        **sections,
+        device=device,
+        known_architecture=architecture,
+        custom=arguments.custom,
+        given=frozenset(arguments.values),
+    )
+
+
+def _with_local_models(config: Config, purpose: Purpose) -> Config:
+    """Comes last, so that no weights are downloaded for a job that cannot start."""
+    checkpoint = config.checkpoint
+    files = {"train": hub.ALL_FILES, "plan": hub.CONFIG_FILES, "data": hub.TOKENIZER_FILES}[purpose]
+    if checkpoint.hf_checkpoint is not None:
+        checkpoint = replace(checkpoint, hf_dir=hub.local_folder(checkpoint.hf_checkpoint, "--hf-checkpoint", files))
+    if checkpoint.ref_load is not None and purpose == "train":
+        checkpoint = replace(checkpoint, ref_dir=hub.local_folder(checkpoint.ref_load, "--ref-load", files))
+    return replace(config, checkpoint=checkpoint)

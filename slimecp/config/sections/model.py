@@ -1,0 +1,79 @@
+"""The model and its checkpoints."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from slimecp.config.flags import flag
+
+
+def _shape(help: str) -> Any:
+    return flag(None, help, derived="from config.json")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model
+
+    Shapes come from `config.json` in --hf-checkpoint. Shape flags are optional, and given ones are checked against it.
+    """
+
+    gdn_backend: Literal["auto", "triton", "torch", "fla"] = flag(
+        "auto", "Gated DeltaNet kernels. `auto` is Triton on a GPU and torch on a CPU."
+    )
+    trust_remote_code: bool = flag(False, "Let the checkpoint's own Python code run, for its tokenizer.")
+    bf16: bool = flag(None, "Train and generate in bfloat16.", derived="on with a GPU")
+    fp32: bool = flag(None, "Train and generate in float32.", derived="on without a GPU")
+
+    num_layers: int = _shape("Layers.")
+    hidden_size: int = _shape("Width of the residual stream.")
+    ffn_hidden_size: int | None = _shape("Width of the dense MLP.")
+    num_attention_heads: int = _shape("Query heads.")
+    group_query_attention: bool = _shape("Query heads share key-value heads.")
+    num_query_groups: int = _shape("Key-value heads.")
+    kv_channels: int = _shape("Width of an attention head.")
+    vocab_size: int = _shape("Vocabulary size.")
+    disable_bias_linear: bool = _shape("Linear layers have no bias.")
+    add_qkv_bias: bool = _shape("The query, key and value projections do have one.")
+    swiglu: bool = _shape("Gated SiLU MLP.")
+    qk_layernorm: bool = _shape("Queries and keys are normalised per head.")
+    normalization: str = _shape("Kind of norm.")
+    norm_epsilon: float = _shape("Its epsilon.")
+    apply_layernorm_1p: bool = _shape("Norms scale by 1 + weight.")
+    position_embedding_type: str = _shape("Kind of position embedding.")
+    use_rotary_position_embeddings: bool = _shape("Older spelling of `--position-embedding-type rope`.")
+    rotary_percent: float = _shape("Share of each head that is rotated.")
+    rotary_base: float = _shape("Rotary theta.")
+    use_rope_scaling: bool = _shape("Rotary frequencies are rescaled.")
+    attention_output_gate: bool = _shape("Attention output has a sigmoid gate.")
+    untie_embeddings_and_output_weights: bool = _shape("The output matrix is separate from the embedding.")
+    num_experts: int | None = _shape("Routed experts per layer.")
+    moe_router_topk: int | None = _shape("Experts per token.")
+    moe_ffn_hidden_size: int | None = _shape("Width of an expert.")
+    moe_shared_expert_intermediate_size: int | None = _shape("Width of the shared expert.")
+    moe_shared_expert_gate: bool = _shape("The shared expert has a sigmoid gate.")
+    moe_router_score_function: str = _shape("Router activation.")
+    moe_layer_freq: str = _shape("Which layers have experts: 1 for all, or a list such as `[1,1,1,1]`.")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Checkpoints"""
+
+    hf_checkpoint: str = flag(None, "Folder or hub name of the model: tokenizer, config and first weights.")
+    ref_load: str | None = flag(
+        None, "Folder or hub name of the reference weights; also the start when --load holds nothing."
+    )
+    ref_ckpt_step: int | None = flag(None, "Saved step of --ref-load to use.", at_least=0, needs="ref_load")
+    load: str | None = flag(None, "Resume from this folder if it holds a checkpoint.", path=True)
+    save: str | None = flag(None, "Folder for checkpoints and metrics.", path=True)
+    save_interval: int | None = flag(None, "Rollouts between saves. The last rollout is saved too.", at_least=1)
+    save_hf: str | None = flag(None, "Also export a Hugging Face folder here; may hold `{rollout_id}`.", path=True)
+    keep_last_checkpoints: int | None = flag(None, "Delete all but this many checkpoints.", at_least=1, needs="save")
+    async_save: bool = flag(False, "Write checkpoints in the background.", needs="save")
+    no_save_optim: bool = flag(False, "Leave optimizer state out of checkpoints.", needs="save")
+    no_load_optim: bool = flag(False, "Resume with a fresh optimizer.", needs="load")
+    start_rollout_id: int | None = flag(None, "Force the first rollout id.", at_least=0)
+
+    hf_dir: Path | None = None  # see `Config.model_dir`
+    ref_dir: Path | None = None  # the local folder of --ref-load, when that is given

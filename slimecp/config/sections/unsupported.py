@@ -1,0 +1,122 @@
+"""slime and Megatron flags that parse, but either change nothing here or are refused."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from slimecp.config.flags import flag
+
+
+def _no_effect(default: Any, reason: str, **options: Any) -> Any:
+    return flag(default, reason, no_effect=True, **options)
+
+
+def _refused(default: Any, reason: str, also: tuple[Any, ...] = ()) -> Any:
+    return flag(default, reason, accepted=(default, *also))
+
+
+_ALWAYS_ON = "always on"
+_SPEED_HINT = "speed hints for kernels that are not used"
+_FROM_CHECKPOINT = "taken from --hf-checkpoint"
+_PADDING = "padding is chosen automatically"
+_NO_CRITIC = "there is no PPO critic"
+_NO_DISTILLATION = "on-policy distillation is not implemented"
+_NO_MTP = "the MTP head is carried over, not trained"
+_NO_FP8 = "FP8 training is not implemented"
+_NO_REPLAY = "routing replay is not implemented"
+_NO_DROPOUT = "dropout is always 0, so that the trainer's log-probs match the engine's"
+_NO_FREEZING = "every text parameter is trained"
+_NO_AUX_LOSS = "no auxiliary router loss is added"
+_ONE_KIND_OF_ENGINE = "all engines are alike and do both prefill and decode"
+_NO_VIRTUAL_STAGES = "interleaved pipeline stages are not implemented"
+_ENGINE_RESTARTS = "failed engines are always restarted; see --engine-timeout-secs"
+
+
+@dataclass(frozen=True)
+class NoEffectFlags:
+    """Flags without effect
+
+    They are accepted, and listed once at start.
+    """
+
+    train_backend: Literal["megatron"] = _no_effect("megatron", "Megatron is the only back end")
+    use_distributed_optimizer: bool = _no_effect(False, _ALWAYS_ON)
+    accumulate_allreduce_grads_in_fp32: bool = _no_effect(False, _ALWAYS_ON)
+    attention_softmax_in_fp32: bool = _no_effect(False, _ALWAYS_ON)
+    recompute_loss_function: bool = _no_effect(False, _ALWAYS_ON)
+    check_weight_update_equal: bool = _no_effect(False, _ALWAYS_ON)
+    moe_grouped_gemm: bool = _no_effect(False, _ALWAYS_ON)
+    moe_router_dtype: Literal["fp32"] | None = _no_effect(None, _ALWAYS_ON)
+    qwen_gdn_backend: Literal["fla", "flashqla"] = _no_effect("fla", "--gdn-backend chooses the kernels")
+    attention_backend: str = _no_effect("auto", _SPEED_HINT)
+    use_flash_attn: bool = _no_effect(False, _SPEED_HINT)
+    transformer_impl: str | None = _no_effect(None, _SPEED_HINT)
+    no_rope_fusion: bool = _no_effect(False, _SPEED_HINT)
+    no_masked_softmax_fusion: bool = _no_effect(False, _SPEED_HINT)
+    no_persist_layer_norm: bool = _no_effect(False, _SPEED_HINT)
+    no_gradient_accumulation_fusion: bool = _no_effect(False, _SPEED_HINT)
+    moe_token_dispatcher_type: Literal["allgather", "alltoall", "flex"] = _no_effect("alltoall", _SPEED_HINT)
+    moe_enable_deepep: bool = _no_effect(False, _SPEED_HINT)
+    moe_permute_fusion: bool = _no_effect(False, _SPEED_HINT)
+    overlap_grad_reduce: bool = _no_effect(False, "gradients and parameters are exchanged once per step")
+    overlap_param_gather: bool = _no_effect(False, "gradients and parameters are exchanged once per step")
+    moe_token_drop_policy: Literal["probs", "position"] = _no_effect("probs", "no token is dropped")
+    use_gated_attention: bool = _no_effect(False, _FROM_CHECKPOINT)
+    max_position_embeddings: int | None = _no_effect(None, _FROM_CHECKPOINT)
+    tokenizer_type: str | None = _no_effect(None, _FROM_CHECKPOINT)
+    tokenizer_model: str | None = _no_effect(None, _FROM_CHECKPOINT)
+    seq_length: int = _no_effect(4096, "it limits nothing, as in slime")
+    make_vocab_size_divisible_by: int = _no_effect(128, _PADDING)
+    data_pad_size_multiplier: int = _no_effect(128, _PADDING)
+    allgather_cp: bool = _no_effect(False, "there is one context-parallel layout")
+    log_probs_max_tokens_per_gpu: int | None = _no_effect(None, "every pass uses the same micro-batches")
+    update_weight_mode: Literal["full", "delta"] = _no_effect("full", "whole weights are always sent")
+    megatron_to_hf_mode: str | None = _no_effect(None, "weights need no conversion")
+    use_fault_tolerance: bool = _no_effect(False, _ENGINE_RESTARTS)
+    rollout_health_check_interval: float | None = _no_effect(None, _ENGINE_RESTARTS)
+    rollout_health_check_timeout: float | None = _no_effect(None, _ENGINE_RESTARTS)
+    rollout_health_check_first_wait: float | None = _no_effect(None, _ENGINE_RESTARTS)
+    mtp_num_layers: int | None = _no_effect(None, _NO_MTP)
+    mtp_loss_scaling_factor: float = _no_effect(0.2, _NO_MTP)
+    lambd: float = _no_effect(1.0, _NO_CRITIC)
+    value_clip: float = _no_effect(0.2, _NO_CRITIC)
+
+
+@dataclass(frozen=True)
+class RefusedFlags:
+    """Refused flags
+
+    They would change the results in a way that is not implemented, so any value but the accepted ones stops the job.
+    """
+
+    spec: tuple[str, ...] | None = _refused(
+        None,
+        "layers are built from config.json, and custom layer specs are not run",
+        also=(
+            ("slime_plugins.models.qwen3_5", "get_qwen3_5_spec"),
+            ("slime_plugins.models.qwen3_next", "get_qwen3_next_spec"),
+        ),
+    )
+    fp16: bool = _refused(False, "float16 needs loss scaling, which is not implemented; use --bf16")
+    attention_dropout: float = _refused(0.0, _NO_DROPOUT)
+    hidden_dropout: float = _refused(0.0, _NO_DROPOUT)
+    moe_aux_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
+    moe_z_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
+    moe_expert_capacity_factor: float | None = _refused(None, "experts never drop tokens")
+    use_routing_replay: bool = _refused(False, _NO_REPLAY)
+    use_rollout_routing_replay: bool = _refused(False, _NO_REPLAY)
+    enable_mtp_training: bool = _refused(False, _NO_MTP)
+    multimodal_keys: str | None = _refused(None, "images are not supported; training is text-only")
+    num_critic_only_steps: int = _refused(0, _NO_CRITIC)
+    keep_old_actor: bool = _refused(False, "no copy of the sampling policy is kept; use --use-rollout-logprobs")
+    release_train: bool = _refused(False, "the trainer is not restarted between rollouts; use --offload-train")
+    freeze_params_name_list: tuple[str, ...] | None = _refused(None, _NO_FREEZING)
+    only_train_params_name_list: tuple[str, ...] | None = _refused(None, _NO_FREEZING)
+    use_opd: bool = _refused(False, _NO_DISTILLATION)
+    sglang_config: str | None = _refused(None, _ONE_KIND_OF_ENGINE)
+    prefill_num_servers: int | None = _refused(None, _ONE_KIND_OF_ENGINE)
+    num_layers_per_virtual_pipeline_stage: int | None = _refused(None, _NO_VIRTUAL_STAGES)
+    num_virtual_stages_per_pipeline_rank: int | None = _refused(None, _NO_VIRTUAL_STAGES)
+
+
+# Whole families, refused by how their names start.
+REFUSED_PREFIXES = {"--opd-": _NO_DISTILLATION, "--fp8-": _NO_FP8, "--critic-": _NO_CRITIC}
