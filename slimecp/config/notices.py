@@ -24,6 +24,11 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
             f"--global-batch-size {rollout.global_batch_size} leaves {left_over} of each rollout's "
             f"{rollout.samples_per_rollout} samples unused"
         )
+    algorithm = config.algorithm
+    centred = algorithm.rewards_normalization and algorithm.advantage_estimator != "reinforce_plus_plus"
+    replaced = config.hooks.custom_reward_post_process_path or config.hooks.custom_advantage_function_path
+    if rollout.n_samples_per_prompt == 1 and algorithm.loss_type == "policy_loss" and centred and not replaced:
+        yield "With --n-samples-per-prompt 1 a reward is its group's mean, so advantages are 0; raise it to learn"
     if config.checkpoint.save and not config.checkpoint.save_interval:
         yield "--save without --save-interval writes no regular checkpoints"
 

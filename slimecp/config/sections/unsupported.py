@@ -17,7 +17,6 @@ def _refused(default: Any, reason: str, also: tuple[Any, ...] = ()) -> Any:
 _ALWAYS_ON = "always on"
 _SPEED_HINT = "speed hints for kernels that are not used"
 _FROM_CHECKPOINT = "taken from --hf-checkpoint"
-_PADDING = "padding is chosen automatically"
 _NO_CRITIC = "there is no PPO critic"
 _NO_DISTILLATION = "on-policy distillation is not implemented"
 _NO_MTP = "the MTP head is carried over, not trained"
@@ -65,8 +64,7 @@ class NoEffectFlags:
     tokenizer_type: str | None = _no_effect(None, _FROM_CHECKPOINT)
     tokenizer_model: str | None = _no_effect(None, _FROM_CHECKPOINT)
     seq_length: int = _no_effect(4096, "it limits nothing, as in slime")
-    make_vocab_size_divisible_by: int = _no_effect(128, _PADDING)
-    data_pad_size_multiplier: int = _no_effect(128, _PADDING)
+    make_vocab_size_divisible_by: int = _no_effect(128, "the vocabulary is padded automatically")
     allgather_cp: bool = _no_effect(False, "there is one context-parallel layout")
     log_probs_max_tokens_per_gpu: int | None = _no_effect(None, "every pass uses the same micro-batches")
     update_weight_mode: Literal["full", "delta"] = _no_effect("full", "whole weights are always sent")

@@ -1,0 +1,24 @@
+"""`slimecp train`, train.py and train_async.py."""
+
+import logging
+from collections.abc import Sequence
+
+from slimecp.config import parse_config
+from slimecp.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+def main(argv: Sequence[str], asynchronous: bool = False) -> int:
+    config = parse_config(argv)
+    if asynchronous and config.cluster.colocate:
+        raise UsageError("train_async.py generates while it trains, so it cannot share GPUs: remove --colocate")
+    for notice in config.notices:
+        logger.info(notice)
+    if not asynchronous and config.cluster.update_weights_interval != 1:
+        logger.info("No effect (only train_async.py delays weight syncs): --update-weights-interval")
+
+    from slimecp.loop import run  # slow to import, so a mistake in the flags is reported first
+
+    run(config, asynchronous=asynchronous)
+    return 0
