@@ -1,0 +1,17 @@
+"""Packed, context-parallel sequence operators. They need only torch and, for that back end, Triton."""
+
+from slimecp.ops.attention import causal_attention
+from slimecp.ops.backend import resolve_backend
+from slimecp.ops.convolution import causal_conv1d
+from slimecp.ops.delta_rule import gated_delta_rule
+from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.norm import gated_rms_norm
+
+__all__ = [
+    "SequenceLayout",
+    "causal_attention",
+    "causal_conv1d",
+    "gated_delta_rule",
+    "gated_rms_norm",
+    "resolve_backend",
+]

@@ -1,0 +1,113 @@
+"""Random inputs for each op, and the comparison of its output and gradients with the definition's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+
+from slimecp import ops
+from tests.ops import definitions
+
+
+@dataclass
+class Case:
+    lengths: list[int]
+    tokens: dict[str, torch.Tensor]  # inputs with one row per token
+    d_out: torch.Tensor
+    definition: Callable
+    op: Callable  # (*tokens, *weights, layout, backend)
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def to(self, dtype, device="cpu"):
+        def cast(tensors):
+            return {name: x.to(device, torch.float32 if name == "g" else dtype) for name, x in tensors.items()}
+
+        return replace(self, tokens=cast(self.tokens), weights=cast(self.weights), d_out=self.d_out.to(device, dtype))
+
+    @cached_property
+    def expected(self):
+        tokens, weights = ([x.double().requires_grad_() for x in xs.values()] for xs in (self.tokens, self.weights))
+        samples = zip(*(x.split(self.lengths) for x in tokens), strict=True)
+        out = torch.cat([self.definition(*sample, *weights) for sample in samples if len(sample[0])])
+        grads = torch.autograd.grad(out, tokens + weights, self.d_out.double())
+        return dict(zip(["out", *self.tokens, *self.weights], [out.detach(), *grads], strict=True))
+
+    def run(self, backend, group=None, *, multiple=1, padding=0.0):
+        """The op's output and gradients for the whole pack, with `padding` in the inputs' padded rows."""
+        layout = ops.SequenceLayout(self.lengths, group, multiple=multiple)
+        tokens = [layout.shard(x) for x in self.tokens.values()]
+        for x in tokens:
+            x[layout.token_index(x.device) >= layout.total_tokens] = padding
+            x.requires_grad_()
+        weights = [x.clone().requires_grad_() for x in self.weights.values()]
+        out = self.op(*map(fused_view, tokens), *weights, layout, backend)
+        out.backward(layout.shard(self.d_out))
+        if group is not None:
+            for weight in weights:
+                dist.all_reduce(weight.grad, group=group)
+        results = [*map(layout.gather, [out.detach(), *(x.grad for x in tokens)]), *(x.grad for x in weights)]
+        return dict(zip(["out", *self.tokens, *self.weights], results, strict=True))
+
+    def errors(self, results):
+        """Per tensor, the largest difference as a share of the largest expected value."""
+        return {
+            name: float((results[name].to(want.device) - want).abs().max() / want.abs().max().clamp(min=1e-6))
+            for name, want in self.expected.items()
+        }
+
+    def check(self, results, tolerance=2e-4):
+        errors = self.errors(results)
+        assert all(error <= tolerance for error in errors.values()), f"lengths {self.lengths}: {errors}"
+
+
+def fused_view(x):
+    """The same values as a slice of a wider projection, with NaN on both sides."""
+    flat = x.flatten(1)
+    margin = flat.new_full((len(x), 16), torch.nan)
+    return torch.cat([margin, flat, margin], dim=1)[:, 16:-16].view(x.shape)
+
+
+def _normal(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.randn(*shape, generator=generator)
+
+
+def delta_rule_case(lengths, key_heads=1, value_heads=2, key_dim=16, value_dim=16, log_decay=-0.01, seed=0):
+    """Decay is slow and writes are weak by default, because a state that is soon forgotten can be lost unnoticed."""
+    normal, total = _normal(seed), sum(lengths)
+    tokens = {
+        "q": normal(total, key_heads, key_dim),
+        "k": normal(total, key_heads, key_dim),
+        "v": normal(total, value_heads, value_dim),
+        "g": log_decay * 2 * normal(total, value_heads).sigmoid(),
+        "beta": (2 * normal(total, value_heads) - 2).sigmoid(),
+    }
+    return Case(lengths, tokens, normal(total, value_heads, value_dim), definitions.delta_rule, ops.gated_delta_rule)
+
+
+def convolution_case(lengths, channels=24, width=4, seed=0):
+    normal, total = _normal(seed), sum(lengths)
+    tokens, weights = {"x": normal(total, channels)}, {"weight": normal(channels, width) / 2}
+    return Case(lengths, tokens, normal(total, channels), definitions.convolution, ops.causal_conv1d, weights)
+
+
+def attention_case(lengths, heads=4, kv_heads=2, dim=16, seed=0):
+    normal, total = _normal(seed), sum(lengths)
+    tokens = {"q": normal(total, heads, dim), "k": normal(total, kv_heads, dim), "v": normal(total, kv_heads, dim)}
+    return Case(lengths, tokens, normal(total, heads, dim), definitions.attention, _attention)
+
+
+def norm_case(lengths, heads=3, dim=24, seed=0):
+    normal, total = _normal(seed), sum(lengths)
+    tokens = {"x": normal(total, heads, dim), "gate": normal(total, heads, dim)}
+    return Case(lengths, tokens, normal(total, heads, dim), definitions.gated_norm, _norm, {"weight": normal(dim)})
+
+
+def _attention(q, k, v, layout, backend):
+    return ops.causal_attention(q, k, v, layout)
+
+
+def _norm(x, gate, weight, layout, backend):
+    return ops.gated_rms_norm(x, gate, weight, 1e-6, backend)
