@@ -1,0 +1,98 @@
+"""The two kinds of actor. Both only forward calls, to code that knows nothing of Ray."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+
+from slimecp.batch import TrainStep
+from slimecp.config import Config
+from slimecp.engine.host import EngineHost
+from slimecp.engine.network import collective_interfaces
+from slimecp.engine.transport import Receiver
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    ip: str
+    gpus: tuple[str, ...]
+    cores: int
+
+
+def _follow_driver(directory: str) -> None:
+    # On another node the folder may not exist. Ray has then put us in the job's uploaded working directory, if any.
+    if os.path.isdir(directory):
+        os.chdir(directory)
+
+
+class HostActor(EngineHost):
+    """Holds some GPUs of one node for the job, and runs the engines placed on them."""
+
+    def __init__(self, directory: str) -> None:
+        super().__init__()
+        _follow_driver(directory)
+
+    def facts(self) -> NodeFacts:
+        gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))
+        return NodeFacts(ray.util.get_node_ip_address(), tuple(gpus), len(os.sched_getaffinity(0)))
+
+
+class TrainerActor:
+    """One trainer rank. It imports torch and Megatron in its methods, so that the driver need not."""
+
+    def __init__(self, config: Config, rank: int, local_rank: int, address: str, directory: str) -> None:
+        from slimecp.tracking import set_up_logging
+
+        _follow_driver(directory)
+        set_up_logging()
+        if rank:
+            logging.getLogger("slimecp").setLevel(logging.WARNING)
+        for name, value in collective_interfaces(address).items():
+            os.environ.setdefault(name, value)
+        self._config, self._rank, self._local_rank, self._address = config, rank, local_rank, address
+        self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
+
+    def open_store(self) -> int | None:
+        """Rank 0 opens the rendezvous and returns its port. The other ranks use the time to import torch too."""
+        from slimecp.engine.rendezvous import open_store
+
+        self._store = None if self._rank else open_store(self._address, self._timeout)
+        return self._store.port if self._store else None
+
+    def build(self, master: str, port: int) -> int:
+        """Returns this rank's data-parallel rank."""
+        import torch
+        import torch.distributed as dist
+
+        config = self._config
+        os.environ.update(MASTER_ADDR=master, MASTER_PORT=str(port))
+        if config.device == "cuda":
+            torch.cuda.set_device(self._local_rank)
+        dist.init_process_group(
+            "nccl" if config.device == "cuda" else "gloo",
+            store=self._store or dist.TCPStore(master, port, timeout=self._timeout),
+            rank=self._rank,
+            world_size=config.world_size,
+            timeout=self._timeout,
+        )
+        from slimecp.engine.sender import WeightSender
+        from slimecp.plugins.trainer_hooks import load_trainer_hooks
+        from slimecp.trainer import Trainer
+
+        self._trainer = Trainer(config, hooks=load_trainer_hooks(config))
+        self._sender = WeightSender(config, self._rank, self._address)
+        return self._trainer.data_parallel_rank
+
+    def train(self, rollout_id: int, steps: tuple[TrainStep, ...]) -> Any:
+        report = self._trainer.train(rollout_id, steps)
+        return None if self._rank else report
+
+    def send_weights(self, receivers: Sequence[Receiver], version: int) -> list[str]:
+        return self._sender.send(self._trainer.named_weights(), receivers, version)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self._trainer, method)(*args)

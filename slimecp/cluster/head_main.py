@@ -1,0 +1,64 @@
+"""The process that holds a private Ray cluster. `PrivateRay` starts it, with the environment it needs."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from slimecp.engine.network import LOOPBACK
+
+# Ray would start an idle worker for every core, and export metrics that nobody collects.
+_QUIET = {"enable_worker_prestart": False, "prestart_worker_first_driver": False, "enable_metrics_collection": False}
+
+
+class _OfflineNode(Node):
+    """Ray's API server asks cloud metadata addresses where it runs, even with usage statistics and dashboard off."""
+
+    def start_api_server(self, *, include_dashboard: bool | None, **options: Any) -> None:
+        if not include_dashboard:
+            self._webui_url = ""
+            return
+        # It does not ask when this file exists. No other process sees the substitute home folder.
+        home = Path(tempfile.mkdtemp())
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        with mock.patch.dict(os.environ, HOME=str(home)):
+            super().start_api_server(include_dashboard=True, **options)
+
+
+def main(dashboard_port: int | None, nodes: int, gpus: int | None) -> None:
+    scratch = Path(tempfile.gettempdir())
+    shared = {
+        "node_ip_address": LOOPBACK,
+        "temp_dir": str(scratch),
+        "num_gpus": gpus,
+        "min_worker_port": 0,
+        "max_worker_port": 0,
+        "dashboard_agent_listen_port": 0,
+    }
+    parameters = RayParams(
+        include_dashboard=dashboard_port is not None,
+        dashboard_host=LOOPBACK,
+        dashboard_port=dashboard_port,
+        no_monitor=True,
+        _system_config=_QUIET,
+        **shared,
+    )
+    # A cluster not marked as made by `ray.init` tells Ray's usage server that its statistics are off.
+    head = _OfflineNode(parameters, head=True, spawn_reaper=False, ray_init_cluster=True)
+    for _ in range(nodes - 1):
+        Node(RayParams(gcs_address=head.gcs_address, include_log_monitor=False, **shared), spawn_reaper=False)
+    ready = scratch / "ready.partial"
+    ready.write_text(json.dumps({"address": head.gcs_address, "dashboard": head.webui_url}))
+    ready.rename(scratch / "ready")
+    signal.pause()
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

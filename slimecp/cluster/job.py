@@ -1,0 +1,125 @@
+"""A running job: its engines, its trainer, and the turns they take."""
+
+import contextlib
+import logging
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from slimecp.cluster.placement import Placement, bundle_sizes, place
+from slimecp.cluster.session import ray_session
+from slimecp.cluster.trainer_group import TrainerGroup
+from slimecp.config import Config
+from slimecp.engine import EngineFleet, plugin_attributes
+from slimecp.engine.router import Router
+from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine
+from slimecp.engine.threads import concurrently
+from slimecp.engine.transport import DiskTransport, StreamTransport, Transport
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    engines: EngineFleet | None  # None under --debug-train-only
+    trainer: TrainerGroup | None  # None under --debug-rollout-only
+
+    def sync_weights(self) -> None:
+        """Gives the engines the trainer's weights under a new version, and back any memory they released."""
+        if self.engines and self.trainer:
+            self.engines.sync_weights()
+
+    @contextlib.contextmanager
+    def training_turn(self) -> Iterator[None]:
+        """Hands shared GPUs to the trainer. Engines that gave up their memory serve again after `sync_weights`."""
+        cluster = self.config.cluster
+        if self.engines and cluster.offload_rollout:
+            self.engines.release_memory()
+        if self.trainer and cluster.offload_train:
+            self.trainer.call("onload")
+        yield
+        if self.trainer and cluster.offload_train:
+            self.trainer.call("offload")
+
+
+@contextlib.contextmanager
+def start_job(config: Config) -> Iterator[Job]:
+    """Starts the job's workers, and ends them all on the way out."""
+    # Both raise UsageError for bad flags, before anything has started.
+    bundle_sizes(config)
+    if not config.debug.debug_train_only:
+        plugin_attributes(config)
+    with contextlib.ExitStack() as stack:
+        private = stack.enter_context(ray_session())
+        placement = stack.enter_context(place(config, private))
+        trainer = engines = None
+        if placement.trainer:
+            trainer = TrainerGroup(config, placement)
+            stack.callback(trainer.stop)
+        if not config.debug.debug_train_only:
+            engines = _engine_fleet(config, placement, trainer)
+            stack.callback(engines.stop)
+        job = Job(config, engines, trainer)
+        _start_workers(job)
+        yield job
+
+
+def _engine_fleet(config: Config, placement: Placement, trainer: TrainerGroup | None) -> EngineFleet:
+    save = config.checkpoint.save
+    logs = Path(save, "logs") if save else Path(tempfile.gettempdir(), f"slimecp-logs-{os.getuid()}-{os.getpid()}")
+    logger.info("Engine logs are in %s", logs)
+    key = None if placement.on_one_node else secrets.token_urlsafe(32)
+    engines: list[Engine] = [
+        *(ManagedEngine(index, config, nodes, logs, key) for index, nodes in enumerate(placement.engines)),
+        *(ExternalEngine(i, config, url) for i, url in enumerate(config.cluster.rollout_external_engine_addrs or ())),
+    ]
+    fleet = EngineFleet(config, engines, Router(config, logs), _transport(config, trainer) if trainer else None)
+    if trainer:
+        trainer.on_train = fleet.mark_outdated
+    return fleet
+
+
+def _transport(config: Config, trainer: TrainerGroup) -> Transport:
+    if config.cluster.update_weight_transport == "disk" and (folder := config.cluster.update_weight_disk_dir):
+        return DiskTransport(Path(folder), lambda path: trainer.call("save_hf", path, True))
+    return StreamTransport(trainer.send_weights)
+
+
+def _start_workers(job: Job) -> None:
+    config, trainer = job.config, job.trainer
+    steps = []
+    if trainer:
+
+        def start_trainer() -> None:
+            trainer.start()
+            if config.cluster.offload_train:
+                trainer.call("offload")
+
+        steps.append(_announced(_counted(config.world_size, "trainer rank"), start_trainer))
+    if job.engines:
+        steps.append(_announced(_counted(job.engines.engine_count, "engine"), job.engines.start))
+    if config.cluster.colocate and config.device == "cuda":
+        # An engine sizes its caches by the memory it finds free, so the trainer must have settled first.
+        for step in steps:
+            step()
+    else:
+        concurrently(*steps)
+
+
+def _announced(what: str, start: Callable[[], None]) -> Callable[[], None]:
+    def step() -> None:
+        logger.info("Starting %s", what)
+        began = time.monotonic()
+        start()
+        logger.info("Started %s in %.0f s", what, time.monotonic() - began)
+
+    return step
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,45 @@
+"""A Ray cluster of our own, on this machine, that listens on loopback only and contacts nothing."""
+
+import json
+import os
+import secrets
+import time
+
+from slimecp.engine.network import LOOPBACK, bypass_proxy
+from slimecp.engine.process import ServerProcess
+from slimecp.errors import JobError
+
+_START_SECONDS = 300
+
+
+class PrivateRay:
+    """Ends, with everything that runs on it, on `stop` or when this process dies. Port 0 picks a free port."""
+
+    def __init__(self, dashboard_port: int | None = None, nodes: int = 1, gpus: int | None = None) -> None:
+        # What any process needs, besides the address, to join the cluster.
+        self.environment = bypass_proxy(LOOPBACK) | {
+            "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray swaps loopback for the machine's outward address
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "",
+        }
+        settings = json.dumps({"dashboard_port": dashboard_port, "nodes": nodes, "gpus": gpus})
+        self._process = ServerProcess("slimecp.cluster.head_main", [settings], self.environment)
+        try:
+            self.address, self.dashboard = self._wait_until_ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _wait_until_ready(self) -> tuple[str, str]:
+        ready = self._process.scratch / "ready"
+        deadline = time.monotonic() + _START_SECONDS
+        while not ready.exists():
+            if self._process.exit_status() is not None or time.monotonic() > deadline:
+                raise JobError(f"Ray did not start. End of its log:\n{self._process.log_tail()}")
+            time.sleep(0.05)
+        found = json.loads(ready.read_text())
+        return found["address"], found["dashboard"]
+
+    def stop(self) -> None:
+        self._process.stop()

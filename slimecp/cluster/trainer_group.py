@@ -1,0 +1,116 @@
+"""All the trainer's ranks, called as one."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+
+from slimecp.batch import TrainStep
+from slimecp.cluster.actors import TrainerActor
+from slimecp.cluster.placement import Placement, Slot, thread_count
+from slimecp.cluster.remote import as_job_error, start_actor
+from slimecp.config import Config
+from slimecp.engine.transport import Receiver
+from slimecp.errors import JobError
+
+_ROOT_CAUSE_SECONDS = 2
+
+
+class TrainerGroup:
+    """Thread-safe: every rank sees the calls in the same order."""
+
+    def __init__(self, config: Config, placement: Placement) -> None:
+        self._config = config
+        self._master = placement.trainer[0].bundle.address
+        self._lock = threading.Lock()
+        self._data_parallel_ranks: list[int] = []
+        self.on_train: Callable[[], None] = lambda: None
+        self._ranks = [
+            start_actor(
+                TrainerActor,
+                *(config, rank, slot.local_rank, slot.bundle.address),
+                group=placement.group,
+                bundle=slot.bundle.index,
+                gpus=0,  # its host holds them, so that a colocated engine can have the same ones
+                environment=_environment(config, rank, slot, placement.trainer),
+            )
+            for rank, slot in enumerate(placement.trainer)
+        ]
+
+    def start(self) -> None:
+        port = self._on_all("open_store")[0]
+        self._data_parallel_ranks = self._on_all("build", self._master, port)
+
+    def train(self, rollout_id: int, shares: Sequence[tuple[TrainStep, ...]]) -> Any:
+        """`shares` are by data-parallel rank. Returns rank 0's report."""
+        stored = [ray.put(share) for share in shares]
+        with self._lock:
+            self.on_train()
+            ranks = zip(self._ranks, self._data_parallel_ranks, strict=True)
+            return _results([actor.train.remote(rollout_id, stored[share]) for actor, share in ranks])[0]
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        """Calls a method of `Trainer` on every rank, and returns the results by rank."""
+        return self._on_all("call", method, *args)
+
+    def send_weights(self, receivers: Sequence[Receiver], version: int) -> list[str]:
+        # NCCL's first use of a group has no deadline of its own.
+        timeout = self._config.engine.engine_timeout_secs + 60 * self._config.cluster.distributed_timeout_minutes
+        return list(self._on_all("send_weights", receivers, version, timeout=timeout)[0])
+
+    def stop(self) -> None:
+        for actor in self._ranks:
+            ray.kill(actor)
+
+    def _on_all(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        with self._lock:
+            return _results([getattr(actor, method).remote(*args) for actor in self._ranks], timeout)
+
+
+def _results(calls: list[ray.ObjectRef], timeout: float | None = None) -> list[Any]:
+    """Raises as soon as one rank fails, since the others may be waiting for it in a collective."""
+    results, pending, started = {}, calls, time.monotonic()
+    while pending:
+        finished, pending = ray.wait(pending, timeout=1)
+        try:
+            results.update({call: ray.get(call) for call in finished})
+        except ray.exceptions.RayError:
+            raise _root_cause(calls, finished[0]) from None
+        if pending and timeout and time.monotonic() - started > timeout:
+            ranks = [calls.index(call) for call in pending]
+            raise JobError(f"trainer ranks {ranks} did not answer within {timeout:g} s")
+    return [results[call] for call in calls]
+
+
+def _root_cause(calls: list[ray.ObjectRef], first: ray.ObjectRef) -> Exception:
+    """When a rank's process dies, its peers' broken connections are often reported before its death is."""
+    finished, _ = ray.wait(calls, num_returns=len(calls), timeout=_ROOT_CAUSE_SECONDS)
+    errors = {}
+    for call in finished:
+        try:
+            ray.get(call)
+        except ray.exceptions.RayError as error:
+            errors[call] = error
+    culprit = next((call for call in errors if not isinstance(errors[call], ray.exceptions.RayTaskError)), first)
+    return as_job_error(errors[culprit], f"trainer rank {calls.index(culprit)}")
+
+
+def _environment(config: Config, rank: int, slot: Slot, slots: Sequence[Slot]) -> dict[str, str]:
+    variables = {
+        "RANK": rank,
+        "LOCAL_RANK": slot.local_rank,
+        "WORLD_SIZE": config.world_size,
+        "OMP_NUM_THREADS": thread_count(slot, slots),
+        "CUDA_VISIBLE_DEVICES": ",".join(slot.bundle.node.gpus),
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": 1,
+    }
+    if config.device == "cuda":
+        defaults = {
+            "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron overlaps tensor-parallel traffic only with this
+            "NCCL_CUMEM_ENABLE": "0",  # SGLang's default; both ends of the weight broadcast must agree
+        }
+        variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return {name: str(value) for name, value in (variables | config.cluster.train_env_vars).items()}

@@ -1,0 +1,107 @@
+"""What SGLang's CUDA build needs to serve on a CPU. Only the process of a CPU engine calls `install`."""
+
+import multiprocessing
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from slimecp.cpu import sglang_kernels
+from slimecp.cpu.sglang_attention import cached_attention
+
+
+def install() -> None:
+    """Call before anything imports SGLang."""
+    # Selects SGLang's CPU code paths.
+    os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+    # Tensor parallelism would load NCCL, whose library needs the CUDA driver.
+    os.environ["SGLANG_NCCL_SO_PATH"] = "none"
+    # Without a core list per rank, SGLang allows one rank per NUMA node. It pins threads only when AMX is in use.
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * 256)
+    # Its debugging tools import Megatron when it is installed, and that loads a CUDA library.
+    sys.modules["megatron"] = None  # type: ignore[assignment]
+    # Releasing memory ends with a CUDA synchronisation, whatever the device.
+    torch.cuda.synchronize = lambda device=None: None
+    _replace_compiled_kernels()
+    _import_models_on_demand()
+    _replace_triton_kernels()
+    _batch_attention()
+    _fork_workers()
+
+
+class _AbsentKernels(types.ModuleType):
+    """A package in which every name can be imported, but only the ones we supply can be called."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__path__ = []
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def absent(*_: Any, **__: Any) -> NoReturn:
+            raise NotImplementedError(f"{self.__name__}.{name} needs a GPU")
+
+        return absent
+
+
+def _replace_compiled_kernels() -> None:
+    # The real package cannot be imported without the CUDA driver, and holds no CPU kernels.
+    for name in ("sgl_kernel", "sgl_kernel.kvcacheio", "sgl_kernel.mamba"):
+        sys.modules[name] = _AbsentKernels(name)
+    for kernel in sglang_kernels.COMPILED_KERNELS:
+        for namespace in (torch.ops.sgl_kernel, sys.modules["sgl_kernel.mamba"]):
+            setattr(namespace, kernel.__name__, kernel)
+
+
+def _import_models_on_demand() -> None:
+    # SGLang imports every model it knows, several hundred modules, which would dominate a small job's start.
+    import importlib.util
+    import pkgutil
+
+    spec = importlib.util.find_spec("sglang")
+    assert spec is not None and spec.submodule_search_locations
+    folder = os.path.join(spec.submodule_search_locations[0], "srt", "models")
+    ours = {"llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "qwen3_next"}
+    others = {module.name for module in pkgutil.iter_modules([folder])} - ours
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(sorted(others))
+
+
+def _replace_triton_kernels() -> None:
+    # On a CPU without AMX these three still launch Triton kernels.
+    from sglang.kernels.ops.attention.fla import fused_norm_gate, layernorm_gated
+    from sglang.kernels.ops.elementwise import elementwise
+
+    def gated_norm(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+        return sglang_kernels.fused_rmsnorm_gated_cpu(x, self.weight, gate, self.eps)
+
+    layernorm_gated.RMSNorm.forward = gated_norm
+    fused_norm_gate.FusedRMSNormGated.forward = gated_norm
+    elementwise.fused_gate_sigmoid_mul_add = sglang_kernels.fused_gate_sigmoid_mul_add
+
+
+def _batch_attention() -> None:
+    # The options left unread are for sliding windows and encoders, which no supported model has.
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    def extend(_: Any, *tensors: Any, scaling: float, **__: Any) -> None:
+        *shared, _prefix_lengths, query_lengths, _encoder_lengths = tensors
+        cached_attention(*shared, query_lengths=query_lengths, scale=scaling)
+
+    def decode(_: Any, *tensors: Any, scaling: float, **__: Any) -> None:
+        *shared, _encoder_lengths = tensors
+        cached_attention(*shared, query_lengths=torch.ones_like(shared[-1]), scale=scaling)
+
+    TorchNativeAttnBackend._run_sdpa_forward_extend = extend
+    TorchNativeAttnBackend._run_sdpa_forward_decode = decode
+
+
+def _fork_workers() -> None:
+    # SGLang spawns its workers for CUDA's sake. Forked ones inherit all of the above, and skip importing it again.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda method, force=False: None  # type: ignore[assignment]

@@ -1,0 +1,89 @@
+"""HTTP calls to SGLang servers and their router. Every call has a deadline, and none goes through a proxy."""
+
+import functools
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from slimecp.errors import JobError
+
+_CONNECT_SECONDS = 10
+_OPEN_ROUTES = ("/server_info", "/ready")  # SGLang guards these with its ordinary key, the rest with its admin key
+
+
+class EngineDown(JobError):
+    """A server is gone or stuck, as opposed to refusing a request. A restart may cure it."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    url: str
+    timeout: float  # seconds
+    api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+
+    def request(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> httpx.Response:
+        key = self.api_key if route in _OPEN_ROUTES else self.admin_key or self.api_key
+        timeout = min(timeout or self.timeout, self.timeout)
+        try:
+            return _connections().request(
+                method,
+                self.url + route,
+                json=body,
+                headers={"Authorization": f"Bearer {key}"} if key else None,
+                timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            )
+        except httpx.TimeoutException:
+            raise EngineDown(f"{self} did not answer {route} within {timeout:g} s") from None
+        except httpx.TransportError as error:
+            raise EngineDown(f"{self} could not be reached for {route}: {error}") from None
+
+    def call(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> Any:
+        """Returns the JSON reply of a request that must succeed."""
+        response = self.request(method, route, body, timeout)
+        if not response.is_success:
+            kind = EngineDown if response.is_server_error else JobError
+            raise kind(f"{self} answered {route} with status {response.status_code}: {response.text[:2000]}")
+        return response.json() if response.content else None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.url})"
+
+
+class EngineClient(Endpoint):
+    """The control routes of one SGLang server."""
+
+    def post(self, route: str, **fields: Any) -> Any:
+        return self.call("POST", route, fields)
+
+    def is_ready(self) -> bool:
+        try:
+            return self.request("GET", "/ready", timeout=5).is_success
+        except EngineDown:
+            return False
+
+    def settings(self, timeout: float | None = None) -> dict[str, Any]:
+        """The reply comes from the scheduler, so it also shows that the whole engine responds."""
+        return dict(self.call("GET", "/server_info", timeout=timeout))
+
+    def drain(self) -> None:
+        """Aborts every request, waits until the engine is idle, and empties its prefix cache."""
+        deadline = time.monotonic() + self.timeout
+        while True:
+            self.post("/abort_request", abort_all=True)
+            # The engine flushes as soon as it is idle. Requests that were still on their way need another abort.
+            response = self.request("POST", "/flush_cache?timeout=0.5")
+            if response.is_success:
+                return
+            if time.monotonic() > deadline:
+                raise EngineDown(f"{self} did not flush its cache within {self.timeout:g} s: {response.text[:2000]}")
+            time.sleep(0.05)
+
+
+@functools.cache
+def _connections() -> httpx.Client:
+    # Without keep-alive, a connection that the server has just closed cannot be mistaken for a dead server.
+    return httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))

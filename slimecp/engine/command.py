@@ -1,0 +1,76 @@
+"""The command line of an SGLang server: our defaults, then the user's flags, which win."""
+
+from dataclasses import dataclass
+
+from slimecp.config import Config
+from slimecp.engine.options import server_options
+
+_CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
+_CPU_MAX_TOKENS = 1 << 18
+_CPU_MAX_REQUESTS = 256
+_STATES_PER_REQUEST = 4  # SGLang keeps spare recurrent states for its prefix cache
+
+
+@dataclass(frozen=True)
+class ServerAddress:
+    host: str
+    port: int
+    nccl_port: int
+    rendezvous: str  # host:port on the engine's first node; SGLang also uses the ports that follow it
+
+
+def server_arguments(config: Config, address: ServerAddress, nodes: int, node_rank: int, seed: int) -> list[str]:
+    defaults = {
+        "--model-path": config.model_dir,
+        "--dtype": config.dtype,
+        "--random-seed": seed,
+        "--log-level-http": "warning",
+    }
+    placement = {
+        "--device": config.device,
+        "--host": address.host,
+        "--port": address.port,
+        "--nccl-port": address.nccl_port,
+        "--dist-init-addr": address.rendezvous,
+        "--nnodes": nodes,
+        "--node-rank": node_rank,
+        "--tp-size": config.cluster.rollout_num_gpus_per_engine,
+    }
+    switches = ["--skip-server-warmup"]
+    if config.model.trust_remote_code:
+        switches.append("--trust-remote-code")
+    if config.device == "cpu":
+        defaults |= _cpu_sizes(config) | {"--attention-backend": "torch_native"}
+        switches += ["--disable-overlap-schedule", "--sleep-on-idle"]
+    else:
+        switches.append("--enable-metrics")
+        if config.cluster.offload_rollout:
+            # The trainer never sends a speculative draft's weights, so they must survive each release.
+            switches += ["--enable-memory-saver", "--enable-draft-weights-cpu-backup"]
+    return [*flag_list(defaults), *switches, *server_options(config).arguments, *flag_list(placement)]
+
+
+def server_environment(config: Config) -> dict[str, str]:
+    # The convolution state would be bfloat16 whatever the model's dtype.
+    return {"SGLANG_MAMBA_CONV_DTYPE": config.dtype}
+
+
+def flag_list(flags: dict[str, object]) -> list[str]:
+    return [text for flag, value in flags.items() for text in (flag, str(value))]
+
+
+def _cpu_sizes(config: Config) -> dict[str, object]:
+    """Left alone, SGLang fills most of the machine's memory with its caches."""
+    shape = config.architecture
+    attention_layers = shape.layer_types.count("full_attention")
+    token_bytes = max(1, attention_layers) * 2 * shape.kv_heads * shape.head_dim * 4
+    tokens = min(_CPU_CACHE_BYTES // token_bytes, _CPU_MAX_TOKENS)
+    longest = config.rollout.rollout_max_context_len or 0
+    sizes: dict[str, object] = {"--max-total-tokens": max(tokens, longest + 16)}
+    requests = server_options(config).values.get("sglang_max_running_requests")
+    if gdn := shape.gdn:
+        state_bytes = (shape.layers - attention_layers) * gdn.value_heads * gdn.key_dim * gdn.value_dim * 4
+        affordable = _CPU_CACHE_BYTES // (_STATES_PER_REQUEST * max(1, state_bytes))
+        requests = requests or max(1, min(affordable, _CPU_MAX_REQUESTS))
+        sizes["--max-mamba-cache-size"] = _STATES_PER_REQUEST * requests
+    return sizes | {"--max-running-requests": requests or _CPU_MAX_REQUESTS}

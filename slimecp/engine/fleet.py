@@ -1,0 +1,176 @@
+"""All the engines of a job behind their router: start, weight sync, memory hand-over and recovery."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from slimecp.config import Config
+from slimecp.engine.client import EngineDown
+from slimecp.engine.proof import check_names, prove_complete
+from slimecp.engine.router import Router
+from slimecp.engine.server import Engine
+from slimecp.engine.threads import for_each, in_background
+from slimecp.engine.transport import Receiver, Transport
+from slimecp.errors import JobError
+
+logger = logging.getLogger(__name__)
+
+_PROBE_INTERVAL_SECONDS = 20
+_PROBE_SECONDS = 180
+
+
+class EngineFleet:
+    """Thread-safe. `transport` is None when there is no trainer and the engines keep the checkpoint's weights."""
+
+    def __init__(self, config: Config, engines: Sequence[Engine], router: Router, transport: Transport | None) -> None:
+        self.router_ip, self.router_port = router.ip, router.port
+        self.engine_count = len(engines)
+        self.weight_version = 0
+        self._config = config
+        self._engines = engines
+        self._router = router
+        self._transport = transport
+        self._lock = threading.RLock()
+        self._serving = False
+        self._proven = False
+        self._outdated = False
+        self._failure: JobError | None = None
+        self._probes: dict[Engine, tuple[float, Future[object]]] = {}
+
+    def start(self) -> None:
+        def start(engine: Engine) -> None:
+            engine.start()
+            self._router.add(engine.client)
+
+        for_each(self._engines, start)
+        self._serving = True
+
+    def stop(self) -> None:
+        self._serving = False
+        self._router.stop()
+        for_each(self._engines, lambda engine: engine.stop())
+
+    def abort_all(self) -> None:
+        """Ends every request, which returns what it has so far, and waits until all engines are idle."""
+        with self._lock:
+            if self._serving:
+                self._recover(self._failures(lambda engine: engine.client.drain()))
+
+    def check_alive(self) -> None:
+        """Returns at once while all is well. Blocks to restart a dead or stuck engine, or raises `JobError`."""
+        if self._failure:
+            raise self._failure
+        if not self._lock.acquire(blocking=False):
+            return  # whoever holds the lock is talking to the engines, and will notice
+        try:
+            if self._serving:
+                self._router.check_process()
+                self._recover(self._failures(self._check))
+        except JobError as error:
+            self._failure = error
+            raise
+        finally:
+            self._lock.release()
+
+    def mark_outdated(self) -> None:
+        """Notes that the trainer's weights have moved on, so an engine that gets them serves a new version."""
+        self._outdated = True
+
+    def release_memory(self) -> None:
+        """Frees the engines' GPU memory. They serve again after the next `sync_weights`."""
+        with self._lock:
+            self._serving = False
+            for engine, cause in self._failures(lambda engine: engine.release_memory()).items():
+                # Its memory must be free for the trainer, so it restarts now and then releases it.
+                self._restart({engine: cause})
+                self._router.add(engine.client)
+                engine.release_memory()
+
+    def sync_weights(self) -> None:
+        with self._lock:
+            self._serving = False
+            self.weight_version += 1
+            self._outdated = False
+            failures = self._failures(lambda engine: engine.check_process())
+            self._restart(failures)
+            self._load_weights(self._engines, restarted=list(failures))
+            self._probes.clear()
+            self._serving = True
+
+    def _check(self, engine: Engine) -> None:
+        engine.check_process()
+        sent, reply = self._probes.get(engine, (0.0, None))
+        if reply and not reply.done():
+            return
+        if reply:
+            reply.result()
+        if time.monotonic() - sent > _PROBE_INTERVAL_SECONDS:
+            self._probes[engine] = time.monotonic(), in_background(lambda: engine.client.settings(_PROBE_SECONDS))
+
+    def _failures(self, call: Callable[[Engine], object]) -> dict[Engine, EngineDown]:
+        failures = {}
+
+        def attempt(engine: Engine) -> None:
+            try:
+                call(engine)
+            except EngineDown as error:
+                failures[engine] = error
+
+        for_each(self._engines, attempt)
+        return failures
+
+    def _recover(self, failures: dict[Engine, EngineDown]) -> None:
+        if not failures:
+            return
+        self._restart(failures)
+        if self._outdated:
+            self.weight_version += 1
+            self._outdated = False
+        self._load_weights(list(failures), restarted=list(failures))
+
+    def _restart(self, failures: dict[Engine, EngineDown]) -> None:
+        def restart(engine: Engine) -> None:
+            self._probes.pop(engine, None)
+            self._router.remove(engine.client.url)
+            engine.restart(failures[engine])
+
+        for_each(failures, restart)
+
+    def _load_weights(self, engines: Sequence[Engine], restarted: Sequence[Engine]) -> None:
+        """Restarted engines rejoin the router only once they have the weights."""
+        while self._transport:
+            try:
+                self._update(engines, self._transport)
+                break
+            except EngineDown as cause:
+                # The others may be stuck in the broken broadcast. Each engine's limit on restarts ends this loop.
+                self._restart(dict.fromkeys(engines, cause))
+                restarted = engines
+        for_each(restarted, lambda engine: self._router.add(engine.client))
+
+    def _update(self, engines: Sequence[Engine], transport: Transport) -> None:
+        receivers = [Receiver(engine.client, engine.gpu_count, engine.index * engine.gpu_count) for engine in engines]
+
+        def prepare(engine: Engine) -> None:
+            engine.client.post("/pause_generation")
+            engine.client.drain()
+            engine.resume_memory("weights")
+
+        def resume(engine: Engine) -> None:
+            # The caches come back last, which leaves their room to the buckets.
+            engine.resume_memory("kv_cache", "cuda_graph")
+            engine.client.drain()
+            engine.client.post("/continue_generation")
+
+        for_each(engines, prepare)
+        if self._proven:
+            transport.send(receivers, self.weight_version)
+        else:
+            clients = [engine.client for engine in engines]
+            model_dir = self._config.model_dir
+            prove_complete(clients, lambda: check_names(transport.send(receivers, self.weight_version), model_dir))
+            self._proven = True
+            logger.info("The engines have the trainer's weights, complete by checksum")
+        for_each(engines, resume)

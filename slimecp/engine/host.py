@@ -1,0 +1,46 @@
+"""The part of an engine that lives on its node: ports and the server process."""
+
+import os
+from pathlib import Path
+
+from slimecp.engine.network import PortReservation, bypass_proxy, collective_interfaces
+from slimecp.engine.process import ServerProcess
+
+# HTTP, NCCL, the rendezvous, and the ports after it that SGLang takes for data-parallel attention.
+_PORTS_PER_SERVER = 17
+
+
+class EngineHost:
+    """Runs servers on this node, by name. On a cluster it is reached through an actor."""
+
+    def __init__(self) -> None:
+        self._ports: dict[str, PortReservation] = {}
+        self._servers: dict[str, ServerProcess] = {}
+
+    def reserve_ports(self, name: str, host: str) -> int:
+        self._ports[name] = PortReservation(host, _PORTS_PER_SERVER)
+        return self._ports[name].port
+
+    def launch(self, name: str, host: str, arguments: list[str], environment: dict[str, str], log: Path) -> None:
+        defaults = collective_interfaces(host) | {"SGLANG_HOST_IP": host}
+        environment = {key: os.environ.get(key, value) for key, value in defaults.items()} | environment
+        # The server calls its own routes with a client that would follow the proxy variables.
+        environment |= bypass_proxy(host)
+        if "--enable-memory-saver" in arguments:
+            # The memory saver refuses expandable segments, which long-context jobs often set for the trainer.
+            for key in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
+                environment[key] = os.environ[key].replace("expandable_segments:True", "expandable_segments:False")
+        self._servers[name] = ServerProcess("slimecp.engine.server_main", arguments, environment, log)
+
+    def exit_status(self, name: str) -> int | None:
+        return self._servers[name].exit_status()
+
+    def log_tail(self, name: str) -> str:
+        server = self._servers[name]
+        return f"End of {server.log_path}:\n{server.log_tail()}"
+
+    def stop(self, name: str) -> None:
+        if server := self._servers.pop(name, None):
+            server.stop()
+        if ports := self._ports.pop(name, None):
+            ports.release()

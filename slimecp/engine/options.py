@@ -1,0 +1,146 @@
+"""The `--sglang-*` and `--router-*` flags, checked by the parsers of SGLang and its router."""
+
+import argparse
+import difflib
+import functools
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from slimecp.config import Config
+from slimecp.config.passthrough import split_passthrough
+from slimecp.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_RENAMED = {
+    "--mamba-scheduler-strategy": "--mamba-radix-cache-strategy",
+    "--cuda-graph-bs": "--cuda-graph-bs-decode",
+    "--cuda-graph-max-bs": "--cuda-graph-max-bs-decode",
+    "--piecewise-cuda-graph-tokens": "--cuda-graph-bs-prefill",
+    "--piecewise-cuda-graph-max-tokens": "--cuda-graph-max-bs-prefill",
+    "--disable-piecewise-cuda-graph": "--disable-prefill-cuda-graph",
+}
+_PLACED_BY_THE_JOB = "the job places its engines itself"
+_REFUSED = {
+    "sglang_model_path": "engines serve --hf-checkpoint",
+    "sglang_trust_remote_code": "use --trust-remote-code",
+    "sglang_quantization": "quantised engines cannot take the trainer's weights",
+    "router_port": "use --sglang-router-port",
+    "router_worker_urls": "use --rollout-external-engine-addrs",
+    "router_api_key": "plugins call the router without a key",
+} | {
+    f"sglang_{name}": _PLACED_BY_THE_JOB
+    for name in ("host", "port", "nccl_port", "dist_init_addr", "nnodes", "node_rank", "base_gpu_id", "device")
+}
+# Choices between GPU kernels, and speculative decoding, which leaves the distribution of samples as it is.
+_GPU_ONLY = (
+    "sglang_attention_backend",
+    "sglang_cuda_graph_",
+    "sglang_decode_attention_backend",
+    "sglang_deepep_",
+    "sglang_enable_memory_saver",
+    "sglang_linear_attn_",
+    "sglang_mamba_radix_cache_strategy",
+    "sglang_mem_fraction_static",
+    "sglang_moe_a2a_backend",
+    "sglang_moe_runner_backend",
+    "sglang_page_size",
+    "sglang_prefill_attention_backend",
+    "sglang_speculative_",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user passes to one program."""
+
+    arguments: tuple[str, ...] = field(default=(), repr=False)  # in the program's own spelling
+    values: Mapping[str, Any] = field(default_factory=dict, repr=False)  # by prefixed name, defaults included
+
+
+def server_options(config: Config) -> Options:
+    options = _read("sglang", config.engine.server_args, config.device)
+    _check_server_layout(options.values, config)
+    return options
+
+
+def router_options(config: Config) -> Options:
+    return _read("router", config.engine.router_args, config.device)
+
+
+def plugin_attributes(config: Config) -> dict[str, Any]:
+    """The `args.sglang_x` and `args.router_x` that plugins see. Raises `UsageError` for a bad flag."""
+    values = {**server_options(config).values, **router_options(config).values}
+    return {name: value for name, value in values.items() if not name.endswith("api_key")}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message.replace("argument --", f"--{self.prog}-").replace("/--", f"/--{self.prog}-"))
+
+
+@functools.cache
+def _read(program: str, tokens: tuple[str, ...], device: str) -> Options:
+    if not tokens:
+        return Options()
+    parser = _parser(program)
+    actions = parser._option_string_actions
+    checked: list[str] = []
+    kept: list[str] = []
+    old_names, ignored = {}, []
+    for flag, values in split_passthrough(tokens, ())[1].items():
+        option = "--" + flag.removeprefix(f"--{program}-")
+        renamed = option not in actions and _RENAMED.get(option) in actions
+        if renamed:
+            option = _RENAMED[option]
+            logger.info("%s is now called --%s-%s; passing it on under that name", flag, program, option[2:])
+        if option not in actions:
+            close = difflib.get_close_matches(option, [*actions, *(_RENAMED if program == "sglang" else ())], n=1)
+            raise UsageError(f"unknown flag {flag}" + (f"; did you mean --{program}-{close[0][2:]}?" if close else ""))
+        name = f"{program}_{actions[option].dest}"
+        if name in _REFUSED:
+            raise UsageError(f"{flag} is not supported: {_REFUSED[name]}")
+        if renamed:
+            old_names[flag[2:].replace("-", "_")] = name
+        if extra := parser.parse_known_args([option, *values])[1]:
+            raise UsageError(f"{flag} does not take the value {extra[0]!r}")
+        checked += [option, *values]
+        if device == "cpu" and name.startswith(_GPU_ONLY):
+            ignored.append(flag)
+        else:
+            kept += [option, *values]
+    if ignored:
+        logger.info("No effect on a CPU: %s", ", ".join(ignored))
+    parsed = {f"{program}_{name}": value for name, value in vars(parser.parse_args(checked)).items()}
+    return Options(tuple(kept), parsed | {old: parsed[new] for old, new in old_names.items()})
+
+
+@functools.cache
+def _parser(program: str) -> _Parser:
+    parser = _Parser(prog=program, add_help=False, allow_abbrev=False)
+    if program == "sglang":
+        logger.info("Checking the --sglang-* flags")
+        from sglang.srt.server_args import ServerArgs
+
+        ServerArgs.add_cli_args(parser)
+        parser._option_string_actions["--model-path"].required = False
+    else:
+        from sglang_router.router_args import RouterArgs
+
+        RouterArgs.add_cli_args(parser)
+    return parser
+
+
+def _check_server_layout(values: Mapping[str, Any], config: Config) -> None:
+    if not values:
+        return
+    if values["sglang_tp_size"] not in (1, config.cluster.rollout_num_gpus_per_engine):
+        raise UsageError("--sglang-tp-size differs from --rollout-num-gpus-per-engine, which sets it")
+    if values["sglang_pp_size"] > 1:
+        raise UsageError("--sglang-pp-size is not supported: SGLang's weight updates do not address pipeline stages")
+    if values["sglang_dp_size"] > 1 and not values["sglang_enable_dp_attention"]:
+        raise UsageError("--sglang-dp-size needs --sglang-enable-dp-attention; for whole replicas, use more engines")
+    if values["sglang_enable_deterministic_inference"] and config.device == "cpu":
+        raise UsageError("--sglang-enable-deterministic-inference needs a GPU")

@@ -1,0 +1,103 @@
+"""sglang-router, which spreads requests over the engines: our own beside the driver, or the user's."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from slimecp.config import Config
+from slimecp.engine.client import Endpoint, EngineClient, EngineDown
+from slimecp.engine.command import flag_list
+from slimecp.engine.network import LOOPBACK, PortReservation, host_and_port
+from slimecp.engine.options import router_options
+from slimecp.engine.process import ServerProcess
+from slimecp.errors import JobError, UsageError
+
+_DEADLINE_SECONDS = 120
+
+
+class Router:
+    def __init__(self, config: Config, logs: Path) -> None:
+        self._process: ServerProcess | None = None
+        self._reserved: list[PortReservation] = []
+        self._added: set[str] = set()
+        if config.engine.sglang_router_ip and config.engine.sglang_router_port:
+            if router_options(config).arguments:
+                raise UsageError("--router-* flags cannot reach the running router that --sglang-router-ip names")
+            self.ip, self.port = config.engine.sglang_router_ip, config.engine.sglang_router_port
+        else:
+            self._launch(config, logs / "router.log")
+        self._endpoint = Endpoint("the router", f"http://{host_and_port(self.ip, self.port)}", _DEADLINE_SECONDS)
+
+    def _launch(self, config: Config, log: Path) -> None:
+        given = router_options(config)
+        # Plugins run in the driver, so no other node needs the router, whose routes have no key.
+        host = given.values["router_host"] if "--host" in given.arguments else LOOPBACK
+        try:
+            self._reserved = [PortReservation(host, port=config.engine.sglang_router_port or 0)]
+        except OSError as error:
+            raise UsageError(f"--sglang-router-port: the router cannot listen on {host}: {error.strerror}") from None
+        self._reserved.append(PortReservation(LOOPBACK))
+        self.ip = socket.gethostbyname(socket.gethostname()) if host == "0.0.0.0" else host
+        self.port = self._reserved[0].port
+        defaults = {
+            "--host": host,
+            "--port": self.port,
+            "--prometheus-host": LOOPBACK,
+            "--prometheus-port": self._reserved[1].port,
+            "--request-timeout-secs": config.engine.sglang_router_request_timeout_secs,
+            "--balance-abs-threshold": 8,  # its own 64 would leave engines idle while one queues long samples
+            "--log-level": "warn",
+        }
+        # The job watches the engines itself. A paused or busy one would fail the router's checks.
+        arguments = [*flag_list(defaults), "--disable-health-check", "--disable-circuit-breaker", *given.arguments]
+        direct = {"no_proxy": "*", "NO_PROXY": "*", "HF_HUB_OFFLINE": "1"}
+        self._process = ServerProcess("slimecp.engine.router_main", arguments, direct, log)
+
+    def add(self, engine: EngineClient) -> None:
+        """Returns once the router sends requests to the engine."""
+        self._wait("start", lambda: self._workers() is not None)
+        self._added.add(engine.url)
+        if not self._entries(engine.url):
+            worker = {"url": engine.url, "worker_type": "regular", "api_key": engine.api_key}
+            self._endpoint.call("POST", "/workers", worker)
+        self._wait(f"accept {engine}", lambda: any(entry["is_healthy"] for entry in self._entries(engine.url)))
+
+    def remove(self, url: str) -> None:
+        for entry in self._entries(url):
+            self._endpoint.call("DELETE", f"/workers/{entry['id']}")
+        self._added.discard(url)
+
+    def check_process(self) -> None:
+        if self._process and (status := self._process.exit_status()) is not None:
+            tail = self._process.log_tail()
+            raise JobError(f"{self._endpoint} exited with status {status}. End of {self._process.log_path}:\n{tail}")
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.stop()
+        else:
+            with contextlib.suppress(JobError):
+                for url in list(self._added):
+                    self.remove(url)
+        for reservation in self._reserved:
+            reservation.release()
+
+    def _workers(self) -> list[dict[str, Any]]:
+        return list(self._endpoint.call("GET", "/workers", timeout=10)["workers"])
+
+    def _entries(self, url: str) -> list[dict[str, Any]]:
+        # With --router-dp-aware, each data-parallel rank of an engine is an entry named url@rank.
+        return [entry for entry in self._workers() if entry["url"].partition("@")[0] == url]
+
+    def _wait(self, goal: str, reached: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _DEADLINE_SECONDS
+        while time.monotonic() < deadline:
+            self.check_process()
+            with contextlib.suppress(EngineDown):
+                if reached():
+                    return
+            time.sleep(0.1)
+        raise JobError(f"{self._endpoint} did not {goal} within {_DEADLINE_SECONDS} s")

@@ -1,0 +1,164 @@
+"""One engine as the driver sees it: SGLang servers that we run on one or more nodes, or someone else's."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from slimecp.config import Config
+from slimecp.engine.client import EngineClient, EngineDown
+from slimecp.engine.command import ServerAddress, server_arguments, server_environment
+from slimecp.engine.host import EngineHost
+from slimecp.engine.network import host_and_port
+from slimecp.engine.options import server_options
+from slimecp.engine.server_main import KEY_VARIABLE
+from slimecp.engine.threads import for_each
+from slimecp.errors import JobError, UsageError
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 60
+_MAX_RESTARTS_PER_HOUR = 3
+
+
+@dataclass(frozen=True)
+class EngineNode:
+    """An engine's share of one node."""
+
+    host: EngineHost
+    address: str
+    gpus: tuple[str, ...]  # empty on a CPU
+    threads: int
+
+
+class Engine:
+    client: EngineClient
+    gpu_count: int
+
+    def __init__(self, index: int, config: Config) -> None:
+        self.index = index
+        self.name = f"engine {index}"
+        self._config = config
+        self._released: set[str] = set()
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def restart(self, cause: EngineDown) -> None:
+        raise JobError(str(cause))
+
+    def stop(self) -> None:
+        """Ends what `start` began, if anything."""
+
+    def check_process(self) -> None:
+        """Raises `EngineDown` if a process of ours has exited."""
+
+    def release_memory(self) -> None:
+        if not self._released:
+            # SGLang exits if it is asked to release memory while a request is running, or gets one afterwards.
+            self.client.post("/pause_generation")
+            self.client.drain()
+            self._released = {"weights", "kv_cache", "cuda_graph"}
+            self.client.post("/release_memory_occupation", tags=sorted(self._released))
+
+    def resume_memory(self, *tags: str) -> None:
+        if wanted := self._released.intersection(tags):
+            self.client.post("/resume_memory_occupation", tags=sorted(wanted))
+            self._released -= wanted
+
+    def _connect(self, url: str, job_key: str | None = None) -> None:
+        given = server_options(self._config).values
+        self.client = EngineClient(
+            self.name,
+            url,
+            timeout=self._config.engine.engine_timeout_secs,
+            api_key=given.get("sglang_api_key"),
+            admin_key=given.get("sglang_admin_api_key") or job_key,
+        )
+
+
+class ExternalEngine(Engine):
+    def __init__(self, index: int, config: Config, address: str) -> None:
+        super().__init__(index, config)
+        self._connect(address.rstrip("/") if "://" in address else f"http://{address}")
+
+    def start(self) -> None:
+        try:
+            settings = self.client.settings()
+        except JobError as error:
+            raise UsageError(f"--rollout-external-engine-addrs: {error}") from None
+        self.gpu_count = settings["tp_size"]
+        # A job that was killed during a weight sync leaves the update open.
+        self.client.request("POST", "/end_weight_update", {})
+
+
+class ManagedEngine(Engine):
+    def __init__(self, index: int, config: Config, nodes: list[EngineNode], logs: Path, job_key: str | None) -> None:
+        super().__init__(index, config)
+        self.gpu_count = config.cluster.rollout_num_gpus_per_engine
+        self._nodes = nodes
+        self._logs = logs
+        given = server_options(config).values
+        self._job_key = None if given.get("sglang_api_key") or given.get("sglang_admin_api_key") else job_key
+        if self._job_key and given.get("sglang_tokenizer_worker_num", 1) > 1:
+            raise UsageError("--sglang-tokenizer-worker-num cannot be used with the key that guards a multi-node job")
+        self._restart_times: list[float] = []
+
+    def start(self) -> None:
+        self._launch()
+        started = reported = time.monotonic()
+        while not self.client.is_ready():
+            try:
+                self.check_process()
+            except EngineDown as error:
+                raise JobError(f"{error} while starting. {self._log_tail()}") from None
+            now = time.monotonic()
+            if now - started > self.client.timeout:
+                limit = f"--engine-timeout-secs {self.client.timeout:g}"
+                raise JobError(f"{self.client} did not start within {limit}. {self._log_tail()}")
+            if now - reported > _PROGRESS_SECONDS:
+                logger.info("Still waiting for %s after %.0f s", self.name, now - started)
+                reported = now
+            time.sleep(0.25)
+        if self._job_key:
+            # The server makes this call itself, but does not know our key.
+            self.client.request("POST", "/freeze_gc")
+
+    def restart(self, cause: EngineDown) -> None:
+        now = time.monotonic()
+        if sum(now - moment < 3600 for moment in self._restart_times) >= _MAX_RESTARTS_PER_HOUR:
+            raise JobError(f"{cause}, after {_MAX_RESTARTS_PER_HOUR} restarts within an hour. {self._log_tail()}")
+        self._restart_times.append(now)
+        logger.warning("Restarting %s: %s. %s", self.name, cause, self._log_tail())
+        self.stop()
+        self._released = set()
+        self.start()
+
+    def stop(self) -> None:
+        for_each(self._nodes, lambda node: node.host.stop(self.name))
+
+    def check_process(self) -> None:
+        for node in self._nodes:
+            if (status := node.host.exit_status(self.name)) is not None:
+                raise EngineDown(f"{self.client} exited with status {status}")
+
+    def _launch(self) -> None:
+        ports = [node.host.reserve_ports(self.name, node.address) for node in self._nodes]
+        self._connect(f"http://{host_and_port(self._nodes[0].address, ports[0])}", self._job_key)
+        rendezvous = host_and_port(self._nodes[0].address, ports[0] + 2)
+        # A restarted engine must not replay the random numbers it has already used.
+        seed = self._config.rollout.seed + self.index + 10007 * len(self._restart_times)
+        for rank, (node, port) in enumerate(zip(self._nodes, ports, strict=True)):
+            address = ServerAddress(node.address, port, port + 1, rendezvous)
+            arguments = server_arguments(self._config, address, len(self._nodes), rank, seed)
+            environment = server_environment(self._config) | {
+                "CUDA_VISIBLE_DEVICES": ",".join(node.gpus),
+                "OMP_NUM_THREADS": str(node.threads),
+                KEY_VARIABLE: self._job_key or "",
+            }
+            log = self._logs / (f"engine-{self.index}-node-{rank}.log" if rank else f"engine-{self.index}.log")
+            node.host.launch(self.name, node.address, arguments, environment, log)
+
+    def _log_tail(self) -> str:
+        exited = [node for node in self._nodes if node.host.exit_status(self.name) is not None]
+        return (exited or self._nodes)[0].host.log_tail(self.name)

@@ -1,0 +1,33 @@
+"""The process of one SGLang server. It takes SGLang's own flags."""
+
+import os
+import sys
+import tempfile
+
+KEY_VARIABLE = "SLIMECP_ENGINE_KEY"
+
+
+def main(argv: list[str]) -> None:
+    if argv[argv.index("--device") + 1] == "cpu":
+        from slimecp.cpu.sglang import install
+
+        install()
+    if argv[argv.index("--nnodes") + 1] == "1":
+        # The default rendezvous listens on every interface.
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.gettempdir()}/rendezvous"
+
+    from sglang.launch_server import run_server
+    from sglang.srt.entrypoints.http_server import app
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils.auth import add_api_key_middleware
+
+    # Given as --admin-api-key, the key would show in the process list and in the open /server_info route.
+    if key := os.environ.pop(KEY_VARIABLE, None):
+        add_api_key_middleware(app, api_key=None, admin_api_key=key)
+    load_plugins()
+    run_server(prepare_server_args(argv))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
