@@ -13,7 +13,6 @@ from typing import Any, Literal, get_args, get_origin
 class FlagOptions:
     help: str
     name: str | None = None  # when it is not the field's name with dashes
-    aliases: tuple[str, ...] = ()
     derived: str | None = None  # the default in words, when it depends on other flags
     at_least: float | None = None
     above: float | None = None
@@ -33,7 +32,7 @@ def flag(default: Any, help: str, **options: Any) -> Any:
     declared = FlagOptions(help, **options)
     metadata = {"flag": declared}
     if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)
+        return field(default_factory=dict, metadata=metadata, repr=not declared.secret)
     return field(default=default, metadata=metadata, repr=not declared.secret)
 
 
@@ -51,7 +50,7 @@ class Flag:
     @property
     def spellings(self) -> tuple[str, ...]:
         negated = ("--no-" + self.name[2:],) if self.options.negatable else ()
-        return (self.name, *self.options.aliases, *negated)
+        return (self.name, *negated)
 
     @property
     def takes_list(self) -> bool:

@@ -81,8 +81,7 @@ def _build_parser(program: str) -> argparse.ArgumentParser:
         for item in flags_of(section):
             default = default_text(item)
             text = item.options.help + (f" (default: {default})" if default else "")
-            names = (item.name, *item.options.aliases)
-            group.add_argument(*names, dest=item.key, help=text.replace("%", "%%"), **_action(item))
+            group.add_argument(item.name, dest=item.key, help=text.replace("%", "%%"), **_action(item))
     return parser
 
 

@@ -32,9 +32,7 @@ def split_bins(bins: Sequence[Bin], sizes: Sequence[int], count: int) -> list[Bi
     heapq.heapify(largest)
     while largest and len(bins) < count:
         _, number = heapq.heappop(largest)
-        members = bins[number]
-        halves = spread_evenly([sizes[item] for item in members], 2)
-        bins[number], second = ([members[position] for position in half] for half in halves)
+        bins[number], second = _halve(bins[number], sizes)
         bins.append(second)
         for half in (number, len(bins) - 1):
             if len(bins[half]) > 1:
@@ -42,15 +40,15 @@ def split_bins(bins: Sequence[Bin], sizes: Sequence[int], count: int) -> list[Bi
     return bins
 
 
-def spread_evenly(sizes: Sequence[int], count: int) -> list[Bin]:
-    """`count` bins of similar totals: the largest item left goes to the lightest bin."""
-    bins: list[Bin] = [[] for _ in range(count)]
-    lightest = [(0, number) for number in range(count)]
-    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
-        load, number = lightest[0]
-        bins[number].append(item)
-        heapq.heapreplace(lightest, (load + sizes[item], number))
-    return [sorted(members) for members in bins]
+def _halve(members: Bin, sizes: Sequence[int]) -> list[Bin]:
+    """Two bins of similar totals: the largest item left goes to the lighter one."""
+    halves: list[Bin] = [[], []]
+    loads = [0, 0]
+    for item in sorted(members, key=lambda item: -sizes[item]):
+        lighter = int(loads[1] < loads[0])
+        halves[lighter].append(item)
+        loads[lighter] += sizes[item]
+    return [sorted(half) for half in halves]
 
 
 def partition_equal_counts(sizes: Sequence[int], parts: int) -> list[Bin]:

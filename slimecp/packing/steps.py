@@ -9,7 +9,7 @@ from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
 from slimecp.config.flops import forward_flops
 from slimecp.errors import JobError
-from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, spread_evenly, total
+from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, total
 from slimecp.packing.sequences import SiblingSequence
 
 logger = logging.getLogger(__name__)
@@ -49,32 +49,37 @@ def _pack_step(units: list[list[TrainSequence]], config: Config) -> list[TrainSt
     sequences = [sequence for unit in units for sequence in unit]
     lengths = [len(sequence.tokens) for sequence in sequences]
     flops = [forward_flops(config.architecture, len(each.tokens), each.response_length) for each in sequences]
-    bins = _micro_batches(lengths, flops, config)
-    ranks = config.data_parallel_size
-    if config.parallel.balance_data:
-        shares = partition_equal_counts([total(members, flops) for members in bins], ranks)
-    else:
-        shares = [list(range(rank, len(bins), ranks)) for rank in range(ranks)]
-    batches = [MicroBatch(tuple(sequences[item] for item in members)) for members in bins]
+    deal = _deal_then_pack if config.parallel.balance_by_flops else _pack_then_deal
     token_count = sum(max(1, int(np.count_nonzero(sequence.loss_mask))) for sequence in sequences)
-    return [TrainStep(tuple(batches[number] for number in share), len(units), token_count) for share in shares]
+    steps = []
+    for share in deal(lengths, flops, config):
+        batches = tuple(MicroBatch(tuple(sequences[item] for item in members)) for members in share)
+        steps.append(TrainStep(batches, len(units), token_count))
+    return steps
 
 
-def _micro_batches(lengths: list[int], flops: list[int], config: Config) -> list[Bin]:
-    ranks, budget = config.data_parallel_size, _token_budget(config)
+def _pack_then_deal(lengths: list[int], flops: list[int], config: Config) -> list[list[Bin]]:
+    ranks = config.data_parallel_size
+    bins = _pack(list(range(len(lengths))), lengths, config)
+    bins = split_bins(bins, lengths, len(bins) + -len(bins) % ranks)
+    if not config.parallel.balance_data:
+        return [bins[rank::ranks] for rank in range(ranks)]
+    shares = partition_equal_counts([total(members, flops) for members in bins], ranks)
+    return [[bins[number] for number in share] for share in shares]
+
+
+def _deal_then_pack(lengths: list[int], flops: list[int], config: Config) -> list[list[Bin]]:
+    """Single sequences balance more finely than whole micro-batches, but may pack less tightly."""
+    shares = [_pack(items, lengths, config) for items in partition_equal_counts(flops, config.data_parallel_size)]
+    count = max(map(len, shares))
+    return [split_bins(bins, lengths, count) for bins in shares]
+
+
+def _pack(items: list[int], lengths: list[int], config: Config) -> list[Bin]:
+    budget, size = _token_budget(config), config.parallel.micro_batch_size
     if budget is None:
-        size = config.parallel.micro_batch_size
-        bins = [list(range(start, min(start + size, len(lengths)))) for start in range(0, len(lengths), size)]
-    else:
-        bins = first_fit(lengths, budget)
-    count = _round_up(len(bins), ranks)
-    if budget is None or not config.parallel.balance_by_flops:
-        return split_bins(bins, lengths, count)
-    while True:  # even FLOPs can take more micro-batches than tight packing, since the budget still holds
-        bins = spread_evenly(flops, min(count, len(lengths)))
-        if all(len(members) == 1 or total(members, lengths) <= budget for members in bins):
-            return bins
-        count = _round_up(count + 1 + count // 16, ranks)
+        return [items[start : start + size] for start in range(0, len(items), size)]
+    return [[items[position] for position in members] for members in first_fit([lengths[i] for i in items], budget)]
 
 
 def _token_budget(config: Config) -> int | None:
@@ -82,10 +87,6 @@ def _token_budget(config: Config) -> int | None:
     if split.use_dynamic_batch_size and split.max_tokens_per_gpu:
         return split.max_tokens_per_gpu * split.context_parallel_size
     return None
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def _warn_of_oversize(sequences: Sequence[TrainSequence], config: Config) -> None:

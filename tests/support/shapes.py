@@ -1,0 +1,47 @@
+"""The `config.json` of each released Qwen3.5 size, for tests that need shapes but no weights."""
+
+import json
+
+_COLUMNS = (
+    "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads linear_num_value_heads "
+    "tie_word_embeddings"
+)
+SIZES = {
+    "0.8B": (24, 1024, 3584, 8, 2, 16, True),
+    "4B": (32, 2560, 9216, 16, 4, 32, True),
+    "9B": (32, 4096, 12288, 16, 4, 32, False),
+    "27B": (64, 5120, 17408, 24, 4, 48, False),
+    "35B-A3B": (40, 2048, None, 16, 2, 32, False),
+}
+_SHARED = {
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
+}
+_EXPERTS = {
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
+
+def qwen35_shapes(parent, size, **overrides):
+    """Writes the folder `Qwen3.5-<size>` under `parent`, holding only `config.json`."""
+    text = _SHARED | dict(zip(_COLUMNS.split(), SIZES[size], strict=True))
+    model_type = "qwen3_5"
+    if text["intermediate_size"] is None:
+        del text["intermediate_size"]
+        text |= _EXPERTS
+        model_type = "qwen3_5_moe"
+    folder = parent / f"Qwen3.5-{size}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": text | overrides}))
+    return folder
