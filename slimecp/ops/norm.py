@@ -12,7 +12,7 @@ from slimecp.ops.backend import accumulator_dtype, resolve_backend
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, backend: str = "auto") -> Tensor:
-    """`x / rms(x) * weight * SiLU(gate)` in fp32, for x and gate [T, H, D] and weight [D]. Only the inputs are saved."""
+    """`x / rms(x) * weight * SiLU(gate)` in fp32, for x and gate [T, H, D] and weight [D]."""
     if x.ndim != 3 or gate.shape != x.shape or weight.shape != x.shape[2:]:
         raise ValueError(
             f"expected x and gate [T, H, D] and weight [D], got {list(x.shape)}, {list(gate.shape)}, "

@@ -23,7 +23,10 @@ def gated_delta_rule(
     """
     inputs = Inputs(q, k, v, g, beta)
     _check(inputs, layout)
-    resolve_backend(backend, v.device)
+    if resolve_backend(backend, v.device) == "triton":
+        from slimecp.ops.delta_rule.triton_scan import TritonScan, plan_for_card
+
+        return _DeltaRule.apply(TritonScan, plan_for_card(layout, inputs), layout, *inputs)
     return _DeltaRule.apply(TorchScan, plan_spans(layout), layout, *inputs)
 
 

@@ -27,8 +27,9 @@ class Inputs(NamedTuple):
 class Scan(ABC):
     """One forward or one backward pass; its methods are called in the order they appear.
 
-    Summaries are fp32 [slots, Hv, Dk, Dv + Dk], holding B and then M. Backward replaces B with the gradient that
-    the span's own outputs send to its incoming state, and keeps M. Parts that no link refers to stay unwritten.
+    Summaries are fp32 [slots, Hv, Dk, Dv + Dk], holding B and then M. A back end may use that memory transposed.
+    Backward replaces B with the gradient that the span's own outputs send to its incoming state, and keeps M. Parts
+    that no link refers to stay unwritten.
     """
 
     def __init__(self, inputs: Inputs, plan: SpanPlan, saved: tuple[Tensor, ...] = ()) -> None:

@@ -8,7 +8,9 @@ Summaries live in the slots of one tensor. Under context parallelism its first t
 and are all-gathered. A link names a summary: `n >= 0` is local slot n, and `~n` is row n of the gathered tensor.
 """
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
 
 from slimecp.ops.layout import SequenceLayout
 
@@ -38,6 +40,7 @@ class SpanPlan:
     shared_slots: int  # the leading slots that other ranks receive
     merges_fwd: tuple[Merge, ...]
     merges_bwd: tuple[Merge, ...]
+    tables: dict[Hashable, Any] = field(default_factory=dict)  # a back end's device copies, made once
 
 
 def plan_spans(layout: SequenceLayout, limit: int | None = None, align: int = 1) -> SpanPlan:

@@ -1,0 +1,159 @@
+"""The Triton back end: divides the work to fill the card, allocates the buffers and launches the kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from slimecp.ops.delta_rule.scan import Inputs, Scan
+from slimecp.ops.delta_rule.spans import SpanPlan, plan_spans
+from slimecp.ops.kernels import tiles
+from slimecp.ops.kernels.delta_chunks import gradients_kernel, prepare_kernel
+from slimecp.ops.kernels.delta_scans import OUTPUTS, STATES, SUMMARY, merge_kernel, scan_bwd_kernel, scan_fwd_kernel
+from slimecp.ops.kernels.launch import card_of, dense_rows, launch, tile_size
+from slimecp.ops.layout import SequenceLayout, upload
+
+CHUNK = tiles.CHUNK.value
+MAX_HEAD_DIM = 128
+_MIN_SPAN = 8 * CHUNK  # below this, folding a summary costs about what scanning the tokens would
+_MIN_SPANS = 4  # a split span is scanned twice, so fewer parts gain nothing
+
+
+def plan_for_card(layout: SequenceLayout, inputs: Inputs) -> SpanPlan:
+    """Split long pieces until there is about one span and head for each multiprocessor."""
+    _, heads, value_dim = inputs.v.shape
+    if max(inputs.k.shape[2], value_dim) > MAX_HEAD_DIM or inputs.v.dtype == torch.float64:
+        raise ValueError(
+            f"the Triton delta rule takes heads of up to {MAX_HEAD_DIM} in fp32, bf16 or fp16, got "
+            f"{inputs.k.shape[2]} and {value_dim} in {inputs.v.dtype}; use the torch back end"
+        )
+    spans = card_of(inputs.v).multiprocessors // heads
+    if spans < _MIN_SPANS:
+        return plan_spans(layout)
+    per_block = spans // len(layout.blocks)
+    return plan_spans(layout, max(_MIN_SPAN, CHUNK * cdiv(layout.block_tokens, per_block * CHUNK)), CHUNK)
+
+
+@dataclass(frozen=True)
+class _Tables:
+    """The plan as int64 device tensors."""
+
+    chunks: Tensor  # first token, length
+    spans: Tensor  # first token, length, first chunk, slot, start of earlier links, of later links, their end
+    merges_fwd: Tensor  # slot, start of links, their end, whether M is wanted
+    merges_bwd: Tensor
+    links: Tensor
+
+    @staticmethod
+    def build(plan: SpanPlan, device: torch.device) -> "_Tables":
+        chunks: list[tuple[int, int]] = []
+        links: list[int] = [0]  # never empty, so that it has an address
+
+        def place(new: tuple[int, ...]) -> tuple[int, int]:
+            links.extend(new)
+            return len(links) - len(new), len(links)
+
+        spans = []
+        for span in sorted(plan.spans, key=lambda span: -span.length):  # programs start in order: longest first
+            spans.append((span.start, span.length, len(chunks), span.slot, *place(span.earlier), place(span.later)[1]))
+            chunks += [(span.start + done, min(CHUNK, span.length - done)) for done in range(0, span.length, CHUNK)]
+        merges = [[(m.slot, *place(m.links), m.transition) for m in ms] for ms in (plan.merges_fwd, plan.merges_bwd)]
+        return _Tables(*(upload(np.array(rows, dtype=np.int64), device) for rows in (chunks, spans, *merges, links)))
+
+
+class TritonScan(Scan):
+    """Saves the chunks' inverses, scores and factors, and one state per span. Backward recomputes the other states."""
+
+    def __init__(self, inputs: Inputs, plan: SpanPlan, saved: tuple[Tensor, ...] = ()) -> None:
+        super().__init__(Inputs(*map(dense_rows, inputs)), plan, saved)
+        v = inputs.v
+        if v.device not in plan.tables:
+            plan.tables[v.device] = _Tables.build(plan, v.device)
+        self.tables: _Tables = plan.tables[v.device]
+        self.linked = any(span.slot >= 0 for span in plan.spans)
+        self.shape = {"HEADS": self.value_heads, "DK": self.key_dim, "BK": tile_size(self.key_dim)}
+        self.group = self.value_heads // self.key_heads
+
+        # Launch settings follow from the card, the dtype and the head shapes, never from the length.
+        card, half = card_of(v), v.element_size() == 2
+        roomy = half and card.shared_bytes >= 160 * 1024
+        unsplit_but_few = card.multiprocessors // self.value_heads in range(2, _MIN_SPANS)
+        self.rows = min(tile_size(self.value_dim), 128 if roomy and not unsplit_but_few else 64 if half else 32)
+        self.stages = 2 if roomy else 1
+        # Three bf16 products carry 16 bits, far more than the bf16 products that made the transition.
+        self.fold_precision = "bf16x3" if half and (v.is_cuda or v.is_meta) else "tf32x3"
+
+    def summarise_fwd(self, summaries: Tensor) -> None:
+        q, k, v, g, beta = self.inputs
+        entries = len(self.tables.chunks), self.value_heads
+        inverses, scores = v.new_empty(*entries, CHUNK, CHUNK), v.new_empty(*entries, CHUNK, CHUNK)
+        factors = v.new_empty(*entries, tiles.FACTORS.value, CHUNK, dtype=torch.float32)
+        self.saved = (inverses, scores, factors, self.new_states(self.plan.slots, self.value_dim))
+        launch(
+            prepare_kernel, (entries[0], self.key_heads), q, k, g, beta, self.tables.chunks, inverses, scores, factors,
+            q.stride(0), k.stride(0), g.stride(0), beta.stride(0), **self.shape, GROUP=self.group, num_stages=1,
+        )  # fmt: skip
+        if self.linked:
+            self._scan_fwd(SUMMARY, summaries, summaries, v, v)
+        self._merge(summaries, self.tables.merges_fwd, reverse=False)
+
+    def outputs(self, summaries: Tensor, gathered: Tensor) -> Tensor:
+        out = self.inputs.v.new_empty(self.inputs.v.shape)
+        self._scan_fwd(OUTPUTS, summaries, gathered, out, out)
+        return out
+
+    def summarise_bwd(self, d_out: Tensor, summaries: Tensor) -> None:
+        if self.linked:
+            self._scan_bwd(SUMMARY, dense_rows(d_out), summaries, summaries, d_out, d_out)
+        self._merge(summaries, self.tables.merges_bwd, reverse=True)
+
+    def recompute(self) -> None:
+        v, incoming = self.inputs.v, self.saved[3]
+        self.errors = v.new_empty(v.shape)
+        self.states = v.new_empty(len(self.tables.chunks), self.value_heads, self.value_dim, self.key_dim)
+        self._scan_fwd(STATES, incoming, incoming, self.errors, self.states)
+
+    def gradients(self, d_out: Tensor, summaries: Tensor, gathered: Tensor) -> Inputs:
+        q, k, _, _, beta = self.inputs
+        grads, d_out = Inputs(*(x.new_empty(x.shape) for x in self.inputs)), dense_rows(d_out)
+        d_states = torch.empty_like(self.states)
+        self._scan_bwd(STATES, d_out, summaries, gathered, grads.v, d_states)
+        launch(
+            gradients_kernel, (len(self.tables.chunks), self.key_heads),
+            q, k, beta, d_out, grads.v, self.errors, self.states, d_states, self.saved[2], self.tables.chunks,
+            grads.q, grads.k, grads.g, grads.beta, q.stride(0), k.stride(0), beta.stride(0), d_out.stride(0),
+            **self.shape, GROUP=self.group, DV=self.value_dim, BV=tile_size(self.value_dim),
+            BG=next_power_of_2(self.group), num_warps=8, num_stages=1,
+        )  # fmt: skip
+        return grads
+
+    def _scan_fwd(self, mode: Any, summaries: Tensor, gathered: Tensor, out: Tensor, states: Tensor) -> None:
+        """A mode ignores the tensors that it has no use for."""
+        rows = self.value_dim + (self.key_dim if mode is SUMMARY else 0)
+        self._scan(scan_fwd_kernel, mode, rows, self.inputs.v, summaries, gathered, self.saved[3], out, states)
+
+    def _scan_bwd(
+        self, mode: Any, d_out: Tensor, summaries: Tensor, gathered: Tensor, d_v: Tensor, d_states: Tensor
+    ) -> None:
+        self._scan(scan_bwd_kernel, mode, self.value_dim, d_out, summaries, gathered, d_v, d_states)
+
+    def _scan(self, kernel: Any, mode: Any, rows: int, values: Tensor, *buffers: Tensor) -> None:
+        q, k = self.inputs[:2]
+        launch(
+            kernel, (len(self.plan.spans) * self.value_heads, cdiv(rows, self.rows)),
+            q, k, values, *self.saved[:3], self.tables.spans, self.tables.links, *buffers,
+            q.stride(0), k.stride(0), values.stride(0), **self.shape, GROUP=self.group, DV=self.value_dim, BV=self.rows,
+            MODE=mode.value, PRECISION=self.fold_precision, STAGES=self.stages, num_warps=8 if self.rows > 64 else 4,
+        )  # fmt: skip
+
+    def _merge(self, summaries: Tensor, merges: Tensor, *, reverse: bool) -> None:
+        if len(merges):
+            rows = 32  # few merges, so small tiles
+            launch(
+                merge_kernel, (len(merges) * self.value_heads, cdiv(self.value_dim + self.key_dim, rows)),
+                summaries, merges, self.tables.links, **self.shape, DV=self.value_dim, BV=rows, REVERSE=reverse,
+                PRECISION=self.fold_precision,
+            )  # fmt: skip

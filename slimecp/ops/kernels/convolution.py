@@ -1,0 +1,127 @@
+# mypy: disable-error-code="no-untyped-def"
+"""The causal convolution with SiLU, one kernel each way. Rows count from a block's start; negative ones are its halo."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from slimecp.ops.kernels.launch import dense_rows, launch, tile_size
+from slimecp.ops.layout import SequenceLayout
+
+_COLUMNS = 64
+
+
+@triton.jit
+def _load_rows(x, halo, stride, rows, columns, mask, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
+    starts = tl.where(rows >= 0, x + rows * stride, halo + (rows + (WIDTH - 1)) * CHANNELS)
+    return tl.load(starts[:, None] + columns[None, :], mask[:, None] & (columns < CHANNELS)[None, :], 0.0).to(
+        tl.float32
+    )
+
+
+@triton.jit
+def _load_tap(weight, columns, back, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
+    return tl.load(weight + columns * WIDTH + (WIDTH - 1 - back), columns < CHANNELS, 0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _convolve(x, halo, weight, stride, rows, columns, positions, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for back in tl.static_range(WIDTH):
+        earlier = _load_rows(x, halo, stride, rows - back, columns, positions >= back, CHANNELS, WIDTH)
+        total += earlier * _load_tap(weight, columns, back, CHANNELS, WIDTH)
+    return total
+
+
+@triton.jit(do_not_specialize=["block_tokens"])
+def conv_fwd_kernel(
+    x, halo, weight, token_positions, out, stride, block_tokens,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    block = tl.program_id(2).to(tl.int64)
+    first = block * block_tokens
+    x += first * stride
+    halo += block * ((WIDTH - 1) * CHANNELS)
+    positions = tl.load(token_positions + first + rows, rows < block_tokens, -1)
+    total = _convolve(x, halo, weight, stride, rows, columns, positions, CHANNELS, WIDTH)
+    mask = (rows < block_tokens)[:, None] & (columns < CHANNELS)[None, :]
+    tl.store(out + (first + rows)[:, None] * CHANNELS + columns[None, :], total * tl.sigmoid(total), mask)
+
+
+@triton.jit(do_not_specialize=["block_tokens"])
+def conv_bwd_kernel(
+    d_out, x, halo, weight, token_positions, d_x, d_halo, d_weight, d_out_stride, stride, block_tokens,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HALO: tl.constexpr,
+):  # fmt: skip
+    """A row's gradient needs the W - 1 rows after it, so tiles overlap and each owns all but its last W - 1 rows."""
+    tile, within = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
+    rows = tile * (ROWS - WIDTH + 1) - HALO + within
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    block = tl.program_id(2).to(tl.int64)
+    first, halo_start = block * block_tokens, block * ((WIDTH - 1) * CHANNELS)
+    x += first * stride
+    halo += halo_start
+    inside, in_columns = (rows >= 0) & (rows < block_tokens), (columns < CHANNELS)[None, :]
+
+    positions = tl.load(token_positions + first + rows, inside, -1)
+    total = _convolve(x, halo, weight, stride, rows, columns, positions, CHANNELS, WIDTH)
+    d_y = tl.load(d_out + (first + rows)[:, None] * d_out_stride + columns[None, :], inside[:, None] & in_columns, 0.0)
+    opening = tl.sigmoid(total)
+    d_total = d_y.to(tl.float32) * opening * (1 + total * (1 - opening))
+
+    owned = (within < ROWS - WIDTH + 1) & (rows < block_tokens)
+    values = _load_rows(x, halo, stride, rows, columns, owned, CHANNELS, WIDTH)
+    d_weight += (block * tl.num_programs(0) + tile) * (WIDTH * CHANNELS)
+    d_values = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for back in tl.static_range(WIDTH):
+        later = d_total
+        if back > 0:
+            source = tl.broadcast_to(tl.minimum(within + back, ROWS - 1)[:, None], (ROWS, COLUMNS))
+            reader = rows + back
+            reaches = tl.load(token_positions + first + reader, (reader >= 0) & (reader < block_tokens), -1) >= back
+            later = tl.where(reaches[:, None], tl.gather(d_total, source, 0), 0.0)
+        d_values += later * _load_tap(weight, columns, back, CHANNELS, WIDTH)
+        tl.store(d_weight + (WIDTH - 1 - back) * CHANNELS + columns, tl.sum(later * values, 0), columns < CHANNELS)
+
+    tl.store(
+        d_x + (first + rows)[:, None] * CHANNELS + columns[None, :], d_values, (owned & inside)[:, None] & in_columns
+    )
+    if HALO > 0 and tile == 0:
+        offsets = halo_start + (rows + HALO)[:, None] * CHANNELS + columns[None, :]
+        tl.store(d_halo + offsets, d_values, (rows < 0)[:, None] & in_columns)
+
+
+def _constants(weight: Tensor) -> dict[str, int]:
+    channels, width = weight.shape
+    return {"CHANNELS": channels, "WIDTH": width, "ROWS": max(64, tile_size(2 * width)), "COLUMNS": _COLUMNS}
+
+
+def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout) -> Tensor:
+    x, out, constants = dense_rows(x), x.new_empty(x.shape), _constants(weight)
+    grid = (triton.cdiv(layout.block_tokens, constants["ROWS"]), triton.cdiv(len(weight), _COLUMNS), len(layout.blocks))
+    launch(
+        conv_fwd_kernel, grid, x, x if halo is None else halo, weight.contiguous(), layout.positions(x.device), out,
+        x.stride(0), layout.block_tokens, **constants, num_warps=8,
+    )  # fmt: skip
+    return out
+
+
+def conv_bwd(
+    d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    d_out, x, constants = dense_rows(d_out), dense_rows(x), _constants(weight)
+    channels, width = weight.shape
+    halo_rows = 0 if halo is None else width - 1
+    tiles = triton.cdiv(layout.block_tokens + halo_rows, constants["ROWS"] - width + 1)
+    d_x = x.new_empty(x.shape)
+    d_halo = x.new_empty(len(layout.blocks), halo_rows, channels, dtype=torch.float32)
+    d_weights = x.new_empty(len(layout.blocks) * tiles, width, channels, dtype=torch.float32)
+    launch(
+        conv_bwd_kernel, (tiles, triton.cdiv(channels, _COLUMNS), len(layout.blocks)),
+        d_out, x, x if halo is None else halo, weight.contiguous(), layout.positions(x.device), d_x, d_halo, d_weights,
+        d_out.stride(0), x.stride(0), layout.block_tokens, **constants, HALO=halo_rows, num_warps=8,
+    )  # fmt: skip
+    return d_x, None if halo is None else d_halo, d_weights.sum(0).T.contiguous()

@@ -1,0 +1,53 @@
+"""Runs a kernel: compiled on a GPU, interpreted on a CPU, and not at all on tensors without data."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimecp.ops.backend import is_traced
+
+
+@dataclass(frozen=True)
+class Card:
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may use
+
+
+# Without a GPU, work is divided as for this card, so that tests and memory traces see a real plan.
+H100 = Card(132, 227 * 1024)
+
+
+def card_of(tensor: Tensor) -> Card:
+    return _real_card(tensor.device) if tensor.is_cuda and not is_traced(tensor) else H100
+
+
+@cache
+def _real_card(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """The first argument must be a tensor: it decides where the kernel runs."""
+    if is_traced(args[0]):
+        return
+    if args[0].is_cuda:
+        with torch.cuda.device(args[0].device):
+            kernel[grid](*args, **constants)
+    else:
+        from slimecp.ops.kernels.interpreter import interpret
+
+        interpret(kernel, grid, args, constants)
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """x with each token's elements contiguous. A slice of a fused projection already is, and is not copied."""
+    return x if x[:1].is_contiguous() else x.contiguous()
+
+
+def tile_size(size: int) -> int:
+    """The power of two that covers `size`, and at least the 16 that a tensor-core product needs."""
+    return max(16, 1 << (size - 1).bit_length())
