@@ -49,3 +49,11 @@ class TrainStep:
     micro_batches: tuple[MicroBatch, ...]
     global_batch_size: int  # siblings count as one
     global_token_count: int  # sum over all ranks' sequences of max(1, mask sum)
+
+
+@dataclass(frozen=True)
+class TrainReport:
+    """What the trainer measured during one rollout, under the names that are logged."""
+
+    steps: tuple[dict[str, float], ...]
+    rollout: dict[str, float]

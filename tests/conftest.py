@@ -1,5 +1,23 @@
 import os
 
+import pytest
+
 # Ranks are forked from this process, and a thread pool does not survive a fork.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(family, **options)` writes each distinct tiny model once."""
+    from tests.support.models import tiny_checkpoint
+
+    made = {}
+
+    def get(family, **options):
+        key = repr((family, options))
+        if key not in made:
+            made[key] = tiny_checkpoint(tmp_path_factory.mktemp(family), family, **options)
+        return made[key]
+
+    return get

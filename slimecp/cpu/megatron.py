@@ -35,6 +35,7 @@ def _import_megatron_without(packages: tuple[str, ...]) -> None:
     hidden = [name for name in packages if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
+        import megatron.core.models.gpt.experimental_attention_variant_module_specs  # else loaded by the first config
         import megatron.core.models.hybrid.hybrid_model  # noqa: F401
     finally:
         for name in hidden:
@@ -56,6 +57,10 @@ def _redirect_tensors() -> None:
 
     # Parameters and buffers are created with `device=torch.cuda.current_device()`.
     _replace(torch.cuda, current_device=lambda: torch.device("cpu"))
+    # torch notes its factory functions on the first use of a device context. Had it noted our wrappers instead,
+    # `with torch.device(...)` would stop working for them, and transformers would leave buffers uninitialised.
+    with torch.device("meta"):
+        torch.empty(0)
     # Pipeline schedules and optimizers write `device="cuda"` literally.
     _replace(torch, tensor=_on_cpu(torch.tensor), zeros=_on_cpu(torch.zeros))
     # Tied embeddings are moved with `.cuda()`; the optimizer sorts parameters by their CUDA type names.

@@ -1,0 +1,1 @@
+"""From hidden states to log-probs, and from log-probs to advantages and losses."""

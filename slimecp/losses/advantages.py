@@ -1,0 +1,59 @@
+"""Per-token advantages from each sequence's reward, which packing has already normalised within its group."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from slimecp.config.sections.training import AlgorithmConfig
+from slimecp.losses.kl import estimate_kl
+from slimecp.losses.responses import Response
+
+
+def reward_side_kl(response: Response, algorithm: AlgorithmConfig) -> Tensor:
+    if algorithm.kl_coef == 0 or response.old_log_probs is None or response.ref_log_probs is None:
+        return torch.zeros(1).expand(len(response.mask))
+    kl = estimate_kl(response.old_log_probs, response.ref_log_probs, algorithm.kl_loss_type)
+    return kl.masked_fill(~response.mask, 0)
+
+
+def assign_advantages(responses: Sequence[Response], algorithm: AlgorithmConfig) -> None:
+    for response in responses:
+        reward = response.sequence.reward
+        if algorithm.advantage_estimator == "reinforce_plus_plus":
+            token_rewards = -algorithm.kl_coef * reward_side_kl(response, algorithm)
+            token_rewards[response.mask.nonzero()[-1:]] += reward
+            advantages = _discounted_sums(token_rewards, algorithm.gamma)
+        elif algorithm.advantage_estimator == "reinforce_plus_plus_baseline":
+            advantages = reward - algorithm.kl_coef * reward_side_kl(response, algorithm)
+        else:
+            advantages = torch.full((len(response.mask),), reward)
+        response.advantages = response.returns = advantages
+
+
+def whiten_advantages(responses: Sequence[Response], group: dist.ProcessGroup | None, device: torch.device) -> None:
+    """Over the unmasked tokens of the whole rollout. `group` holds the data-parallel ranks, which share it."""
+    moments = torch.zeros(3, dtype=torch.float64)
+    for response in responses:
+        assert response.advantages is not None
+        values = response.advantages[response.mask].double()
+        moments += torch.stack([values.new_tensor(len(values)), values.sum(), values.square().sum()])
+    moments = moments.to(device)
+    if group is not None:
+        dist.all_reduce(moments, group=group)
+    count, total, squares = moments.tolist()
+    mean = total / max(count, 1)
+    variance = max(squares - total * mean, 0) / max(count - 1, 1)
+    for response in responses:
+        assert response.advantages is not None
+        response.advantages = (response.advantages - mean) / (variance + 1e-8) ** 0.5
+
+
+def _discounted_sums(rewards: Tensor, gamma: float) -> Tensor:
+    """out[t] = Σ gamma^k rewards[t + k], by doubling the horizon, which never divides by a power of gamma."""
+    sums, horizon = rewards.double(), 1
+    while horizon < len(sums):
+        sums[:-horizon] += gamma**horizon * sums[horizon:]
+        horizon *= 2
+    return sums.float()

@@ -1,0 +1,24 @@
+"""The places where a user's code can replace part of the loss. `slimecp.plugins` adapts slime's signatures to these."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from slimecp.losses.responses import Response, ResponseBatch
+
+Metrics = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class LossHooks:
+    # Fills in each response's advantages and returns.
+    advantages: Callable[[Sequence[Response]], None] | None = None
+    # Edits the responses of a rollout, given its id, once they have advantages.
+    postprocess: Callable[[int, Sequence[Response]], None] | None = None
+    # (batch, per-token loss, old log-probs) -> per-token loss, mask and per-token metrics.
+    mismatch: Callable[[ResponseBatch, Tensor, Tensor], tuple[Tensor, Tensor, Metrics]] | None = None
+    # (batch, per-token loss, mask) -> the policy term, before the step's divisor.
+    reduce_policy_loss: Callable[[ResponseBatch, Tensor, Tensor], Tensor] | None = None
+    # (batch, logits [1, T, vocabulary / TP]) -> loss and metrics, before the step's divisor.
+    loss: Callable[[ResponseBatch, Tensor], tuple[Tensor, Metrics]] | None = None

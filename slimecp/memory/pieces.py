@@ -1,0 +1,13 @@
+"""How much work is done at once where that bounds a temporary. The trainer and the planner both read these."""
+
+from slimecp.config import Config
+
+OPTIMIZER_PIECE = 1 << 24  # elements
+
+# Logits per chunk. A GPU needs about a thousand rows to stay busy; a CPU does best when the chunk fits its cache.
+_HEAD_LOGITS = {"cuda": 1 << 26, "cpu": 1 << 22}
+
+
+def head_chunk_tokens(config: Config, local_vocab_size: int) -> int:
+    chosen = config.parallel.log_probs_chunk_size
+    return chosen if chosen > 0 else max(_HEAD_LOGITS[config.device] // local_vocab_size // 16 * 16, 16)

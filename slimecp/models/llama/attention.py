@@ -1,0 +1,58 @@
+"""Full attention, with heads split over TP and tokens over CP."""
+
+from functools import partial
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor, nn
+
+from slimecp.models.common import ModelConfig, Pack, RMSNorm, column_linear, row_linear, run_core
+from slimecp.models.rotary import rotate
+from slimecp.ops import causal_attention
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, groups: ProcessGroupCollection) -> None:
+        super().__init__()
+        self.config, self.tp_group = config, groups.tp
+        shape = self.shape = config.architecture
+        query_size, kv_size = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        sizes = (query_size * (2 if shape.attention_gate else 1), 2 * kv_size)
+        self.local_sizes = [size // groups.tp.size() for size in sizes]
+        self.qkv_proj = column_linear(config, groups, sum(sizes), bias=shape.qkv_bias)
+        self.o_proj = row_linear(config, groups, query_size)
+        norm = partial(RMSNorm, config, shape.head_dim, shape.norm_eps, per_head=True) if shape.qk_norm else nn.Identity
+        self.q_norm, self.k_norm = norm(), norm()
+
+    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
+        """hidden is [T, 1, H], or its share of T under sequence parallelism."""
+        projected = self.qkv_proj(hidden)[0].squeeze(1)
+        return self.o_proj(run_core(self.config, partial(self._attend, pack=pack), projected).unsqueeze(1))[0]
+
+    def _attend(self, projected: Tensor, pack: Pack) -> Tensor:
+        size = self.shape.head_dim
+        q, kv = projected.split(self.local_sizes, -1)
+        k, v = self._own_kv_heads(kv).unflatten(-1, (2, -1, size)).unbind(1)
+        if self.shape.attention_gate:
+            q, gate = q.unflatten(-1, (-1, 2, size)).unbind(2)
+        else:
+            q = q.unflatten(-1, (-1, size))
+        q, k = rotate(self.q_norm(q), *pack.rotary), rotate(self.k_norm(k), *pack.rotary)
+        output = causal_attention(q, k, v, pack.layout)
+        if self.shape.attention_gate:
+            output = output * torch.sigmoid(gate)
+        return output.flatten(1)
+
+    def _own_kv_heads(self, kv: Tensor) -> Tensor:
+        """With more ranks than KV heads, each rank projects a slice of a head and fetches the other slices.
+
+        No weight is held twice, so no gradient needs a special sum and the norm counts each once.
+        """
+        ranks_per_head = self.tp_group.size() // self.shape.kv_heads
+        if ranks_per_head <= 1:
+            return kv
+        # Gathers along the first axis, and sums the gradient over the ranks in backward.
+        slices = tensor_parallel.gather_from_sequence_parallel_region(kv.contiguous(), group=self.tp_group)
+        slices = slices.view(self.shape.kv_heads, ranks_per_head, len(kv), 2, -1)
+        return slices[self.tp_group.rank() // ranks_per_head].permute(1, 2, 0, 3).flatten(1)

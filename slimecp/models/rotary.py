@@ -1,0 +1,41 @@
+"""Rotary embeddings at the layout's own positions."""
+
+import torch
+from megatron.core.jit import jit_fuser
+from torch import Tensor
+
+from slimecp.config.architecture import Architecture
+
+
+class Rotary:
+    def __init__(self, shape: Architecture, device: torch.device) -> None:
+        frequencies, self._scale = _frequencies(shape)
+        self._frequencies = frequencies.to(device)
+
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [T, 1, rotary dim / 2], in float32."""
+        angles = positions.float()[:, None, None] * self._frequencies
+        return angles.cos() * self._scale, angles.sin() * self._scale
+
+
+@jit_fuser
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x is [T, heads, D]. Channel m pairs with m + half; channels past the rotary dim pass through."""
+    half = cos.shape[-1]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)
+
+
+def _frequencies(shape: Architecture) -> tuple[Tensor, float]:
+    rope = shape.rope
+    if rope["rope_type"] == "default":
+        size = int(shape.head_dim * rope["partial_rotary_factor"])
+        return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    # The scaling rules read nothing but these fields, whatever the family.
+    config = LlamaConfig(
+        head_dim=shape.head_dim, max_position_embeddings=shape.max_positions, rope_parameters=dict(rope)
+    )
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)

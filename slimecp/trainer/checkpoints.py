@@ -1,0 +1,136 @@
+"""Saves and restores the trainer's state. Each rank writes the part that its optimizer owns."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
+
+from slimecp.config import Config
+from slimecp.errors import JobError
+from slimecp.trainer.host_weights import ReferenceWeights
+from slimecp.trainer.optimizer import Optimizer
+from slimecp.weights import checkpoint_folder
+from slimecp.weights.checkpoint_folder import OPTIMIZER, REFERENCE, WEIGHTS, Manifest
+from slimecp.weights.sharded import load_rectangles, rectangles
+from slimecp.weights.shards import Shard
+
+_WRITE_TIMEOUT = timedelta(hours=1)  # ranks wait for the slowest disk
+
+
+class Checkpoints:
+    def __init__(
+        self, config: Config, shards: Sequence[Shard], optimizer: Optimizer, reference: ReferenceWeights | None
+    ) -> None:
+        self._config, self._optimizer = config, optimizer
+        self._shards = {shard.parameter: shard for shard in shards}
+        # A reference that never changes is read from its own source again.
+        self._reference = reference if config.algorithm.ref_update_interval else None
+        # Its own group, so that a write in the background cannot interleave with the collectives of training.
+        self._group = dist.new_group(backend="gloo", timeout=_WRITE_TIMEOUT)
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(self, rollout_id: int) -> None:
+        self.wait()
+        options = self._config.checkpoint
+        manifest = Manifest(
+            rollout_id,
+            self._optimizer.schedule_steps,
+            None if options.no_save_optim else self._optimizer.adam_steps,
+            has_reference=self._reference is not None,
+            hf_checkpoint=str(self._config.model_dir),
+        )
+        items = list(self._owned_rectangles(with_optimizer=not options.no_save_optim))
+        if options.async_save:
+            items = [replace(item, data=item.data.to("cpu", copy=True)) for item in items]
+            self._pending = self._writer.submit(self._write, items, manifest)
+        else:
+            self._write(items, manifest)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is committed; raises what went wrong with it."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def restore(self, folder: Path, manifest: Manifest) -> None:
+        """Everything but the actor's weights, which are loaded like any others."""
+        wanted = []
+        if self._reference and manifest.has_reference:
+            for parameter, values in self._reference.values().items():
+                wanted += rectangles(REFERENCE, self._shards[parameter], values)
+        if manifest.adam_steps is not None and not self._config.checkpoint.no_load_optim:
+            for owned in self._optimizer.owned_ranges():
+                for name, values in owned.state.items():
+                    wanted += rectangles(f"{OPTIMIZER}{name}/", self._shards[owned.parameter], values, owned.start)
+            self._optimizer.resume_at(manifest.schedule_steps, manifest.adam_steps)
+        load_rectangles(folder, wanted)
+
+    def _owned_rectangles(self, with_optimizer: bool) -> Iterator[ShardedTensor]:
+        for owned in self._optimizer.owned_ranges():
+            shard = self._shards[owned.parameter]
+            if shard.is_copy:
+                continue
+            values = {WEIGHTS: owned.weights}
+            if with_optimizer:
+                values |= {f"{OPTIMIZER}{name}/": state for name, state in owned.state.items()}
+            if self._reference:
+                whole = self._reference.values()[owned.parameter].view(-1)
+                values[REFERENCE] = whole[owned.start :][: len(owned.weights)]
+            for prefix, tensor in values.items():
+                yield from rectangles(prefix, shard, tensor, owned.start)
+
+    def _write(self, items: Sequence[ShardedTensor], manifest: Manifest) -> None:
+        options = self._config.checkpoint
+        assert options.save is not None
+        root = Path(options.save)
+        folder = checkpoint_folder.partial_folder(root, manifest.rollout_id)
+        by_key = defaultdict(list)
+        for item in items:
+            by_key[item.key].append(item)
+
+        def prepare() -> None:
+            checkpoint_folder.remove_partial_folders(root)
+            folder.mkdir(parents=True)
+
+        def commit() -> None:
+            save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+            checkpoint_folder.commit(root, manifest, options.keep_last_checkpoints)
+
+        try:
+            self._on_first_rank(prepare)
+            # Megatron's own entry point is bound to the default process group; this is what it runs.
+            dcp.save(
+                mcore_to_pyt_state_dict(by_key),
+                storage_writer=dcp.FileSystemWriter(folder),
+                planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+                process_group=self._group,
+            )
+            self._on_first_rank(commit)
+        except (OSError, dcp.CheckpointException) as error:
+            cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
+            raise JobError(f"cannot write the checkpoint {folder}: {cause}. Earlier checkpoints are intact") from None
+
+    def _on_first_rank(self, action: Callable[[], None]) -> None:
+        """All ranks wait for it, and fail with it."""
+        outcome: list[OSError | None] = [None]
+        if dist.get_rank() == 0:
+            try:
+                action()
+            except OSError as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome, src=0, group=self._group)
+        if outcome[0]:
+            raise outcome[0]

@@ -1,0 +1,128 @@
+"""What a rollout is trained towards: the log-prob passes, the advantages, and each micro-batch's loss."""
+
+from collections.abc import Sequence
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from slimecp.config import Config
+from slimecp.errors import JobError
+from slimecp.losses.advantages import assign_advantages, reward_side_kl, whiten_advantages
+from slimecp.losses.hooks import LossHooks, Metrics
+from slimecp.losses.policy import policy_loss, sft_loss
+from slimecp.losses.responses import Response, ResponseBatch
+from slimecp.memory.meter import Meter
+from slimecp.trainer.host_weights import ReferenceWeights
+from slimecp.trainer.passes import Output, Passes
+
+MicroBatches = Sequence[Sequence[Response]]
+
+
+class Objective:
+    def __init__(
+        self,
+        config: Config,
+        hooks: LossHooks,
+        passes: Passes,
+        reference: ReferenceWeights | None,
+        groups: ProcessGroupCollection,
+        meter: Meter,
+        device: torch.device,
+    ) -> None:
+        self._config, self._algorithm, self._hooks = config, config.algorithm, hooks
+        self._passes, self._reference, self._groups, self._meter, self._device = (
+            passes,
+            reference,
+            groups,
+            meter,
+            device,
+        )
+
+    def prepare(self, rollout_id: int, micro_batches: MicroBatches, steps: int) -> dict[str, float]:
+        """Gives the responses on the last stage their advantages. Returns per-sample means, summed over them."""
+        responses = [response for micro_batch in micro_batches for response in micro_batch]
+        entropies: list[float] = []
+        if self._algorithm.compute_advantages_and_returns:
+            self._require_engine_log_probs(responses)
+            if self._reference:
+                with self._meter.phase("ref_log_probs"), self._reference.swapped_in():
+                    self._score(micro_batches, "ref_log_probs")
+            if self._algorithm.use_rollout_logprobs:
+                for response in responses:
+                    response.old_log_probs = response.rollout_log_probs
+            elif self._needs_old_policy_pass(steps):
+                with self._meter.phase("log_probs"):
+                    entropies = self._score(micro_batches, "old_log_probs")
+        if self._groups.pp.rank() < self._groups.pp.size() - 1:
+            return {}
+        if self._algorithm.compute_advantages_and_returns:
+            self._assign_advantages(responses)
+        if self._hooks.postprocess:
+            self._hooks.postprocess(rollout_id, responses)
+        return self._statistics(responses) | ({"entropy": sum(entropies)} if entropies else {})
+
+    def loss(self, output: Output) -> tuple[Tensor, Metrics]:
+        """Before the step's divisor."""
+        batch = ResponseBatch(output.responses, self._algorithm.calculate_per_token_loss, self._device)
+        if self._algorithm.loss_type == "custom_loss":
+            assert self._hooks.loss is not None
+            return self._hooks.loss(batch, output.logits())
+        log_probs, entropy = output.scores()
+        if self._algorithm.loss_type == "sft_loss":
+            return sft_loss(batch, log_probs)
+        return policy_loss(batch, log_probs, entropy, self._algorithm, self._hooks)
+
+    def _needs_old_policy_pass(self, steps: int) -> bool:
+        """With one step, the training pass is the old policy, unless something needs its values beforehand."""
+        hooks = self._hooks
+        wanted_early = hooks.advantages or hooks.postprocess or hooks.loss or self._config.tracking.use_rollout_entropy
+        return steps > 1 or self._algorithm.kl_coef != 0 or bool(wanted_early)
+
+    def _require_engine_log_probs(self, responses: Sequence[Response]) -> None:
+        flags = ("use_rollout_logprobs", "use_tis", "get_mismatch_metrics")
+        flag = next((name for name in flags if getattr(self._algorithm, name)), None)
+        for response in responses:
+            if flag and response.rollout_log_probs is None:
+                if response.mask.any():
+                    raise JobError(
+                        f"--{flag.replace('_', '-')} needs rollout_log_probs, "
+                        f"which sample {response.sequence.index} does not have"
+                    )
+                response.rollout_log_probs = torch.zeros(len(response.mask))
+
+    def _score(self, micro_batches: MicroBatches, field: str) -> list[float]:
+        """Stores each response's log-probs in `field`, and returns its mean entropy."""
+
+        def store(output: Output) -> list[float]:
+            lengths = [len(response.mask) for response in output.responses]
+            log_probs, entropies = (values.cpu().split(lengths) for values in output.scores())
+            for response, values in zip(output.responses, log_probs, strict=True):
+                setattr(response, field, values)
+            return [response.masked_mean(values) for response, values in zip(output.responses, entropies, strict=True)]
+
+        return [entropy for entropies in self._passes.forward(micro_batches, store) for entropy in entropies]
+
+    def _assign_advantages(self, responses: Sequence[Response]) -> None:
+        if self._hooks.advantages:
+            self._hooks.advantages(responses)
+        else:
+            assign_advantages(responses, self._algorithm)
+        if self._algorithm.normalize_advantages:
+            whiten_advantages(responses, self._groups.dp, self._device)
+
+    def _statistics(self, responses: Sequence[Response]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for response in responses:
+            quantities = {
+                "advantages": response.advantages,
+                "returns": response.returns,
+                "kl": None if response.advantages is None else reward_side_kl(response, self._algorithm),
+                "log_probs": response.old_log_probs,
+                "ref_log_probs": response.ref_log_probs,
+                "rollout_log_probs": response.rollout_log_probs,
+            }
+            for name, values in quantities.items():
+                if values is not None:
+                    totals[name] = totals.get(name, 0.0) + response.masked_mean(values)
+        return totals

@@ -1,0 +1,245 @@
+"""A trainer rank's life: build, train on rollouts, validate, hand out weights, save."""
+
+import gc
+import logging
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from slimecp.batch import TrainReport, TrainSequence, TrainStep
+from slimecp.config import Config
+from slimecp.errors import JobError
+from slimecp.losses.hooks import LossHooks
+from slimecp.losses.responses import Response, ResponseBatch
+from slimecp.memory.cache import release_cache, release_cache_if_due
+from slimecp.memory.meter import Meter, reading_metrics
+from slimecp.models.build import build_model, local_shards
+from slimecp.models.tables import weight_table
+from slimecp.trainer.checkpoints import Checkpoints
+from slimecp.trainer.diagnostics import dump_responses, traced
+from slimecp.trainer.host_weights import ParkedModel, ReferenceWeights
+from slimecp.trainer.objective import MicroBatches, Objective
+from slimecp.trainer.optimizer import Optimizer, with_gradient_buffers
+from slimecp.trainer.passes import Output, Passes
+from slimecp.weights.hf_export import export_hf
+from slimecp.weights.load import load_weights
+from slimecp.weights.shards import WeightGatherer
+from slimecp.weights.start import find_start
+
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPS_IN_A_ROW = 3
+_NO_HOOKS = LossHooks()
+# Ranks that share experts must run equally many micro-batches; this one scores nothing.
+_FILLER = TrainSequence(np.zeros(2, np.int32), np.zeros(1, np.bool_), mask_total=0)
+
+
+class Trainer:
+    """Every method is collective, and returns the same on every rank."""
+
+    def __init__(self, config: Config, hooks: LossHooks = _NO_HOOKS) -> None:
+        self._config, self._hooks = config, hooks
+        self._device = (
+            torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
+        )
+        self._groups = groups = initialize_groups(config)
+        self._meter = Meter(self._device)
+        start = find_start(config)
+
+        model = build_model(config, groups)
+        table = weight_table(config.architecture, groups.tp.size())
+        shards = local_shards(model, table, groups)
+        self._reference = None
+        if start.reference:
+            load_weights(start.reference, config.architecture, table, shards)
+            self._reference = ReferenceWeights(model)
+        if start.actor != start.reference:
+            load_weights(start.actor, config.architecture, table, shards)
+        self._model = with_gradient_buffers(model, groups)
+        self._optimizer = Optimizer(config, self._model, self._device)
+        self._checkpoints = Checkpoints(config, shards, self._optimizer, self._reference)
+        if start.resumed:
+            self._checkpoints.restore(start.actor.folder, start.resumed)
+
+        self._gatherer = WeightGatherer(table, shards, self._device)
+        # Hooks may read, or unmask, tokens that the loss would skip.
+        score_masked = hooks != _NO_HOOKS
+        self._passes = Passes(config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked)
+        self._objective = Objective(config, hooks, self._passes, self._reference, groups, self._meter, self._device)
+        self._parked: ParkedModel | None = None
+        self._steps_done = self._skips_in_a_row = 0
+        self._traced_rollout = min(start.first_rollout_id + 1, config.rollout.num_rollout - 1)  # the first warms up
+        release_cache()
+        gc.freeze()  # later collections need not walk the objects of Megatron's and torch's imports
+
+    @property
+    def data_parallel_rank(self) -> int:
+        return self._groups.dp.rank()
+
+    def train(self, rollout_id: int, steps: Sequence[TrainStep]) -> TrainReport:
+        self._checkpoints.raise_if_failed()
+        debug = self._config.debug
+        tracing = debug.profile_dir and rollout_id == self._traced_rollout and self._speaks_for_stage
+        with traced(debug.profile_dir, rollout_id) if debug.profile_dir and tracing else nullcontext():
+            batches = [_responses(step) for step in steps]
+            micro_batches = [micro_batch for batch in batches for micro_batch in batch]
+            totals = self._sum_over_replicas(self._objective.prepare(rollout_id, micro_batches, len(steps)))
+            if debug.save_debug_train_data and self._speaks_for_replica:
+                responses = [response for micro_batch in micro_batches for response in micro_batch]
+                dump_responses(debug.save_debug_train_data, rollout_id, responses, self._groups.dp)
+            step_metrics = [self._step(step, batch) for step, batch in zip(steps, batches, strict=True)]
+        interval = self._config.algorithm.ref_update_interval
+        if self._reference and interval and (rollout_id + 1) % interval == 0:
+            self._reference.update()
+        samples = sum(step.global_batch_size for step in steps)
+        metrics = {f"rollout/{name}": total / samples for name, total in totals.items()}
+        imbalance = max(self._passes.layout(micro_batch).attention_imbalance() for micro_batch in micro_batches)
+        metrics["perf/attention_imbalance"] = max(_from_all_ranks(imbalance))
+        return TrainReport(tuple(step_metrics), metrics | reading_metrics(_from_all_ranks(self._meter.take_readings())))
+
+    def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
+        """The supervised loss of held-out sequences. `steps` has every data-parallel rank's share."""
+        micro_batches = _responses(steps[self.data_parallel_rank])
+        longest = max(len(step.micro_batches) for step in steps)
+        micro_batches += [[Response.of(_FILLER)]] * (longest - len(micro_batches))
+
+        def losses(output: Output) -> Tensor:
+            token_losses = -output.scores()[0]
+            by_token, by_sample = (ResponseBatch(output.responses, mode, self._device) for mode in (True, False))
+            return torch.stack([by_token.total(token_losses), by_sample.total(token_losses), by_token.mask.sum()])
+
+        with self._meter.phase("validation"):
+            sums = sum((part.double().cpu() for part in self._passes.forward(micro_batches, losses)), torch.zeros(3))
+        totals = self._sum_over_replicas(dict(zip(("by_token", "by_sample", "tokens"), sums.tolist(), strict=True)))
+        readings = reading_metrics(_from_all_ranks(self._meter.take_readings()))
+        return {
+            "eval/val_loss": totals["by_token"] / max(totals["tokens"], 1),
+            "eval/val_sample_loss": totals["by_sample"] / steps[0].global_batch_size,
+        } | {name: value for name, value in readings.items() if "validation" in name}
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under their Hugging Face names, one at a time. Works while offloaded."""
+        with self._meter.phase("gather_weights"):
+            yield from self._gatherer.named_tensors(self._parked.weights if self._parked else None)
+
+    def save_hf(self, folder: str, exact: bool = False) -> None:
+        """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing."""
+        config, tensors = self._config, self.named_weights()
+        if dist.get_rank() == 0:
+            widen = exact and config.dtype == "float32"
+            try:
+                export_hf(
+                    tensors, config.model_dir, Path(folder), tied=config.architecture.tied_embeddings, float32=widen
+                )
+            except OSError as error:
+                raise JobError(f"cannot export the model to {folder}: {error}") from None
+        deque(tensors, maxlen=0)  # the other ranks only take part in the gathering
+
+    def save(self, rollout_id: int) -> None:
+        self._checkpoints.save(rollout_id)
+
+    def wait_for_save(self) -> None:
+        self._checkpoints.wait()
+
+    def offload(self) -> None:
+        """Gives up the device's memory until `onload`."""
+        if self._parked is None:
+            self._optimizer.move_state(torch.device("cpu"))
+            self._parked = ParkedModel(self._model)
+            release_cache()
+
+    def onload(self) -> None:
+        if self._parked is not None:
+            self._parked.restore()
+            self._parked = None
+            self._optimizer.move_state(self._device)
+
+    def _step(self, step: TrainStep, micro_batches: MicroBatches) -> dict[str, float]:
+        divisor = self._divisor(step, micro_batches)
+
+        def loss(output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+            total, metrics = self._objective.loss(output)
+            return total / divisor, {name: value.detach() for name, value in metrics.items()}
+
+        with self._meter.phase("actor_train"):
+            self._optimizer.zero_gradients()
+            totals: Counter[str] = Counter()
+            for metrics in self._passes.forward_backward(micro_batches, loss):
+                totals.update(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))
+        results = {name: total / divisor for name, total in self._sum_over_replicas(totals).items()}
+        results |= {f"lr-pg_{index}": rate for index, rate in enumerate(self._optimizer.learning_rates)}
+        with self._meter.phase("optimizer"):
+            norm = float(self._optimizer.reduce_gradients())
+            applied = np.isfinite(results.get("loss", 0.0)) and self._optimizer.step(norm)
+        self._count_step(bool(applied), results.get("loss"), norm)
+        results |= {"grad_norm": norm, "global_batch_size": step.global_batch_size, "skipped": int(not applied)}
+        return {f"train/{name}": value for name, value in results.items()}
+
+    def _divisor(self, step: TrainStep, micro_batches: MicroBatches) -> float:
+        if not self._config.algorithm.calculate_per_token_loss:
+            return step.global_batch_size
+        if self._hooks.postprocess is None:
+            return step.global_token_count
+        tokens = sum(max(1, int(response.mask.sum())) for batch in micro_batches for response in batch)
+        return self._sum_over_replicas({"tokens": tokens})["tokens"]  # the hook may have changed masks
+
+    def _count_step(self, applied: bool, loss: float | None, norm: float) -> None:
+        self._steps_done += 1
+        release_cache_if_due(self._steps_done, self._config.cluster.empty_cache_interval)
+        self._skips_in_a_row = 0 if applied else self._skips_in_a_row + 1
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            self._checkpoints.wait()
+            raise JobError(
+                f"{self._skips_in_a_row} steps in a row had a loss or gradient that is not finite "
+                f"(loss {loss}, gradient norm {norm}). None was applied, and saved checkpoints are intact"
+            )
+
+    @property
+    def _speaks_for_stage(self) -> bool:
+        return self._groups.tp.rank() == 0 and self._groups.dp_cp.rank() == 0
+
+    @property
+    def _speaks_for_replica(self) -> bool:
+        """The last stage has the losses, and all its TP and CP ranks have the same ones."""
+        groups = self._groups
+        return groups.pp.rank() == groups.pp.size() - 1 and groups.tp.rank() == 0 and groups.cp.rank() == 0
+
+    def _sum_over_replicas(self, values: dict[str, float]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for share in _from_all_ranks(dict(values) if self._speaks_for_replica else {}):
+            for name, value in share.items():
+                totals[name] = totals.get(name, 0.0) + value
+        return totals
+
+
+def initialize_groups(config: Config) -> ProcessGroupCollection:
+    parallel = config.parallel
+    logging.getLogger("megatron").setLevel(logging.WARNING)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tensor_model_parallel_size,
+        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
+        context_parallel_size=parallel.context_parallel_size,
+        expert_model_parallel_size=parallel.expert_model_parallel_size,
+        expert_tensor_parallel_size=1 if config.architecture.moe else None,
+        distributed_timeout_minutes=config.cluster.distributed_timeout_minutes,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(config.rollout.seed)
+    return ProcessGroupCollection.use_mpu_process_groups()
+
+
+def _responses(step: TrainStep) -> list[list[Response]]:
+    return [[Response.of(sequence) for sequence in micro_batch.sequences] for micro_batch in step.micro_batches]
+
+
+def _from_all_ranks[Value](value: Value) -> list[Value]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

@@ -1,0 +1,1 @@
+"""Moves weights between Hugging Face tensors and each rank's parameters, following one table."""

@@ -1,0 +1,110 @@
+"""The folder given to --save: which checkpoints it holds, whether they are whole, and how one is committed.
+
+A checkpoint is written as `iter_N.partial` and renamed once complete, so a folder named `iter_N` is never half written.
+"""
+
+import json
+import os
+import re
+import shutil
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from slimecp.errors import UsageError
+
+FORMAT_VERSION = 1
+LATEST_FILE = "latest_checkpointed_iteration.txt"
+MANIFEST_FILE = "slimecp.json"
+# What is stored for each Hugging Face tensor, as the prefix of its key.
+WEIGHTS, REFERENCE, OPTIMIZER = "model/", "reference/", "optimizer/"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    rollout_id: int
+    schedule_steps: int
+    adam_steps: int | None  # None when the optimizer's state was left out
+    has_reference: bool
+    hf_checkpoint: str
+    file_sizes: dict[str, int] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+
+
+def iteration_folder(root: Path, rollout_id: int) -> Path:
+    return root / f"iter_{rollout_id:07d}"
+
+
+def partial_folder(root: Path, rollout_id: int) -> Path:
+    return iteration_folder(root, rollout_id).with_suffix(".partial")
+
+
+def saved_ids(root: Path) -> list[int]:
+    return sorted(int(path.name[5:]) for path in root.glob("iter_*") if re.fullmatch(r"iter_\d+", path.name))
+
+
+def latest_folder(root: Path) -> Path | None:
+    """The checkpoint that the pointer file names. Editing that file is how a run is rolled back."""
+    pointer = root / LATEST_FILE
+    if not pointer.exists():
+        ids = saved_ids(root)
+        return iteration_folder(root, ids[-1]) if ids else None
+    text = pointer.read_text(errors="replace").strip()
+    if text != "release" and not text.isdecimal():
+        raise UsageError(f"{pointer} must hold a rollout id, not {text[:40]!r}")
+    folder = root / text if text == "release" else iteration_folder(root, int(text))
+    if not folder.is_dir():
+        raise UsageError(f"{pointer} names {folder.name}, which is not there")
+    return folder
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Also checks that every file of the checkpoint is there, at its full size."""
+    try:
+        values = json.loads((folder / MANIFEST_FILE).read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{folder} has format version {values['format_version']}; upgrade slimecp to read it")
+        manifest = Manifest(**values)
+        for name, size in manifest.file_sizes.items():
+            if (found := (folder / name).stat().st_size) != size:
+                raise ValueError(f"{name} has {found} bytes instead of {size}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"the checkpoint {folder} is damaged ({error}). To resume from an earlier one, write its rollout id "
+            f"to {folder.parent / LATEST_FILE}"
+        ) from None
+    return manifest
+
+
+def commit(root: Path, manifest: Manifest, keep_last: int | None) -> None:
+    """Turns the finished partial folder into the latest checkpoint."""
+    partial, final = partial_folder(root, manifest.rollout_id), iteration_folder(root, manifest.rollout_id)
+    manifest = replace(manifest, file_sizes={path.name: path.stat().st_size for path in sorted(partial.iterdir())})
+    _write_durably(partial / MANIFEST_FILE, json.dumps(asdict(manifest), indent=2))
+    if final.exists():  # the run was rolled back past it
+        spare_names = (final.with_suffix(f".replaced-{number}") for number in range(1, 10_000))
+        final.rename(next(name for name in spare_names if not name.exists()))
+    partial.rename(final)
+    _write_durably(root / LATEST_FILE, str(manifest.rollout_id))
+    if keep_last:
+        ours = (i for i in saved_ids(root) if (iteration_folder(root, i) / MANIFEST_FILE).exists())
+        for old in [i for i in ours if i <= manifest.rollout_id][:-keep_last]:
+            shutil.rmtree(iteration_folder(root, old).rename(partial_folder(root, old)))
+
+
+def remove_partial_folders(root: Path) -> None:
+    for folder in root.glob("iter_*.partial"):
+        shutil.rmtree(folder)
+
+
+def _write_durably(path: Path, text: str) -> None:
+    temporary = path.with_suffix(".tmp")
+    with temporary.open("w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)

@@ -1,0 +1,112 @@
+"""Writes a Hugging Face folder shaped like the original one, from a stream of whole tensors.
+
+Each tensor goes straight to its place in its file, so memory holds one tensor at a time, however large a file is.
+"""
+
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from slimecp.errors import JobError
+from slimecp.weights.hf_folder import (
+    EMBEDDING,
+    INDEX_FILE,
+    OUTPUT,
+    StoredTensor,
+    read_headers,
+    stored_size,
+    table_pieces,
+)
+from slimecp.weights.hf_load import TORCH_DTYPES
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
+_COPY_BYTES = 64 << 20
+
+
+def export_hf(
+    tensors: Iterable[tuple[str, torch.Tensor]], origin: Path, folder: Path, *, tied: bool, float32: bool = False
+) -> None:
+    """Names, files and dtypes are those of `origin`, and what is not trained is copied from there.
+
+    `float32` widens the trained tensors instead of rounding them to the dtype of `origin`.
+    """
+    original = read_headers(origin)
+    staging = folder / ".partial"  # an interrupted export must not pass for a model, or damage an earlier one
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    written = _create_files(original, staging, float32)
+    places: dict[str, list[StoredTensor]] = defaultdict(list)
+    for name, target in written.items():
+        pieces = table_pieces(name, target)
+        if not pieces:
+            _copy_bytes(original[name], target)
+        for piece, place in pieces.items():
+            places[EMBEDDING if tied and piece == OUTPUT else piece].append(place)
+    for name, tensor in tensors:
+        for place in places.pop(name):
+            _write_tensor(tensor, place)
+    if places:
+        raise JobError(f"the export to {folder} got no value for {', '.join(list(places)[:5])}")
+    _write_index_and_companions(origin, staging, written)
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+        os.replace(path, folder / path.name)
+    staging.rmdir()
+
+
+def _create_files(original: dict[str, StoredTensor], folder: Path, float32: bool) -> dict[str, StoredTensor]:
+    by_file: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for name, stored in original.items():
+        if float32 and table_pieces(name, stored):
+            stored = replace(stored, dtype="F32", size=stored_size("F32", stored.shape))
+        by_file[stored.path.name][name] = stored
+    return {
+        name: stored
+        for file_name, contents in by_file.items()
+        for name, stored in _create_file(folder / file_name, contents).items()
+    }
+
+
+def _create_file(path: Path, contents: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    # Four-byte items come first, so that every tensor is aligned.
+    for name, stored in sorted(contents.items(), key=lambda item: (item[1].dtype != "F32", item[1].offset)):
+        header[name] = {"dtype": stored.dtype, "shape": stored.shape, "data_offsets": (end, end + stored.size)}
+        starts[name] = end
+        end += stored.size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return {name: replace(contents[name], path=path, offset=8 + len(text) + start) for name, start in starts.items()}
+
+
+def _write_tensor(tensor: torch.Tensor, place: StoredTensor) -> None:
+    data = tensor.to("cpu", TORCH_DTYPES[place.dtype]).contiguous().view(-1).view(torch.uint8)
+    with place.path.open("r+b") as file:
+        file.seek(place.offset)
+        file.write(data.numpy().data)
+
+
+def _copy_bytes(source: StoredTensor, target: StoredTensor) -> None:
+    with source.path.open("rb") as reader, target.path.open("r+b") as writer:
+        reader.seek(source.offset)
+        writer.seek(target.offset)
+        for done in range(0, source.size, _COPY_BYTES):
+            writer.write(reader.read(min(_COPY_BYTES, source.size - done)))
+
+
+def _write_index_and_companions(origin: Path, folder: Path, written: dict[str, StoredTensor]) -> None:
+    index = {
+        "metadata": {"total_size": sum(stored.size for stored in written.values())},
+        "weight_map": {name: stored.path.name for name, stored in sorted(written.items())},
+    }
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    for path in origin.iterdir():
+        if path.is_file() and not path.name.endswith(_WEIGHT_SUFFIXES):
+            shutil.copyfile(path, folder / path.name)

@@ -1,0 +1,109 @@
+"""Finds a table's tensors inside a folder of safetensors files, as byte ranges. Reads headers only."""
+
+import json
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from slimecp.errors import UsageError
+from slimecp.weights.table import HfTensor
+
+INDEX_FILE = "model.safetensors.index.json"
+ITEM_SIZES = {"F32": 4, "BF16": 2, "F16": 2}
+EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+# The vision tower, the draft head and old rotary buffers take no part in training. Export copies them.
+_UNTRAINED = re.compile(r"(model\.)?(visual|mtp)\.|.*\.rotary_emb\.inv_freq$")
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)$")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int  # from the start of the file
+    size: int  # in bytes
+    dtype: str  # safetensors' name for it
+    shape: tuple[int, ...]
+
+
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of the checkpoint, under the name that it has on disk."""
+    return {name: tensor for path in _weight_files(folder) for name, tensor in _read_header(path).items()}
+
+
+def table_pieces(name: str, stored: StoredTensor) -> dict[str, StoredTensor]:
+    """What a tensor on disk holds, under the names that tables use. Fused experts are consecutive in the file."""
+    if _UNTRAINED.match(name):
+        return {}
+    name = name.replace("model.language_model.", "model.", 1)
+    fused = _FUSED_EXPERTS.match(name)
+    if not fused or len(stored.shape) != 3:
+        return {name: stored}
+    experts, rows, columns = stored.shape
+    projections = ("gate_proj", "up_proj") if fused[2] == "gate_up_proj" else ("down_proj",)
+    names = [f"{fused[1]}.{expert}.{projection}.weight" for expert in range(experts) for projection in projections]
+    size, shape = stored.size // len(names), (rows // len(projections), columns)
+    return {
+        piece: replace(stored, offset=stored.offset + position * size, size=size, shape=shape)
+        for position, piece in enumerate(names)
+    }
+
+
+def locate_tensors(folder: Path, wanted: dict[str, HfTensor]) -> dict[str, StoredTensor]:
+    """Refuses a checkpoint that does not hold exactly the wanted tensors, so nothing trains from random weights."""
+    found = {
+        piece: tensor
+        for name, stored in read_headers(folder).items()
+        for piece, tensor in table_pieces(name, stored).items()
+    }
+    if OUTPUT not in wanted:
+        found.pop(OUTPUT, None)  # some tied checkpoints store the embedding twice
+    problems = [f"{name} is missing" for name in wanted if name not in found]
+    for name, tensor in found.items():
+        if name not in wanted:
+            problems.append(f"{name} is not part of the model that config.json describes")
+        elif tensor.dtype not in ITEM_SIZES:
+            problems.append(f"{name} has dtype {tensor.dtype}; quantised checkpoints cannot be trained")
+        elif tensor.shape != wanted[name].shape:
+            problems.append(f"{name} has shape {list(tensor.shape)}, not {list(wanted[name].shape)}")
+    if problems:
+        more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
+        raise UsageError("\n  ".join([f"the weights in {folder} do not match the model:", *problems[:10], *more]))
+    return found
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / INDEX_FILE
+    if not index.exists():
+        if not (folder / "model.safetensors").exists():
+            raise UsageError(f"{folder} holds neither model.safetensors nor {INDEX_FILE}")
+        return [folder / "model.safetensors"]
+    try:
+        paths = [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{index} is not a safetensors index: {error!r}") from None
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise UsageError(f"{folder} lacks {', '.join(missing)}, named in {INDEX_FILE}")
+    return paths
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    # The library checks the file, truncation included, but does not tell where each tensor lies.
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, item in header.items():
+        start, stop = item["data_offsets"]
+        tensors[name] = StoredTensor(path, 8 + length + start, stop - start, item["dtype"], tuple(item["shape"]))
+    return tensors
+
+
+def stored_size(dtype: str, shape: tuple[int, ...]) -> int:
+    return ITEM_SIZES[dtype] * math.prod(shape)

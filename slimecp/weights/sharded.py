@@ -1,0 +1,54 @@
+"""Describes a rank's tensors to Megatron's distributed checkpoint format.
+
+Everything is stored as rectangles of whole Hugging Face tensors. A checkpoint therefore knows nothing of the layout
+that wrote it, and loads under any TP, PP, CP, DP or EP.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from torch.distributed.checkpoint import CheckpointException
+
+from slimecp.errors import UsageError
+from slimecp.weights.shards import Shard
+from slimecp.weights.table import matrix_shape
+
+
+def rectangles(prefix: str, shard: Shard, values: torch.Tensor, start: int = 0) -> Iterator[ShardedTensor]:
+    """`values` stands for the flattened parameter from `start` on. The rectangles are views of it."""
+    values = values.detach().view(-1)
+    for block in shard.blocks():
+        origin = block.local_row * block.width
+        position = max(start, origin)
+        stop = min(start + len(values), origin + block.height * block.width)
+        while position < stop:  # at most a partial row, whole rows, and another partial row
+            row, column = divmod(position - origin, block.width)
+            width = min(block.width - column, stop - position)
+            height = (stop - position) // width if width == block.width else 1
+            data = values[position - start :][: height * width].view(height, width)
+            yield ShardedTensor(
+                key=prefix + block.tensor.name,
+                data=data,
+                dtype=data.dtype,
+                local_shape=(height, width),
+                global_shape=matrix_shape(block.tensor.shape),
+                global_offset=(block.row + row, block.column + column),
+                axis_fragmentations=None,
+            )
+            position += height * width
+
+
+def load_rectangles(folder: Path, wanted: Sequence[ShardedTensor]) -> None:
+    """Fills them in place. Each rank reads alone, and only what it asks for."""
+    try:
+        TorchDistLoadShardedStrategy().load({str(index): item for index, item in enumerate(wanted)}, folder)
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise UsageError(f"cannot load the checkpoint {folder}: {str(cause)[:400]}") from None
+
+
+def load_checkpoint_weights(folder: Path, prefix: str, shards: Sequence[Shard]) -> None:
+    load_rectangles(folder, [item for shard in shards for item in rectangles(prefix, shard, shard.matrix.zero_())])

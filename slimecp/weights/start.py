@@ -1,0 +1,76 @@
+"""Where a job's weights come from and at which rollout it starts, decided from the flags and what is on disk."""
+
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from slimecp.config import Config
+from slimecp.errors import UsageError
+from slimecp.weights.checkpoint_folder import (
+    MANIFEST_FILE,
+    Manifest,
+    iteration_folder,
+    latest_folder,
+    read_manifest,
+)
+
+
+class Format(Enum):
+    HUGGING_FACE = "Hugging Face"
+    OURS = "slimecp"
+    SLIME = "slime torch_dist"
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    format: Format
+    folder: Path
+
+
+@dataclass(frozen=True)
+class StartPoint:
+    actor: WeightSource
+    reference: WeightSource | None  # None when the job keeps no reference model
+    resumed: Manifest | None
+    first_rollout_id: int
+
+
+def find_start(config: Config) -> StartPoint:
+    options = config.checkpoint
+    base = WeightSource(Format.HUGGING_FACE, config.model_dir)
+    if options.ref_dir is not None:
+        reference = find_source(options.ref_dir, options.ref_ckpt_step)
+        if reference is None:
+            raise UsageError(f"--ref-load {options.ref_load} holds neither a Hugging Face model nor a checkpoint")
+        base = reference
+    loaded = find_source(Path(options.load)) if options.load else None
+    resumed = read_manifest(loaded.folder) if loaded and loaded.format is Format.OURS else None
+    if resumed and resumed.adam_steps is None and not options.no_load_optim:
+        raise UsageError(f"--load {options.load} was saved without optimizer state; add --no-load-optim to resume")
+    first = resumed.rollout_id + 1 if resumed else 0
+    if options.save and options.save_interval and (existing := latest_folder(Path(options.save))):
+        if loaded is None or loaded.folder.parent.resolve() != existing.parent.resolve():
+            raise UsageError(
+                f"--save {options.save} already holds the checkpoint {existing.name}; "
+                f"resume it with --load {options.save}, or save elsewhere"
+            )
+        if resumed is None and existing.name != "release":  # go on counting, so slime's checkpoints stay as they are
+            first = int(existing.name.removeprefix("iter_")) + 1
+    if options.start_rollout_id is not None:
+        first = options.start_rollout_id
+    return StartPoint(loaded or base, base if config.algorithm.needs_reference else None, resumed, first)
+
+
+def find_source(folder: Path, step: int | None = None) -> WeightSource | None:
+    """`folder` is a Hugging Face model, a folder of checkpoints, or one checkpoint. None if it holds no weights."""
+    checkpoint = latest_folder(folder) if step is None else iteration_folder(folder, step)
+    if checkpoint is None and (folder / "config.json").exists():
+        return WeightSource(Format.HUGGING_FACE, folder)
+    candidate = checkpoint or folder
+    # Both are Megatron's distributed format; only slime's has `common.pt`.
+    if (candidate / "common.pt").exists():
+        return WeightSource(Format.SLIME, candidate)
+    if checkpoint is not None or (candidate / MANIFEST_FILE).exists():
+        read_manifest(candidate)
+        return WeightSource(Format.OURS, candidate)
+    return None

@@ -1,0 +1,95 @@
+"""GRPO written straight from its definition, on transformers and torch.optim.AdamW. It shares no code with slimecp."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from tests.support.models import load_reference
+
+# A large epsilon keeps each weight's change proportional to its gradient, where the default would keep only its sign.
+LR, ADAM_EPS, WEIGHT_DECAY, CLIP, TEMPERATURE = 0.05, 0.01, 0.1, 0.5, 0.7
+ENTROPY_COEF, KL_COEF, CLIP_LOW, CLIP_HIGH = 0.01, 0.1, 0.2, 0.28
+FLAGS = [
+    *("--lr", LR, "--lr-decay-style", "constant", "--adam-eps", ADAM_EPS, "--adam-beta2", 0.98),
+    *("--weight-decay", WEIGHT_DECAY, "--clip-grad", CLIP, "--rollout-temperature", TEMPERATURE),
+    *("--entropy-coef", ENTROPY_COEF, "--eps-clip", CLIP_LOW, "--eps-clip-high", CLIP_HIGH),
+    *("--use-kl-loss", "--kl-loss-coef", KL_COEF, "--kl-loss-type", "k3"),
+]
+
+
+@dataclass
+class Outcome:
+    losses: list[float]
+    grad_norms: list[float]
+    weights: dict[str, torch.Tensor]
+
+
+def score(model, tokens, response_length, temperature=TEMPERATURE):
+    tokens = torch.tensor(tokens, dtype=torch.long)
+    logits = model(input_ids=tokens[None], use_cache=False).logits[0, len(tokens) - response_length - 1 : -1]
+    log_softmax = (logits.float() / temperature).log_softmax(-1)
+    chosen = log_softmax.gather(1, tokens[len(tokens) - response_length :, None])[:, 0]
+    return chosen, -(log_softmax.exp() * log_softmax).sum(-1)
+
+
+def text_weights(model):
+    """Under text-only names, with experts one by one."""
+    weights = {}
+    for name, parameter in model.named_parameters():
+        name, value = name.replace("language_model.", ""), parameter.detach().clone()
+        if fused := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj", name):
+            parts = fused[2].split("_")
+            for expert, matrix in enumerate(value):
+                for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    weights[f"{fused[1]}.{expert}.{part}_proj.weight"] = rows
+        elif "visual" not in name:
+            weights[name] = value
+    return weights
+
+
+def grpo(folder, reference_folder, steps, per_token=False):
+    """One rollout. `steps` is a list of lists of sequences, whose `reward` is the advantage."""
+    model, reference = load_reference(folder), load_reference(reference_folder)
+    trained = [parameter for name, parameter in model.named_parameters() if "visual" not in name]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": WEIGHT_DECAY},
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.98), eps=ADAM_EPS)
+    with torch.no_grad():
+        frozen = [
+            [[score(m, s.tokens, s.response_length)[0] for m in (model, reference)] for s in step] for step in steps
+        ]
+    outcome = Outcome([], [], {})
+    for step, step_frozen in zip(steps, frozen, strict=True):
+        loss = 0
+        for sequence, (old, ref) in zip(step, step_frozen, strict=True):
+            log_probs, entropy = score(model, sequence.tokens, sequence.response_length)
+            ratio, advantage = (log_probs - old).exp(), sequence.reward
+            policy = torch.max(-ratio * advantage, -ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH) * advantage)
+            kl = (ref - log_probs).exp() - 1 - (ref - log_probs)
+            total = ((policy - ENTROPY_COEF * entropy + KL_COEF * kl) * torch.tensor(sequence.loss_mask)).sum()
+            if per_token:
+                loss += total / sum(max(1, s.loss_mask.sum()) for s in step)
+            else:
+                loss += total / max(1, sequence.loss_mask.sum()) / len(step)
+        optimizer.zero_grad()
+        loss.backward()
+        outcome.losses.append(loss.item())
+        outcome.grad_norms.append(torch.nn.utils.clip_grad_norm_(trained, CLIP).item())
+        optimizer.step()
+    outcome.weights = text_weights(model)
+    return outcome
+
+
+def assert_same_update(folder, weights, expected, tolerance=2e-3):
+    """Every tensor's change must match, relative to the largest change in that tensor."""
+    before = text_weights(load_reference(folder))
+    assert weights.keys() == expected.keys()
+    for name, start in before.items():
+        wanted = expected[name] - start
+        assert wanted.abs().max() > 0, f"{name} did not change"
+        error = (weights[name].float() - start - wanted).abs().max()
+        rounding = 2 * torch.finfo(torch.float32).eps * start.abs().max()
+        assert error <= tolerance * wanted.abs().max() + rounding, f"{name}: {error} of {wanted.abs().max()}"
