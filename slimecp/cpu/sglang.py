@@ -1,8 +1,11 @@
 """What SGLang's CUDA build needs to serve on a CPU. Only the process of a CPU engine calls `install`."""
 
+import importlib.util
 import multiprocessing
 import os
+import pkgutil
 import sys
+import tempfile
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -27,9 +30,10 @@ def install() -> None:
     # Releasing memory ends with a CUDA synchronisation, whatever the device.
     torch.cuda.synchronize = lambda device=None: None
     _replace_compiled_kernels()
-    _import_models_on_demand()
+    _skip_other_models()
     _replace_triton_kernels()
     _batch_attention()
+    _speed_up_sampling()
     _fork_workers()
 
 
@@ -59,17 +63,23 @@ def _replace_compiled_kernels() -> None:
             setattr(namespace, kernel.__name__, kernel)
 
 
-def _import_models_on_demand() -> None:
+def _skip_other_models() -> None:
     # SGLang imports every model it knows, several hundred modules, which would dominate a small job's start.
-    import importlib.util
-    import pkgutil
-
     spec = importlib.util.find_spec("sglang")
     assert spec is not None and spec.submodule_search_locations
     folder = os.path.join(spec.submodule_search_locations[0], "srt", "models")
     ours = {"llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "qwen3_next"}
     others = {module.name for module in pkgutil.iter_modules([folder])} - ours
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(sorted(others))
+
+    from sglang.srt.managers import multimodal_processor
+
+    def import_qwen_processor(*_: Any, **__: Any) -> None:
+        from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
+
+        multimodal_processor.PROCESSOR_MAPPING.update(dict.fromkeys(QwenVLImageProcessor.models, QwenVLImageProcessor))
+
+    multimodal_processor.import_processors = import_qwen_processor
 
 
 def _replace_triton_kernels() -> None:
@@ -101,7 +111,24 @@ def _batch_attention() -> None:
     TorchNativeAttnBackend._run_sdpa_forward_decode = decode
 
 
+def _speed_up_sampling() -> None:
+    # torch.multinomial draws a random number for every word of the vocabulary. One per request is enough.
+    from sglang.srt.layers import sampler
+
+    def sample(probs: Tensor, sampling_seed: None = None, positions: Tensor | None = None) -> Tensor:
+        bounds = probs.cumsum(-1, dtype=torch.float64)
+        draws = bounds[:, -1:] * (1 - torch.rand(len(probs), 1, dtype=torch.float64))  # above 0, at most the total
+        return torch.searchsorted(bounds, draws, out_int32=True).view(-1)
+
+    sampler.sampling_from_probs_torch = sample
+
+
 def _fork_workers() -> None:
     # SGLang spawns its workers for CUDA's sake. Forked ones inherit all of the above, and skip importing it again.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda method, force=False: None  # type: ignore[assignment]
+
+    # Each server would leave a file in /dev/shm for good. Forked workers agree on this other place for it.
+    from sglang.srt.managers import load_snapshot
+
+    load_snapshot.shm_path_for = lambda name: os.path.join(tempfile.gettempdir(), "loads")

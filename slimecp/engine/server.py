@@ -120,9 +120,7 @@ class ManagedEngine(Engine):
                 logger.info("Still waiting for %s after %.0f s", self.name, now - started)
                 reported = now
             time.sleep(0.25)
-        if self._job_key:
-            # The server makes this call itself, but does not know our key.
-            self.client.request("POST", "/freeze_gc")
+        self.client.request("POST", "/freeze_gc")  # keeps start-up's objects out of later garbage collections
 
     def restart(self, cause: EngineDown) -> None:
         now = time.monotonic()

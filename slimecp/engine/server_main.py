@@ -1,5 +1,6 @@
 """The process of one SGLang server. It takes SGLang's own flags."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -8,6 +9,7 @@ KEY_VARIABLE = "SLIMECP_ENGINE_KEY"
 
 
 def main(argv: list[str]) -> None:
+    gc.disable()  # collections during the imports find nothing and take seconds
     if argv[argv.index("--device") + 1] == "cpu":
         from slimecp.cpu.sglang import install
 
@@ -17,14 +19,18 @@ def main(argv: list[str]) -> None:
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.gettempdir()}/rendezvous"
 
     from sglang.launch_server import run_server
-    from sglang.srt.entrypoints.http_server import app
+    from sglang.srt.entrypoints import http_server
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils.auth import add_api_key_middleware
 
     # Given as --admin-api-key, the key would show in the process list and in the open /server_info route.
     if key := os.environ.pop(KEY_VARIABLE, None):
-        add_api_key_middleware(app, api_key=None, admin_api_key=key)
+        add_api_key_middleware(http_server.app, api_key=None, admin_api_key=key)
+    # The server's call to its own /freeze_gc comes before it listens, when warm-up is skipped. The job makes it later.
+    http_server._freeze_gc_after_server_warmup = lambda server_args: None
+    gc.freeze()
+    gc.enable()
     load_plugins()
     run_server(prepare_server_args(argv))
 
