@@ -1,7 +1,7 @@
 """Bin packing and number partitioning. A bin is a list of positions in the given sizes. All are O(n log n)."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 Bin = list[int]
 
@@ -32,7 +32,7 @@ def split_bins(bins: Sequence[Bin], sizes: Sequence[int], count: int) -> list[Bi
     heapq.heapify(largest)
     while largest and len(bins) < count:
         _, number = heapq.heappop(largest)
-        bins[number], second = _halve(bins[number], sizes)
+        bins[number], second = spread_evenly(bins[number], sizes, 2)
         bins.append(second)
         for half in (number, len(bins) - 1):
             if len(bins[half]) > 1:
@@ -40,15 +40,15 @@ def split_bins(bins: Sequence[Bin], sizes: Sequence[int], count: int) -> list[Bi
     return bins
 
 
-def _halve(members: Bin, sizes: Sequence[int]) -> list[Bin]:
-    """Two bins of similar totals: the largest item left goes to the lighter one."""
-    halves: list[Bin] = [[], []]
-    loads = [0, 0]
-    for item in sorted(members, key=lambda item: -sizes[item]):
-        lighter = int(loads[1] < loads[0])
-        halves[lighter].append(item)
-        loads[lighter] += sizes[item]
-    return [sorted(half) for half in halves]
+def spread_evenly(items: Iterable[int], sizes: Sequence[int], count: int) -> list[Bin]:
+    """`count` bins of similar totals: the largest item left goes to the lightest bin."""
+    bins: list[Bin] = [[] for _ in range(count)]
+    lightest = [(0, number) for number in range(count)]
+    for item in sorted(items, key=lambda item: -sizes[item]):
+        load, number = lightest[0]
+        bins[number].append(item)
+        heapq.heapreplace(lightest, (load + sizes[item], number))
+    return [sorted(members) for members in bins]
 
 
 def partition_equal_counts(sizes: Sequence[int], parts: int) -> list[Bin]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
 from slimecp.config.flops import forward_flops
 from slimecp.errors import JobError
-from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, total
+from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, spread_evenly, total
 from slimecp.packing.sequences import SiblingSequence
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ def pack_rollout(sequences: Sequence[TrainSequence], config: Config) -> list[tup
     """Each rank's share of every step.
 
     All ranks get the same number of micro-batches, unless a step has too few sequences for that within the token
-    budget. Then the counts differ by one, and no rank is left without.
+    budget. Then the counts differ by one, and no rank is left without; under expert parallelism the budget gives way.
     """
     units, size = _units(sequences), config.rollout.global_batch_size
     if len(units) < size:
@@ -28,6 +29,8 @@ def pack_rollout(sequences: Sequence[TrainSequence], config: Config) -> list[tup
         logger.warning("Dropping %d of %d samples, which do not fill a step of %d", len(units) % size, len(units), size)
     _warn_of_oversize(sequences, config)
     steps = [_pack_step(units[start : start + size], config) for start in range(0, len(units) - size + 1, size)]
+    if config.parallel.expert_model_parallel_size > 1:
+        steps = [_in_lockstep(shares) for shares in steps]
     return list(zip(*steps, strict=True))
 
 
@@ -49,10 +52,11 @@ def _pack_step(units: list[list[TrainSequence]], config: Config) -> list[TrainSt
     sequences = [sequence for unit in units for sequence in unit]
     lengths = [len(sequence.tokens) for sequence in sequences]
     flops = [forward_flops(config.architecture, len(each.tokens), each.response_length) for each in sequences]
-    deal = _deal_then_pack if config.parallel.balance_by_flops else _pack_then_deal
+    shares = _deal_then_pack(lengths, flops, config) if config.parallel.balance_by_flops else None
+    shares = shares or _pack_then_deal(lengths, flops, config)
     token_count = sum(max(1, int(np.count_nonzero(sequence.loss_mask))) for sequence in sequences)
     steps = []
-    for share in deal(lengths, flops, config):
+    for share in shares:
         batches = tuple(MicroBatch(tuple(sequences[item] for item in members)) for members in share)
         steps.append(TrainStep(batches, len(units), token_count))
     return steps
@@ -68,11 +72,12 @@ def _pack_then_deal(lengths: list[int], flops: list[int], config: Config) -> lis
     return [[bins[number] for number in share] for share in shares]
 
 
-def _deal_then_pack(lengths: list[int], flops: list[int], config: Config) -> list[list[Bin]]:
-    """Single sequences balance more finely than whole micro-batches, but may pack less tightly."""
-    shares = [_pack(items, lengths, config) for items in partition_equal_counts(flops, config.data_parallel_size)]
+def _deal_then_pack(lengths: list[int], flops: list[int], config: Config) -> list[list[Bin]] | None:
+    """Single sequences balance more finely. None if a rank gets too few to match the others' micro-batch count."""
+    dealt = spread_evenly(range(len(flops)), flops, config.data_parallel_size)
+    shares = [_pack(items, lengths, config) for items in dealt]
     count = max(map(len, shares))
-    return [split_bins(bins, lengths, count) for bins in shares]
+    return [split_bins(bins, lengths, count) for bins in shares] if min(map(len, dealt)) >= count else None
 
 
 def _pack(items: list[int], lengths: list[int], config: Config) -> list[Bin]:
@@ -80,6 +85,20 @@ def _pack(items: list[int], lengths: list[int], config: Config) -> list[Bin]:
     if budget is None:
         return [items[start : start + size] for start in range(0, len(items), size)]
     return [[items[position] for position in members] for members in first_fit([lengths[i] for i in items], budget)]
+
+
+def _in_lockstep(shares: list[TrainStep]) -> list[TrainStep]:
+    """Ranks that share experts exchange tokens in every micro-batch, so one with an extra joins its two smallest."""
+    count = min(len(share.micro_batches) for share in shares)
+    levelled = []
+    for share in shares:
+        if len(share.micro_batches) > count:
+            first, second, *others = sorted(share.micro_batches, key=lambda batch: sum(batch.lengths))
+            joined = MicroBatch(first.sequences + second.sequences)
+            logger.warning("Joined two micro-batches (%d tokens) to keep the ranks in step", sum(joined.lengths))
+            share = replace(share, micro_batches=(joined, *others))
+        levelled.append(share)
+    return levelled
 
 
 def _token_budget(config: Config) -> int | None:

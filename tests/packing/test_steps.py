@@ -8,6 +8,7 @@ from slimecp.config.flops import forward_flops
 from slimecp.errors import JobError
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.packing.bins import first_fit, partition_equal_counts
+from tests.support.shapes import qwen35_shapes
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 sizes = st.lists(st.integers(2, 150), max_size=60)
@@ -85,8 +86,9 @@ def test_static_batches_go_round_the_ranks_in_order(configure):
     assert (indices(first[0]), indices(second[0])) == ([[0, 1], [4, 5]], [[2, 3], [6, 7]])
 
 
-def test_balancing_evens_out_long_tailed_lengths(configure):
-    lengths = np.random.default_rng(0).lognormal(9, 1, 256).clip(100, 131072).astype(int).tolist()
+@pytest.mark.parametrize(("spread", "bound"), [(0.5, 1.01), (1, 1.15)])
+def test_balancing_evens_out_long_tailed_lengths(configure, spread, bound):
+    lengths = np.random.default_rng(0).lognormal(9, spread, 256).clip(100, 131072).astype(int).tolist()
 
     def imbalance(flags):
         config = configure(f"{dynamic(8, 256, 65536)} {flags}")
@@ -97,12 +99,19 @@ def test_balancing_evens_out_long_tailed_lengths(configure):
         return max(work) / np.mean(work)
 
     assert imbalance("--balance-by-flops") <= imbalance("--balance-data") < imbalance("")
+    assert imbalance("--balance-by-flops") < bound
 
 
 def test_an_oversize_sample_is_kept_whole_with_a_warning(configure, caplog):
     ((step,),) = pack_rollout(sequences([40, 101, 60]), configure(dynamic(1, 3)))
     assert indices(step) == [[0, 2], [1]]
     assert "sample 1, with 101 tokens" in caplog.text
+
+
+def test_ranks_that_share_experts_always_run_equally_many_micro_batches(configure, tmp_path):
+    experts = f"--hf-checkpoint {qwen35_shapes(tmp_path, '35B-A3B')} --expert-model-parallel-size 4"
+    shares = pack_rollout(sequences([90, 80, 70, 60, 60]), configure(f"{dynamic(2, 5)} {experts}"))
+    assert [indices(step) for (step,) in shares] == [[[4, 2], [0]], [[1], [3]]]
 
 
 def test_a_rollout_must_fill_a_step(configure):
