@@ -42,8 +42,8 @@ class SpecInfo:
         return self.completion_token_num / self.spec_verify_ct if self.spec_verify_ct else 0.0
 
     def add(self, meta_info: Mapping[str, Any]) -> None:
-        self.spec_accept_token_num += meta_info.get("spec_accept_token_num") or 0
-        self.spec_draft_token_num += meta_info.get("spec_draft_token_num") or 0
+        self.spec_accept_token_num += meta_info.get("spec_num_correct_drafts") or 0
+        self.spec_draft_token_num += meta_info.get("spec_num_proposed_drafts") or 0
         self.spec_verify_ct += meta_info.get("spec_verify_ct") or 0
         self.completion_token_num += meta_info.get("completion_tokens") or 0
 

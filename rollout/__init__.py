@@ -1,0 +1,1 @@
+"""Plugins to run and to copy, written against the `slime.*` imports."""

@@ -1,0 +1,48 @@
+"""`slimecp data`: loads the prompt file as training would, and shows what it holds."""
+
+import json
+import statistics
+from collections.abc import Sequence
+
+from slimecp.config import parse_config
+from slimecp.generation.prompts import Prompt
+from slimecp.plugins import flat_args, sft
+from slimecp.plugins.settings import load_training_prompts
+
+_SHOWN_CHARACTERS = 400
+
+
+def main(argv: list[str]) -> int:
+    args = flat_args(parse_config([word for word in argv if word != "--json"], purpose="data"))
+    prompts = load_training_prompts(args, "--prompt-data", args.prompt_data)
+    if args.rollout_function_path == "slime.rollout.sft_rollout.generate_rollout" and args.hf_checkpoint:
+        sft.check_conversations(args, prompts, f"--prompt-data {args.prompt_data}")
+    if "--json" in argv:
+        for prompt in prompts:
+            print(json.dumps({"prompt": prompt.content, "label": prompt.label}, default=str))
+    else:
+        print(_summary(args.prompt_data, prompts))
+    return 0
+
+
+def _summary(path: str, prompts: Sequence[Prompt]) -> str:
+    lengths = [_characters(prompt) for prompt in prompts]
+    conversations = sum(not isinstance(prompt.content, str) for prompt in prompts)
+    return (
+        f"{path}: {len(prompts)} prompts ({len(prompts) - conversations} text, {conversations} message lists)\n"
+        f"Characters: min {min(lengths)}, median {statistics.median_low(lengths)}, max {max(lengths)}\n"
+        f"First prompt: {_shortened(prompts[0].content)}\n"
+        f"First label: {_shortened(prompts[0].label)}\n"
+        "With --json, every row is printed."
+    )
+
+
+def _characters(prompt: Prompt) -> int:
+    if isinstance(prompt.content, str):
+        return len(prompt.content)
+    return sum(len(str(message.get("content") or "")) for message in prompt.content)
+
+
+def _shortened(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."

@@ -1,0 +1,83 @@
+"""The data position and the partial-rollout buffer, as saved with a checkpoint."""
+
+import logging
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from slimecp.errors import JobError, UsageError
+from slimecp.generation.prompt_stream import Position
+from slimecp.generation.sampler import Group
+from slimecp.sample import Sample
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class DataState:
+    position: Position
+    prompt_count: int
+    metadata: dict[str, Any]  # whatever plugins keep on the data source
+    buffer: list[Group]
+
+    def encode(self) -> bytes:
+        stored = vars(self) | {"format_version": FORMAT_VERSION, "position": asdict(self.position)}
+        return msgpack.packb(stored, default=_storable, unicode_errors="surrogatepass")
+
+
+def state_path(checkpoint_folder: str | Path, rollout_id: int) -> Path:
+    return Path(checkpoint_folder) / "rollout" / f"data_state_{rollout_id:07d}.msgpack"
+
+
+def write_state(path: Path, encoded: bytes) -> None:
+    """The file appears whole or not at all."""
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(encoded)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        if partial.exists():
+            partial.unlink()
+        raise JobError(f"cannot save the data position to {path}: {error}") from None
+
+
+def read_state(path: Path) -> DataState:
+    if not path.exists():
+        raise UsageError(f"--load: {path} is missing, so resuming would repeat or skip prompts")
+    try:
+        stored = msgpack.unpackb(path.read_bytes(), strict_map_key=False, unicode_errors="surrogatepass")
+        if (version := stored["format_version"]) != FORMAT_VERSION:
+            raise UsageError(f"--load: {path} has format version {version}; this release reads {FORMAT_VERSION}")
+        position = Position(**stored["position"])
+        return DataState(position, stored["prompt_count"], stored["metadata"], _restore(stored["buffer"]))
+    except (OSError, ValueError, KeyError, TypeError, msgpack.UnpackException) as error:
+        raise UsageError(f"--load: {path} is damaged: {error!r}") from None
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, Sample):
+        return value.to_dict()
+    if isinstance(value, set | frozenset):
+        return list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    logger.warning("A buffered sample holds a %s, which is saved as text", type(value).__name__)
+    return str(value)
+
+
+def _restore(stored: Any) -> Any:
+    return [_restore(item) for item in stored] if isinstance(stored, list) else Sample.from_dict(stored)

@@ -1,0 +1,65 @@
+"""Rows of CSV and TSV files. Every cell stays text, so the label `012` is not the number 12."""
+
+import csv
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from slimecp.errors import UsageError
+from slimecp.generation.files import row
+from slimecp.generation.files.row import Row, row_error
+from slimecp.generation.files.text import read_lines
+
+_DELIMITERS = ",;\t|"
+_MAX_LINES_ABOVE_HEADER = 50
+
+
+def read_table(path: Path, header_key: str, usual_delimiter: str) -> Iterator[Row]:
+    """The header is the first line with a cell `header_key`; titles and notes above it are passed over."""
+    csv.field_size_limit(max(csv.field_size_limit(), row.MAX_ROW_CHARACTERS))
+    lines = read_lines(path)
+    top = list(islice(lines, _MAX_LINES_ABOVE_HEADER + 1))
+    if not any(line.strip() for line in top):
+        return
+    header_line, delimiter, names = _find_header(path, top, header_key, usual_delimiter)
+    if repeated := sorted({name for name in names if name and names.count(name) > 1}):
+        raise UsageError(f"{path}, line {header_line}: the header has more than one column named {repeated[0]!r}")
+    # Only a file typed as `a, b` has padding; elsewhere a leading space belongs to the cell.
+    padded = delimiter + " " in top[header_line - 1]
+    reader = csv.reader(chain(top[header_line:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    number = 0
+    while True:
+        line = header_line + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            problem = f'{error}; a cell that holds quotes must be quoted itself, with each inner " doubled'
+            raise row_error(path, number + 1, line, problem) from None
+        if cells is None:
+            return
+        stripped = [cell.strip() for cell in cells]
+        if not any(stripped) or stripped == names:  # joined files repeat their header
+            continue
+        number += 1
+        if any(stripped[len(names) :]):
+            problem = f"{len(cells)} cells under {len(names)} column names; quote a cell that holds {delimiter!r}"
+            raise row_error(path, number, line, problem)
+        values = {name: cell.replace("\r\n", "\n") for name, cell in zip(names, cells, strict=False) if name}
+        yield Row(path, number, line, values, values, only_text=True)
+
+
+def _find_header(path: Path, top: list[str], key: str, usual_delimiter: str) -> tuple[int, str, list[str]]:
+    widest: list[str] = []
+    for number, line in enumerate(top, start=1):
+        splits = {delimiter: _split(line, delimiter) for delimiter in usual_delimiter + _DELIMITERS}
+        for delimiter, names in splits.items():
+            if key in names:
+                return number, delimiter, names
+        if len(widest) < 2:  # for the message, the first line with columns is the likely header
+            widest = max(widest, *([name for name in names if name] for names in splits.values()), key=len)
+    shown = ", ".join(repr(name[:40]) for name in widest)
+    raise UsageError(f"{path}: no header row has a column {key!r}; the columns are {shown}")
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]

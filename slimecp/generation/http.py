@@ -1,0 +1,115 @@
+"""JSON over HTTP for thousands of concurrent requests. Proxy variables are ignored.
+
+aiohttp finds a free connection in constant time, where httpx scans its whole pool for each request.
+"""
+
+import asyncio
+import contextlib
+import logging
+import resource
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import orjson
+
+from slimecp.errors import JobError
+
+logger = logging.getLogger(__name__)
+
+_PERMANENT_STATUSES = {400, 401, 403, 405, 413, 422}  # the same request would be refused again
+_JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+
+
+class RequestError(JobError):
+    """A request was refused, or failed on every attempt."""
+
+
+@dataclass
+class RequestPolicy:
+    """Process-wide, because plugins call `post` with nothing but an address."""
+
+    deadline_seconds: float = 14400.0  # of one attempt
+    retry_seconds: float = 1.0
+    engines_recovering: Callable[[], bool] = lambda: False  # failures meanwhile use up no attempts
+
+
+policy = RequestPolicy()
+_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, asyncio.Task[None]]] = {}
+
+
+async def post(url: str, payload: Any, max_retries: int = 60, headers: Mapping[str, str] | None = None) -> Any:
+    """The parsed JSON reply, or its text if it is not JSON."""
+    return await _with_retries(url, payload or {}, max_retries, headers)
+
+
+async def get(url: str) -> Any:
+    return await _with_retries(url, None, max_retries=1, headers=None)
+
+
+async def request(url: str, payload: Any, deadline_seconds: float, headers: Mapping[str, str] | None = None) -> Any:
+    """One attempt: a POST, or a GET if `payload` is None. Raises aiohttp.ClientError or TimeoutError."""
+    async with _session().request(
+        "GET" if payload is None else "POST",
+        url,
+        data=None if payload is None else orjson.dumps(payload, option=_JSON_OPTIONS),
+        headers={"Content-Type": "application/json", **(headers or {})},
+        timeout=aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=60),
+    ) as response:
+        body = await response.read()
+    if not response.ok:
+        message = body[:500].decode(errors="replace")
+        raise aiohttp.ClientResponseError(response.request_info, (), status=response.status, message=message)
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return body.decode(errors="replace")
+
+
+def describe_failure(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"status {error.status}: {error.message}"
+    return "no reply before the deadline" if isinstance(error, TimeoutError) else f"{type(error).__name__}: {error}"
+
+
+async def _with_retries(url: str, payload: Any, max_retries: int, headers: Mapping[str, str] | None) -> Any:
+    attempts = 0
+    while True:
+        try:
+            return await request(url, payload, policy.deadline_seconds, headers)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            attempts += not policy.engines_recovering()
+            refused = isinstance(error, aiohttp.InvalidURL) or getattr(error, "status", None) in _PERMANENT_STATUSES
+            if refused or attempts >= max_retries:
+                tries = "was refused" if refused else f"failed {attempts} times"
+                raise RequestError(f"a request to {url} {tries}: {describe_failure(error)}") from None
+            logger.debug("Retrying %s after %s", url, describe_failure(error))
+        await asyncio.sleep(policy.retry_seconds)
+
+
+def _session() -> aiohttp.ClientSession:
+    """One per event loop, since a rollout function may run its own."""
+    loop = asyncio.get_running_loop()
+    if loop not in _sessions:
+        _allow_many_sockets()
+        # Idle connections go before the server's own 5 s keep-alive ends, which would cost a retry.
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4), trust_env=False)
+        _sessions[loop] = session, loop.create_task(_close_when_cancelled(session))
+    return _sessions[loop][0]
+
+
+async def _close_when_cancelled(session: aiohttp.ClientSession) -> None:
+    """A loop cancels its tasks as it shuts down, which is the only notice that it gives."""
+    loop = asyncio.get_running_loop()
+    try:
+        await loop.create_future()
+    finally:
+        del _sessions[loop]
+        await session.close()
+
+
+def _allow_many_sockets() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,0 +1,107 @@
+"""Statistics of finished samples, under slime's names. The caller adds the prefix."""
+
+import math
+import statistics
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from slimecp.sample import Sample, SampleStatus
+
+type Metrics = dict[str, float]
+
+_REPETITION_WINDOW = 10_000
+_REPETITION_COMPRESSION = 10
+
+
+def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:
+    return {prefix + name: value for name, value in metrics.items()}
+
+
+def sample_metrics(samples: Sequence[Sample]) -> Metrics:
+    lengths = [sample.effective_response_length for sample in samples]
+    cached = sum(sample.prefix_cache_info.cached_tokens for sample in samples)
+    prompt_tokens = sum(sample.prefix_cache_info.total_prompt_tokens for sample in samples)
+    metrics = _spread("response_len/", lengths) | {
+        "response_len/median": statistics.median(lengths),
+        "truncated_ratio": statistics.fmean(sample.status is SampleStatus.TRUNCATED for sample in samples),
+        "repetition_frac": statistics.fmean(_repeats_itself(sample.response) for sample in samples),
+        "prefix_cache_hit_rate": cached / prompt_tokens if prompt_tokens else 0.0,
+        "avg_cached_tokens_per_sample": cached / len(samples),
+    }
+    if any(sample.spec_info.spec_verify_ct for sample in samples):
+        metrics["spec_accept_rate"] = statistics.fmean(sample.spec_info.spec_accept_rate for sample in samples)
+        metrics["spec_accept_length"] = statistics.fmean(sample.spec_info.spec_accept_length for sample in samples)
+    return metrics
+
+
+def rewards_by_group(samples: Sequence[Sample], rewards: Sequence[Any]) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for sample, reward in zip(samples, rewards, strict=True):
+        groups[sample.group_index].append(reward)
+    return list(groups.values())
+
+
+def zero_std_counts(groups: Iterable[Sequence[Any]]) -> Metrics:
+    """How many groups gave no learning signal, by their common reward."""
+    return dict(
+        Counter(
+            f"zero_std/count_{reward_name(group[0])}" for group in groups if len(group) > 1 and min(group) == max(group)
+        )
+    )
+
+
+def reward_name(reward: Any) -> str:
+    """`0` for an integer and `0.0` for a float, as slime's dashboards expect."""
+    return str(int(reward) if isinstance(reward, int) else round(float(reward), 1))
+
+
+def pass_rates(groups: Sequence[Sequence[Any]], group_size: int) -> Metrics:
+    """The unbiased pass@k for k = 1, 2, 4... up to the group size. A reward of exactly 1 is a pass."""
+    if group_size < 2:
+        return {}
+    powers = [2**exponent for exponent in range(group_size.bit_length())]
+    return {f"pass@{k}": statistics.fmean(_pass_at(k, group) for group in groups) for k in powers}
+
+
+def category_shares(samples: Sequence[Sample], key: str) -> Metrics:
+    counts = Counter(sample.reward.get(key) if isinstance(sample.reward, Mapping) else None for sample in samples)
+    return {f"error_cat/{category}": count / len(samples) for category, count in counts.items()}
+
+
+def multi_turn_metrics(samples: Sequence[Sample]) -> Metrics:
+    metrics = _spread("raw_response_length/response_length_", [each.response_length for each in samples])
+    metrics |= _spread("wo_obs_response_length/response_length_", [each.effective_response_length for each in samples])
+    if rounds := [sample.metadata["round_number"] for sample in samples if "round_number" in sample.metadata]:
+        metrics |= _spread("multi_turn_metric/round_number_", rounds)
+    return metrics
+
+
+def speed_metrics(samples: Sequence[Sample], seconds: float, gpus: int | None) -> Metrics:
+    metrics = {"rollout_time": seconds}
+    for kind, lengths in (
+        ("", [sample.response_length for sample in samples]),
+        ("effective_", [sample.effective_response_length for sample in samples]),
+    ):
+        if gpus:
+            metrics[f"{kind}tokens_per_gpu_per_sec"] = sum(lengths) / seconds / gpus
+        metrics[f"longest_{kind}sample_tokens_per_sec"] = max(lengths) / seconds
+    return metrics
+
+
+def _spread(prefix: str, values: Sequence[float]) -> Metrics:
+    return prefixed(prefix, {"mean": statistics.fmean(values), "max": max(values), "min": min(values)})
+
+
+def _pass_at(k: int, rewards: Sequence[Any]) -> float:
+    k = min(k, len(rewards))
+    failures = sum(1 for reward in rewards if reward != 1)
+    return 1 - math.comb(failures, k) / math.comb(len(rewards), k)
+
+
+def _repeats_itself(text: str) -> bool:
+    if len(text) <= _REPETITION_WINDOW:
+        return False
+    tail = text[-_REPETITION_WINDOW:].encode(errors="replace")
+    return len(tail) > _REPETITION_COMPRESSION * len(zlib.compress(tail, 9))

@@ -1,0 +1,56 @@
+"""Generates one sample through the SGLang router."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from slimecp.errors import JobError
+from slimecp.generation import http
+from slimecp.generation.tokenizer import Tokenizer
+from slimecp.sample import Sample, SampleStatus
+
+
+@dataclass(frozen=True)
+class Router:
+    ip: str
+    port: int
+    routes_by_session: bool = False
+
+    @property
+    def generate_url(self) -> str:
+        host = f"[{self.ip}]" if ":" in self.ip and not self.ip.startswith("[") else self.ip
+        return f"http://{host}:{self.port}/generate"
+
+
+async def generate(
+    router: Router, tokenizer: Tokenizer, sample: Sample, sampling_params: Mapping[str, Any], max_context: int | None
+) -> Sample:
+    """A sample that already has part of a response continues from there, with what is left of the budget."""
+    if not sample.tokens:
+        if not isinstance(sample.prompt, str):
+            raise JobError("the prompt is a list of messages; add --apply-chat-template")
+        sample.tokens = tokenizer.encode(sample.prompt, add_special_tokens=False)
+    budget = sampling_params["max_new_tokens"] - sample.response_length
+    if max_context:
+        budget = min(budget, max_context - len(sample.tokens))
+    if budget <= 0:
+        sample.status = SampleStatus.TRUNCATED
+        return sample
+    payload = {
+        "input_ids": sample.tokens,
+        "sampling_params": {**sampling_params, "max_new_tokens": budget},
+        "return_logprob": True,
+    }
+    headers = {"X-SMG-Routing-Key": sample.session_id} if router.routes_by_session and sample.session_id else None
+    reply = await http.post(router.generate_url, payload, headers=headers)
+    if not isinstance(reply, dict) or "meta_info" not in reply:
+        raise JobError(f"{router.generate_url} did not answer as SGLang does: {reply!r:.200}")
+    meta_info = reply["meta_info"]
+    scored = meta_info.get("output_token_logprobs") or []  # absent when the request was aborted in the queue
+    sample.append_response_tokens(
+        tokens=[entry[1] for entry in scored],
+        log_probs=[entry[0] for entry in scored],
+        text=reply.get("text"),
+        meta_info=meta_info,
+    )
+    return sample

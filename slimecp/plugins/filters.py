@@ -1,0 +1,26 @@
+"""The built-in dynamic sampling filters."""
+
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slimecp.generation.metrics import reward_name
+from slimecp.generation.oversampling import DynamicFilterOutput
+from slimecp.generation.sampler import Group, flatten
+
+_SMALLEST_STD = 1e-6
+
+
+def check_reward_nonzero_std(args: Namespace, samples: Group, **kwargs: Any) -> DynamicFilterOutput:
+    """Drops a group whose rewards are all equal, since its advantages would all be zero."""
+    rewards = [sample.get_reward_value(args) for sample in flatten(samples)]
+    if len(rewards) > 1 and np.std(np.array(rewards, dtype=np.float64), ddof=1) > _SMALLEST_STD:
+        return DynamicFilterOutput(keep=True)
+    return DynamicFilterOutput(keep=False, reason=f"zero_std_{reward_name(rewards[0])}")
+
+
+def check_reward_nonzero_std_with_fallback(args: Namespace, samples: Group, **kwargs: Any) -> DynamicFilterOutput:
+    """The same, but such a group is kept rather than starting another round of sampling."""
+    return replace(check_reward_nonzero_std(args, samples), keep_when_insufficient=True)

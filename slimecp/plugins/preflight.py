@@ -1,0 +1,70 @@
+"""Finds, before any worker starts, what would make the built-in rollout fail on its first sample."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from slimecp.errors import UsageError
+from slimecp.generation.evaluation import EvalSet
+from slimecp.generation.prompts import Prompt
+from slimecp.plugins.filters import check_reward_nonzero_std
+from slimecp.plugins.hooks import configured_hook, load_hook
+from slimecp.plugins.rewards import grader_name, rm_type_of
+from slimecp.plugins.sample_hooks import has_own_reward_format
+
+_NEED_LABELS = ("math", "deepscaler", "dapo", "f1")
+
+
+def check_training_flags(args: Namespace) -> None:
+    if args.rm_type and not args.custom_rm_path:
+        grader_name(args.rm_type.strip())
+    dynamic_filter = configured_hook(args, "dynamic_sampling_filter_path")
+    one_reward_per_group = args.n_samples_per_prompt == 1 and not args.custom_generate_function_path
+    if dynamic_filter and dynamic_filter.function is check_reward_nonzero_std and one_reward_per_group:
+        raise UsageError(f"{dynamic_filter.name} would drop every group, because --n-samples-per-prompt is 1")
+
+
+def check_training_prompts(args: Namespace, prompts: Sequence[Prompt]) -> None:
+    if args.custom_generate_function_path:  # it may render prompts and set rewards in its own way
+        return
+    source = f"--prompt-data {args.prompt_data}"
+    _check_text(prompts, source)
+    if not (args.custom_rm_path or args.rollout_sample_hook_path):
+        reads_dicts = bool(args.reward_key) or has_own_reward_format(args)
+        _check_graders(args, prompts, source, None, reads_dicts)
+
+
+def check_eval_set(args: Namespace, eval_set: EvalSet) -> None:
+    source = f"evaluation set {eval_set.name!r}"
+    if eval_set.custom_rm_path:
+        load_hook("custom_rm_path", eval_set.custom_rm_path)
+    if path := eval_set.generate_function_path or args.custom_generate_function_path:
+        load_hook("custom_generate_function_path", path)
+        return
+    if eval_set.sampling_params["max_new_tokens"] is None:
+        raise UsageError(f"{source} needs --eval-max-response-len")
+    _check_text(eval_set.prompts, source)
+    if not (eval_set.custom_rm_path or args.custom_rm_path or args.rollout_sample_hook_path):
+        rm_type = eval_set.metadata_overrides.get("rm_type")
+        _check_graders(args, eval_set.prompts, source, rm_type, bool(args.eval_reward_key))
+
+
+def _check_text(prompts: Sequence[Prompt], source: str) -> None:
+    for prompt in prompts:
+        if not isinstance(prompt.content, str):
+            raise UsageError(f"{source}, row {prompt.row}: the prompt is a list of messages; add --apply-chat-template")
+
+
+def _check_graders(
+    args: Namespace, prompts: Sequence[Prompt], source: str, rm_type: str | None, reads_dicts: bool
+) -> None:
+    for prompt in prompts:
+        try:
+            name = grader_name(rm_type or rm_type_of(args, prompt.metadata))
+            if name in _NEED_LABELS and prompt.label is None:
+                raise UsageError(f"--rm-type {name} needs --label-key")
+            if name == "dapo" and not reads_dicts:
+                raise UsageError("--rm-type dapo gives a dict, so it needs --reward-key score")
+            if name == "remote_rm" and not args.rm_url:
+                raise UsageError("--rm-type remote_rm needs --rm-url")
+        except UsageError as error:
+            raise UsageError(f"{source}, row {prompt.row}: {error}") from None

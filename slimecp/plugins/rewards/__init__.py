@@ -1,0 +1,84 @@
+"""Scores samples with the user's reward function or a built-in grader."""
+
+import asyncio
+import inspect
+import random
+from argparse import Namespace
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from slimecp.errors import UsageError
+from slimecp.generation.sampler import gather_or_cancel
+from slimecp.plugins.hooks import load_hook
+from slimecp.plugins.rewards import dapo, gpqa, math_answers, math_checker
+from slimecp.plugins.rewards.f1 import f1_score
+from slimecp.plugins.rewards.remote import remote_reward
+from slimecp.sample import Sample
+
+_BOXED = "boxed_"
+_GRADERS: dict[str, Callable[[str, Sample], Any]] = {
+    "math": lambda response, sample: int(math_answers.grade_boxed(response, sample.label)),
+    "deepscaler": lambda response, sample: int(math_answers.grade_after_thinking(response, sample.label)),
+    "dapo": lambda response, sample: dapo.compute_score(response, sample.label),
+    "f1": lambda response, sample: f1_score(response, sample.label),
+    "gpqa": lambda response, sample: gpqa.grade(response, sample.label, sample.metadata),
+    "random": lambda response, sample: random.randint(0, 1),
+}
+# Not the loop's default pool, where slow answers would hold up aborts and plugins' own threads.
+_grading_threads = ThreadPoolExecutor(math_checker.WORKERS, thread_name_prefix="grader")
+
+
+async def async_rm(args: Namespace, sample: Sample, **kwargs: Any) -> Any:
+    if path := _custom_path(args, sample):
+        return await _call_custom(path, args, sample, **kwargs)
+    rm_type = rm_type_of(args, sample.metadata)
+    name = grader_name(rm_type)
+    if name == "remote_rm":
+        return await remote_reward(args.rm_url, sample)
+    return await asyncio.get_running_loop().run_in_executor(_grading_threads, _grade, rm_type, name, sample)
+
+
+async def batched_async_rm(args: Namespace, samples: list[Sample], **kwargs: Any) -> Any:
+    """A custom reward gets the whole list in one call; a built-in grader scores each sample."""
+    if path := _custom_path(args, samples[0] if samples else Sample()):
+        return await _call_custom(path, args, samples, **kwargs)
+    return await gather_or_cancel(async_rm(args, sample, **kwargs) for sample in samples)
+
+
+def reward_source(args: Namespace, sample: Sample) -> str:
+    """What scores this sample, for messages."""
+    path = _custom_path(args, sample)
+    return f"--custom-rm-path {path}" if path else f"--rm-type {rm_type_of(args, sample.metadata)}"
+
+
+def rm_type_of(args: Namespace, metadata: Any) -> str:
+    own = metadata.get("rm_type") if isinstance(metadata, dict) else None
+    return str(own or args.rm_type or "").strip()
+
+
+def grader_name(rm_type: str) -> str:
+    name = rm_type.removeprefix(_BOXED)
+    if name in _GRADERS or name == "remote_rm":
+        return name
+    if not rm_type:
+        raise UsageError("nothing scores the samples: give --rm-type or --custom-rm-path")
+    if name == "ifbench":
+        raise UsageError("--rm-type ifbench is refused: its checker is not bundled; call it from --custom-rm-path")
+    raise UsageError(f"--rm-type {rm_type} is unknown; choose {', '.join(_GRADERS)}, remote_rm or boxed_<type>")
+
+
+def _grade(rm_type: str, name: str, sample: Sample) -> Any:
+    response = sample.response
+    if rm_type.startswith(_BOXED) and name not in ("math", "deepscaler"):  # these two look for the box themselves
+        response = math_answers.last_boxed(response) or ""
+    return _GRADERS[name](response, sample)
+
+
+def _custom_path(args: Namespace, sample: Sample) -> str | None:
+    return sample.custom_rm_path or getattr(args, "custom_rm_path", None)
+
+
+async def _call_custom(path: str, *args: Any, **kwargs: Any) -> Any:
+    reward = load_hook("custom_rm_path", path).function(*args, **kwargs)
+    return await reward if inspect.isawaitable(reward) else reward

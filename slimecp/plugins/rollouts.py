@@ -1,0 +1,201 @@
+"""Everything that the training loop asks of the generation side."""
+
+import logging
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from slimecp.batch import TrainSequence
+from slimecp.config import Config
+from slimecp.engine import plugin_attributes
+from slimecp.errors import JobError, UsageError
+from slimecp.generation import dumps, http
+from slimecp.generation.metrics import Metrics
+from slimecp.generation.sampler import flatten
+from slimecp.plugins import conversion, event_loop, preflight, reports, sft
+from slimecp.plugins.args import flat_args
+from slimecp.plugins.data_checkpoints import DataCheckpoints
+from slimecp.plugins.data_source import RolloutDataSource
+from slimecp.plugins.hooks import Hook, check_hooks, describe_exception, load_hook
+from slimecp.plugins.rewards import math_checker
+from slimecp.plugins.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, generate_rollout
+from slimecp.plugins.settings import load_training_prompts
+from slimecp.plugins.state import GenerateState
+from slimecp.plugins.watchdog import Engines, watching
+from slimecp.sample import Sample
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RolloutResult:
+    samples: list[Sample]
+    metrics: Metrics
+
+
+class Rollouts:
+    """Construction loads hooks, data and tokenizer, cheapest first, and raises UsageError for any mistake in them.
+
+    One instance may be open in a process at a time, since plugins reach it through `GenerateState`.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._args = args = flat_args(config)
+        GenerateState.clear_instance()
+        self._state = GenerateState(args)
+        self._turn = threading.Lock()  # an abort at the end of a rollout would hit a concurrent evaluation
+        self._closed = False
+        http.policy.deadline_seconds = config.engine.sglang_router_request_timeout_secs
+
+        check_hooks(args)
+        self._rollout_function = load_hook("rollout_function_path", args.rollout_function_path)
+        self._eval_function = load_hook("eval_function_path", args.eval_function_path)
+        self._replay = config.debug.load_debug_rollout_data
+        if self._rollout_function.function is generate_rollout and not self._replay:
+            preflight.check_training_flags(args)
+        self._source = self._open_data_source()
+        self._validation = self._load_validation()
+        self._check_data()
+        self._adopt_run_length()
+        if not config.debug.debug_train_only:  # last, because SGLang's parser takes seconds to import
+            vars(args).update(
+                {key: value for key, value in plugin_attributes(config).items() if key not in config.custom}
+            )
+        self._checkpoints = DataCheckpoints(self._source, args, self._config.rollout.num_rollout_per_epoch)
+
+    @property
+    def dataset_size(self) -> int:
+        """Prompts per epoch, without the held-out ones; 0 if the data source does not say."""
+        return len(self._source) if hasattr(self._source, "__len__") else 0
+
+    def connect(self, engines: Engines | None) -> None:
+        if engines is not None:
+            self._state.connect(engines)
+
+    def generate(self, rollout_id: int) -> RolloutResult:
+        """Blocks. It may run on a worker thread while the main thread trains or saves."""
+        with self._turn:
+            started = time.perf_counter()
+            self._checkpoints.before_rollout(rollout_id)
+            if self._replay:
+                output = RolloutFnTrainOutput(dumps.load_samples(dumps.dump_path(self._replay, rollout_id)))
+            else:
+                output = self._call(self._rollout_function, rollout_id, evaluation=False)
+            self._checkpoints.after_rollout(rollout_id)
+            seconds = time.perf_counter() - started
+        output = output if isinstance(output, RolloutFnTrainOutput) else RolloutFnTrainOutput(output)
+        samples = list(flatten([output.samples]))
+        if not samples or not all(isinstance(sample, Sample) for sample in samples):
+            raise JobError(f"{self._rollout_function.name} must return samples, not {output.samples!r:.80}")
+        self._dump(rollout_id, samples, evaluation=False)
+        return RolloutResult(samples, reports.rollout_metrics(self._args, rollout_id, samples, output.metrics, seconds))
+
+    def evaluate(self, rollout_id: int) -> Metrics:
+        """Waits for a running rollout first. Empty when there are no engines to evaluate with."""
+        if not self._evaluates:
+            return {}
+        with self._turn:
+            output = self._call(self._eval_function, rollout_id, evaluation=True)
+        output = output if isinstance(output, RolloutFnEvalOutput) else RolloutFnEvalOutput(output)
+        if not isinstance(output.data, dict):
+            raise JobError(f"{self._eval_function.name} must return a dict by set name, not {output.data!r:.80}")
+        metrics = reports.eval_metrics(self._args, rollout_id, output)
+        self._dump(rollout_id, [each for result in output.data.values() for each in result.get("samples") or ()], True)
+        return metrics
+
+    def to_sequences(self, samples: list[Sample]) -> list[TrainSequence]:
+        return conversion.to_sequences(samples, self._args, self._config)
+
+    def validation_sequences(self) -> list[TrainSequence]:
+        return self._validation
+
+    def save(self, rollout_id: int) -> None:
+        """Stores the data position and the buffer as they were right after that rollout was generated."""
+        self._checkpoints.save(rollout_id)
+
+    def load(self, rollout_id: int) -> None:
+        """Goes on from after that rollout; -1 on a fresh run."""
+        self._checkpoints.load(rollout_id)
+
+    def close(self) -> None:
+        """Cancels a running rollout or evaluation, whose caller gets a JobError."""
+        self._closed = True
+        event_loop.shut_down()
+        math_checker.stop_workers()
+        GenerateState.clear_instance()
+
+    @property
+    def _evaluates(self) -> bool:
+        return not self._config.debug.debug_train_only and self._eval_function.function is not sft.generate_rollout
+
+    def _call(self, function: Hook, rollout_id: int, evaluation: bool) -> Any:
+        if self._closed:
+            raise JobError("the rollout was cancelled")
+        self._state.begin(rollout_id)
+        with watching(self._state.engines, lambda: self._closed):
+            return function(self._args, rollout_id, self._source, evaluation=evaluation)
+
+    def _dump(self, rollout_id: int, samples: list[Sample], evaluation: bool) -> None:
+        if template := self._config.debug.save_debug_rollout_data:
+            dumps.save_samples(dumps.dump_path(template, rollout_id, evaluation), rollout_id, samples)
+
+    def _open_data_source(self) -> Any:
+        hook = load_hook("data_source_path", self._args.data_source_path)
+        try:
+            source = hook.function(self._args)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"{hook.name} failed: {describe_exception(error)}") from None
+        needed = ["get_samples", "save", "load", *["add_samples"] * self._args.partial_rollout]
+        if missing := [method for method in needed if not hasattr(source, method)]:
+            raise UsageError(f"{hook.name} lacks the methods {', '.join(missing)}")
+        if self._args.partial_rollout and type(source).add_samples is RolloutDataSource.add_samples:
+            raise UsageError(f"--partial-rollout needs a data source with a buffer, which {hook.name} is not")
+        return source
+
+    def _load_validation(self) -> list[TrainSequence]:
+        args = self._args
+        if args.val_data:
+            source, prompts = f"--val-data {args.val_data}", load_training_prompts(args, "--val-data", args.val_data)
+        elif args.val_size:
+            if not isinstance(self._source, RolloutDataSource):
+                raise UsageError("--val-size cannot take rows from a custom data source; give --val-data")
+            source = f"--prompt-data {args.prompt_data}"
+            prompts = self._source.hold_out(self._config.eval.held_out_rows(self.dataset_size))
+        else:
+            return []
+        sft.check_conversations(args, prompts, source)
+        return conversion.validation_sequences(sft.tokenise_conversations(args, prompts, source), self._config)
+
+    def _check_data(self) -> None:
+        args = self._args
+        if self._replay:
+            self._check_replay(self._replay)
+            return
+        # A subclass may rewrite its prompts as it serves them.
+        is_built_in = type(self._source).__module__ == RolloutDataSource.__module__
+        prompts = self._source.stream.prompts if is_built_in else []
+        if self._rollout_function.function is sft.generate_rollout:
+            sft.check_conversations(args, prompts, f"--prompt-data {args.prompt_data}")
+        if self._rollout_function.function is generate_rollout:
+            preflight.check_training_prompts(args, prompts)
+        if self._evaluates and self._eval_function.function is generate_rollout and args.eval_interval:
+            for eval_set in self._state.eval_sets:
+                preflight.check_eval_set(args, eval_set)
+        if self._rollout_function.function is generate_rollout and not args.custom_generate_function_path:
+            _ = self._state.tokenizer
+        if 0 < len(prompts) < args.rollout_batch_size:
+            logger.warning("Prompts will repeat within a rollout: there are only %d", len(prompts))
+
+    def _check_replay(self, template: str) -> None:
+        first = dumps.dump_path(template, self._args.start_rollout_id or 0)
+        if not self._args.load and not first.is_file():  # a resumed job starts at an id that is not known yet
+            raise UsageError(f"--load-debug-rollout-data: {first} does not exist")
+
+    def _adopt_run_length(self) -> None:
+        self._config = self._config.with_dataset_size(self.dataset_size)
+        self._args.num_rollout = self._config.rollout.num_rollout
+        self._args.num_rollout_per_epoch = self._config.rollout.num_rollout_per_epoch

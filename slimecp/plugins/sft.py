@@ -1,0 +1,62 @@
+"""Supervised training as a rollout function: the conversations of the data file are the samples."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from slimecp.errors import UsageError
+from slimecp.generation.loss_masks import LossMasker
+from slimecp.generation.prompt_stream import PromptStream
+from slimecp.generation.prompts import Prompt
+from slimecp.generation.sampler import Group, flatten
+from slimecp.plugins.data_source import DataSource
+from slimecp.plugins.settings import tokenizer_of
+from slimecp.sample import Sample, SampleStatus
+
+
+def generate_rollout(
+    args: Namespace, rollout_id: int, data_buffer: DataSource, evaluation: bool = False
+) -> list[Group]:
+    if evaluation:
+        raise UsageError("the SFT rollout function cannot evaluate; give --val-data or --val-size")
+    groups = data_buffer.get_samples(args.rollout_batch_size)
+    masker = _masker(args)
+    for sample in flatten(groups):
+        _tokenise(args, masker, sample, f"sample {sample.index}")
+    return groups
+
+
+def tokenise_conversations(args: Namespace, prompts: Sequence[Prompt], source: str) -> list[Sample]:
+    stream, masker = PromptStream(prompts), _masker(args)
+    return [_tokenise(args, masker, stream.next_group(1)[0], f"{source}, row {prompt.row}") for prompt in prompts]
+
+
+def check_conversations(args: Namespace, prompts: Sequence[Prompt], source: str) -> None:
+    """Looks at the roles of every row, and tries the masking rule on the first few."""
+    if args.apply_chat_template:
+        raise UsageError("--apply-chat-template must be left out for SFT, which renders whole conversations itself")
+    for prompt in prompts:
+        roles = [] if isinstance(prompt.content, str) else [message["role"] for message in prompt.content]
+        if "assistant" not in roles[1:]:
+            raise UsageError(
+                f"{source}, row {prompt.row}: for SFT, {args.input_key!r} (--input-key) must be a list of messages "
+                "in which the assistant answers"
+            )
+    tokenise_conversations(args, prompts[:4], source)
+
+
+def _masker(args: Namespace) -> LossMasker:
+    return LossMasker(tokenizer_of(args), args.loss_mask_type, args.apply_chat_template_kwargs)
+
+
+def _tokenise(args: Namespace, masker: LossMasker, sample: Sample, place: str) -> Sample:
+    try:
+        if isinstance(sample.prompt, str):
+            raise ValueError("the prompt is text, not a list of messages")
+        sample.tokens, sample.loss_mask = masker.encode(sample.prompt, sample.metadata.get("tools"))
+    except Exception as error:  # a template is a program, and may raise anything
+        hint = "" if args.loss_mask_type == "qwen3_5" else "; Qwen3.5's template needs --loss-mask-type qwen3_5"
+        raise UsageError(f"{place}: --loss-mask-type {args.loss_mask_type} failed: {error}{hint}") from None
+    sample.response_length = len(sample.loss_mask)
+    sample.reward = 0
+    sample.status = SampleStatus.COMPLETED
+    return sample

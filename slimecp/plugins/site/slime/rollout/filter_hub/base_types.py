@@ -1,0 +1,3 @@
+from slimecp.generation.oversampling import DynamicFilterOutput
+
+__all__ = ["DynamicFilterOutput"]

@@ -1,0 +1,3 @@
+from slimecp.plugins.event_loop import run
+
+__all__ = ["run"]

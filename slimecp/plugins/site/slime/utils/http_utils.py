@@ -1,0 +1,3 @@
+from slimecp.generation.http import get, post
+
+__all__ = ["get", "post"]

@@ -1,0 +1,4 @@
+from slimecp.generation.tokenizer import load_tokenizer
+from slimecp.plugins.images import build_processor_kwargs, encode_image_for_rollout_engine
+
+__all__ = ["build_processor_kwargs", "encode_image_for_rollout_engine", "load_tokenizer"]

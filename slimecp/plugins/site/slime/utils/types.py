@@ -1,0 +1,3 @@
+from slimecp.sample import Sample
+
+__all__ = ["Sample"]

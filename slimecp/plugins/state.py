@@ -1,0 +1,99 @@
+"""What the rollout-side hooks of a process share."""
+
+import asyncio
+from argparse import Namespace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from slimecp.generation import router
+from slimecp.generation.evaluation import EvalSet
+from slimecp.generation.sampler import SampleHooks, Sampler
+from slimecp.generation.tokenizer import Tokenizer
+from slimecp.plugins.sample_hooks import SampleHookCalls
+from slimecp.plugins.settings import load_eval_sets, rollout_sampling_params, tokenizer_of
+from slimecp.plugins.watchdog import Engines
+from slimecp.sample import Sample
+
+
+class SingletonMeta(type):
+    """Calling the class again returns its first instance."""
+
+    _instances: ClassVar[dict[type, Any]] = {}
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls not in cls._instances:
+            cls._instances[cls] = super().__call__(*args, **kwargs)
+        return cls._instances[cls]
+
+    def clear_instance(cls) -> None:
+        cls._instances.pop(cls, None)
+
+
+class GenerateState(metaclass=SingletonMeta):
+    """Each part is built on first use, so a plugin's own test needs only the `args` of the parts that it touches."""
+
+    processor = None  # only text is supported
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.engines: Engines | None = None
+        self._calls = SampleHookCalls(args, self.generate_through_router)
+
+    def connect(self, engines: Engines) -> None:
+        self.engines = engines
+        self.args.sglang_router_ip, self.args.sglang_router_port = engines.router_ip, engines.router_port
+        self.sampler.semaphore = asyncio.Semaphore(self.args.sglang_server_concurrency * engines.engine_count)
+
+    def begin(self, rollout_id: int) -> None:
+        self._calls.rollout_id = rollout_id
+        self.reset()
+
+    def reset(self) -> None:
+        self.aborted = False
+
+    def abort_engines(self) -> None:
+        if self.engines:
+            self.engines.abort_all()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer_of(self.args)
+
+    @cached_property
+    def sampling_params(self) -> dict[str, Any]:
+        return rollout_sampling_params(self.args)
+
+    @cached_property
+    def eval_sets(self) -> list[EvalSet]:
+        return load_eval_sets(self.args)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        args, calls = self.args, self._calls
+        return Sampler(
+            SampleHooks(calls.generate, calls.after_generate, calls.score, calls.score_together),
+            asyncio.Semaphore(args.sglang_server_concurrency),
+            score_by_group=args.group_rm,
+            mask_earlier_tokens=args.partial_rollout and args.mask_offpolicy_in_partial_rollout,
+            sampling_seed=args.rollout_seed if args.sglang_enable_deterministic_inference else None,
+        )
+
+    @property
+    def semaphore(self) -> asyncio.Semaphore:
+        return self.sampler.semaphore
+
+    @property
+    def aborted(self) -> bool:
+        return "sampler" in vars(self) and self.sampler.aborted
+
+    @aborted.setter
+    def aborted(self, aborted: bool) -> None:
+        self.sampler.aborted = aborted
+
+    async def generate_through_router(
+        self, sample: Sample, sampling_params: dict[str, Any], max_context: int | None = None
+    ) -> Sample:
+        args = self.args
+        by_session = getattr(args, "router_policy", None) == "consistent_hashing"
+        target = router.Router(args.sglang_router_ip, args.sglang_router_port, by_session)
+        return await router.generate(target, self.tokenizer, sample, sampling_params, max_context)

@@ -1,0 +1,144 @@
+"""Bad plugins and bad engines end in recovery or in an error that names them."""
+
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from slimecp.errors import JobError
+from tests.support.scripted_engine import Reply
+
+GENERATOR = """
+    async def generate(args, sample, params):
+        sample.tokens, sample.response_length, sample.status = [1, 2, 3], 2, Sample.Status.COMPLETED
+        if sample.index == 2:
+            {fault}
+        return sample
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ("return float('nan')", "the reward is nan"),
+        ("return float('inf')", "the reward is inf"),
+        ("return None", "the reward is None"),
+        ("return '1'", "the reward is '1'"),
+        ("return {'score': 1}", r"keys \['score'\], but --reward-key is None"),
+        ("return 1 / 0", r"ZeroDivisionError: division by zero\n  at .*plugin.py:\d+ in reward"),
+        ("raise SystemExit(3)", "SystemExit: 3"),
+    ],
+)
+def test_a_bad_reward_names_the_plugin_and_the_sample(job, body, problem):
+    job.write_plugin(f"async def reward(args, sample):\n    if sample.index == 1: {body}\n    return 0")
+    job.engine.script = lambda prompt, request: Reply("a", hang=prompt == "q1")
+    with pytest.raises(JobError, match=rf"--custom-rm-path plugin.reward failed on sample 1 .*'q0'.*{problem}"):
+        job.open("--custom-rm-path plugin.reward").generate(0)
+    assert job.engine.running == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [
+        ("sample.loss_mask = [1]", "loss_mask has 1 entries, but response_length is 2"),
+        ("sample.rollout_log_probs = [0.0] * 3", "rollout_log_probs has 3 entries"),
+        ("sample.rollout_log_probs = [0.0, None]", "not a finite number"),
+        ("sample.response_length = 3", "must hold a prompt"),
+        ("sample.reward = float('nan')", "the reward is nan"),
+        ("sample.status = 'completed'", "not a Sample.Status"),
+        ("return None", "it returned None"),
+        ("return []", r"it returned \[\]"),
+        ("return [Sample(rollout_id=1), Sample(rollout_id=2)]", "share one rollout_id"),
+        ("raise KeyError('tool')", "KeyError: 'tool'"),
+    ],
+)
+def test_a_bad_generator_names_the_plugin_and_the_sample(job, fault, problem):
+    job.write_plugin(GENERATOR.format(fault=fault))
+    with pytest.raises(JobError, match=rf"--custom-generate-function-path plugin.generate .* sample 2 .*{problem}"):
+        job.open("--custom-generate-function-path plugin.generate").generate(0)
+
+
+def test_a_group_reward_of_the_wrong_length_is_named(job):
+    job.write_plugin("async def reward(args, samples): return [1.0]")
+    with pytest.raises(JobError, match=r"plugin.reward .* got 2 samples and must return as many"):
+        job.open("--group-rm --custom-rm-path plugin.reward").generate(0)
+
+
+def test_a_filter_that_raises_is_named(job):
+    job.write_plugin("def keep(args, group): return group[5]")
+    with pytest.raises(JobError, match=r"--dynamic-sampling-filter-path plugin.keep .* IndexError"):
+        job.open("--dynamic-sampling-filter-path plugin.keep").generate(0)
+
+
+def test_an_allowed_share_of_failed_groups_is_dropped_and_counted(job):
+    job.write_plugin(GENERATOR.format(fault="raise ValueError"))
+    result = job.open("--custom-generate-function-path plugin.generate --max-failed-group-share 0.5").generate(0)
+    assert result.metrics["rollout/failed_groups"] == 1
+    assert len(result.samples) == 4
+    assert "q1" not in [sample.prompt for sample in result.samples]
+
+
+@pytest.mark.parametrize(("share", "message"), [(0.5, "--max-failed-group-share"), (1, r"failed: \d+")])
+def test_a_plugin_that_always_fails_ends_the_job_at_any_share(job, share, message):
+    job.write_plugin("async def reward(args, sample): raise ValueError")
+    with pytest.raises(JobError, match=message):
+        job.open(f"--custom-rm-path plugin.reward --max-failed-group-share {share} --max-sampling-rounds 2").generate(0)
+
+
+def test_a_sample_that_the_engine_aborted_is_not_trained_on(job):
+    job.engine.script = lambda prompt, request: Reply("a", finish="abort" if prompt == "q0" else "stop")
+    result = job.open().generate(0)
+    assert result.metrics["rollout/aborted_groups"] == 1
+    assert {sample.status.value for sample in result.samples} == {"completed"}
+
+
+def test_requests_are_retried_until_the_engine_answers(job):
+    statuses = itertools.chain([503] * 20, itertools.repeat(200))
+    job.engine.script = lambda prompt, request: Reply("a", status=next(statuses))
+    assert [sample.response for sample in job.open().generate(0).samples] == ["a"] * 4
+
+
+@pytest.mark.parametrize(("status", "message"), [(503, "failed 60 times"), (400, "was refused")])
+def test_a_request_that_cannot_succeed_ends_the_job_with_the_reply(job, status, message):
+    job.engine.script = lambda prompt, request: Reply("no room", status=status)
+    with pytest.raises(JobError, match=f"{message}: status {status}: no room"):
+        job.open("--rollout-batch-size 1 --n-samples-per-prompt 1").generate(0)
+
+
+def test_retries_outlast_an_engine_restart(job):
+    restarted = threading.Event()
+
+    def restart():
+        while len(job.engine.requests) < 100:
+            time.sleep(0.01)
+        restarted.set()
+
+    job.engine.check_alive = restart
+    job.engine.script = lambda prompt, request: Reply("a", status=200 if restarted.is_set() else 503)
+    assert len(job.open("--rollout-batch-size 1 --n-samples-per-prompt 1").generate(0).samples) == 1
+
+
+def test_a_dead_engine_ends_the_wait(job):
+    def check_alive():
+        if job.engine.requests:
+            raise JobError("engine 3 exited")
+
+    job.engine.check_alive = check_alive
+    job.engine.script = lambda prompt, request: Reply(hang=True)
+    with pytest.raises(JobError, match="engine 3 exited"):
+        job.open().generate(0)
+
+
+def test_close_cancels_a_rollout_on_another_thread(job):
+    job.engine.script = lambda prompt, request: Reply(hang=True)
+    rollouts = job.open()
+    with ThreadPoolExecutor() as pool:
+        rollout = pool.submit(rollouts.generate, 0)
+        while job.engine.running < 4:
+            time.sleep(0.01)
+        rollouts.close()
+        with pytest.raises(JobError, match="cancelled"):
+            rollout.result(timeout=30)
+    assert "rollout-loop" not in [thread.name for thread in threading.enumerate()]

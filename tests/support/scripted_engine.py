@@ -1,0 +1,97 @@
+"""A stand-in for the router and the engines that answers from a script, for tests of loop logic and faults."""
+
+import asyncio
+import threading
+from dataclasses import dataclass
+
+from aiohttp import web
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    finish: str = "stop"
+    status: int = 200
+    hang: bool = False  # until the next abort, which then returns `text` as the partial output
+    delay: float = 0.0
+
+
+class ScriptedEngine:
+    """Has the rollout side of `EngineFleet`. `script(prompt_text, request)` gives each `Reply`."""
+
+    router_ip = "127.0.0.1"
+    engine_count = 1
+
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.script = lambda prompt, request: Reply("ok")
+        self.check_alive = lambda: None
+        self.requests, self.headers = [], []
+        self.aborts = self.running = self.most_running = 0
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._call(self._start())
+
+    @property
+    def url(self):
+        return f"http://{self.router_ip}:{self.router_port}"
+
+    def abort_all(self):
+        self.aborts += 1
+        self._call(self._abort())
+
+    def close(self):
+        self._call(self._abort())
+        self._call(self._runner.cleanup())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(30)
+
+    async def _start(self):
+        self._aborted = asyncio.Event()
+        app = web.Application()
+        app.router.add_post("/generate", self._generate)
+        app.router.add_route("*", "/raw", self._raw)
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, self.router_ip, 0, backlog=4096).start()
+        self.router_port = self._runner.addresses[0][1]
+
+    async def _abort(self):
+        aborted, self._aborted = self._aborted, asyncio.Event()
+        aborted.set()
+        await asyncio.sleep(0.01)
+
+    async def _scripted(self, http_request):
+        request = await http_request.json() if http_request.can_read_body else {}
+        self.requests.append(request)
+        self.headers.append(http_request.headers)
+        reply = self.script(self.tokenizer.decode(request.get("input_ids", [])), request)
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            await (self._aborted.wait() if reply.hang else asyncio.sleep(reply.delay))
+        finally:
+            self.running -= 1
+        return request, reply
+
+    async def _raw(self, http_request):
+        _, reply = await self._scripted(http_request)
+        return web.Response(text=reply.text, status=reply.status)
+
+    async def _generate(self, http_request):
+        request, reply = await self._scripted(http_request)
+        if reply.status != 200:
+            return web.Response(text=reply.text, status=reply.status)
+        wanted = self.tokenizer.encode(reply.text, add_special_tokens=False)
+        tokens = wanted[: request["sampling_params"]["max_new_tokens"]]
+        finish = "abort" if reply.hang else "length" if len(tokens) < len(wanted) else reply.finish
+        meta_info = {"finish_reason": {"type": finish}, "weight_version": "1"}
+        if tokens:  # a request aborted in the queue has none of these
+            meta_info |= {"prompt_tokens": len(request["input_ids"]), "completion_tokens": len(tokens)}
+            meta_info |= {"cached_tokens": 1, "output_token_logprobs": [[-0.5, token, None] for token in tokens]}
+        return web.json_response({"text": self.tokenizer.decode(tokens), "meta_info": meta_info})
