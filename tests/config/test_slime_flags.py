@@ -53,7 +53,7 @@ WORKING = [
     "--loss-type custom_loss --custom-loss-function-path a.b --optimizer adam --lr 0.001 --weight-decay 0.1",
     "--clip-grad 2 --adam-beta1 0.8 --adam-beta2 0.98 --adam-eps 1e-15 --lr-decay-style cosine --min-lr 1e-07",
     "--lr-warmup-fraction 0.1 --lr-decay-iters 50",
-    "--lr-warmup-iters 5 --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d --use-precision-aware-optimizer",
+    "--lr-warmup-iters 5 --optimizer-cpu-offload --use-precision-aware-optimizer",
     "--use-wandb --wandb-project p --wandb-group g --wandb-key k --wandb-team t --wandb-host h --wandb-mode offline",
     "--use-wandb --wandb-dir w --wandb-run-id r --wandb-always-use-train-step --debug-rollout-only",
     "--use-tensorboard --tb-project-name p --tb-experiment-name e --log-passrate --log-multi-turn",
@@ -82,7 +82,8 @@ WITHOUT_EFFECT = """--update-weight-mode delta, --use-gated-attention, --moe-rou
     --qwen-gdn-backend flashqla, --mtp-num-layers 1, --mtp-loss-scaling-factor 0.1, --make-vocab-size-divisible-by 64,
     --seq-length 4096, --recompute-loss-function, --log-probs-max-tokens-per-gpu 9, --allgather-cp, --lambd 0.9,
     --value-clip 0.1, --use-distributed-optimizer, --use-fault-tolerance, --check-weight-update-equal, --num-epoch 2,
-    --kl-coef 0.1, --kl-loss-coef 0.1, --wandb-project p, --max-tokens-per-gpu 9, --train-backend megatron"""
+    --kl-coef 0.1, --kl-loss-coef 0.1, --wandb-project p, --max-tokens-per-gpu 9, --train-backend megatron,
+    --overlap-cpu-optimizer-d2h-h2d"""
 REFUSED = """--fp16, --attention-dropout 0.1, --hidden-dropout 0.1, --moe-aux-loss-coeff 0.01, --enable-mtp-training,
     --advantage-estimator ppo, --num-critic-only-steps 1, --critic-lr 1e-5, --use-opd, --opd-type sglang,
     --use-routing-replay, --use-rollout-routing-replay, --multimodal-keys {}, --keep-old-actor, --release-train,

@@ -68,7 +68,9 @@ class CheckpointConfig:
     load: str | None = flag(None, "Resume from this folder if it holds a checkpoint.", path=True)
     save: str | None = flag(None, "Folder for checkpoints and metrics.", path=True)
     save_interval: int | None = flag(None, "Rollouts between saves. The last rollout is saved too.", at_least=1)
-    save_hf: str | None = flag(None, "Also export a Hugging Face folder here; may hold `{rollout_id}`.", path=True)
+    save_hf: str | None = flag(
+        None, "Export a Hugging Face folder at each save and at the end; may hold `{rollout_id}`.", path=True
+    )
     keep_last_checkpoints: int | None = flag(None, "Delete all but this many checkpoints.", at_least=1, needs="save")
     async_save: bool = flag(False, "Write checkpoints in the background.", needs="save")
     no_save_optim: bool = flag(False, "Leave optimizer state out of checkpoints.", needs="save")

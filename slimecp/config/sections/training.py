@@ -71,9 +71,6 @@ class OptimizerConfig:
     adam_beta2: float = flag(0.999, "Decay of the second moment.", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "Added to the denominator.", above=0)
     optimizer_cpu_offload: bool = flag(False, "Keep Adam's state on the host.")
-    overlap_cpu_optimizer_d2h_h2d: bool = flag(
-        False, "Overlap its transfers with the update.", needs="optimizer_cpu_offload"
-    )
     use_precision_aware_optimizer: bool = flag(False, "Allow 16-bit moments.")
     exp_avg_dtype: Literal["fp32", "bf16"] = flag(
         None, "Type of the first moment.", derived="bf16 if precision-aware and not offloaded, else fp32"

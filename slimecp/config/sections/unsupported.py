@@ -43,6 +43,7 @@ class NoEffectFlags:
     attention_softmax_in_fp32: bool = _no_effect(False, _ALWAYS_ON)
     recompute_loss_function: bool = _no_effect(False, _ALWAYS_ON)
     check_weight_update_equal: bool = _no_effect(False, _ALWAYS_ON)
+    overlap_cpu_optimizer_d2h_h2d: bool = _no_effect(False, _ALWAYS_ON)
     moe_grouped_gemm: bool = _no_effect(False, _ALWAYS_ON)
     moe_router_dtype: Literal["fp32"] | None = _no_effect(None, _ALWAYS_ON)
     qwen_gdn_backend: Literal["fla", "flashqla"] = _no_effect("fla", "--gdn-backend chooses the kernels")

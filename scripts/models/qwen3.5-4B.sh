@@ -1,0 +1,9 @@
+# Fills MODEL_ARGS for Qwen3.5-4B.
+source "$(dirname "${BASH_SOURCE[0]}")/qwen3.5-common.sh"
+MODEL_ARGS+=(
+    --num-layers 32
+    --hidden-size 2560
+    --num-attention-heads 16
+    --num-query-groups 4
+    --ffn-hidden-size 9216
+)
