@@ -35,12 +35,12 @@ class RolloutJob:
     def calls(self):
         return sys.modules["plugin"].calls
 
-    def open(self, flags="", *more_flags):
+    def open(self, flags="", *more_flags, length="--num-rollout 10"):
         """Two groups of two per rollout, unless `flags` say otherwise."""
         if self.rollouts:
             self.rollouts.close()
         usual = (
-            f"--hf-checkpoint {self.model} --device cpu --actor-num-gpus-per-node 1 --num-rollout 10 "
+            f"--hf-checkpoint {self.model} --device cpu --actor-num-gpus-per-node 1 {length} "
             "--prompt-data prompts.jsonl --label-key label --rm-type math "
             "--rollout-batch-size 2 --n-samples-per-prompt 2 --rollout-max-response-len 32"
         )

@@ -1,0 +1,55 @@
+import asyncio
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from slimecp.generation import http
+from tests.support.scripted_engine import Reply, ScriptedEngine
+
+NO_TOKENIZER = SimpleNamespace(decode=lambda tokens: "")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(http, "policy", http.RequestPolicy(retry_seconds=0.001))
+    with closing(ScriptedEngine(NO_TOKENIZER)) as server:
+        yield server
+
+
+def test_replies_are_json_or_else_text(server):
+    replies = iter([Reply('{"a": 1}'), Reply("plain")])
+    server.script = lambda prompt, request: next(replies)
+    assert asyncio.run(http.post(f"{server.url}/raw", {"ids": np.arange(2)})) == {"a": 1}
+    assert asyncio.run(http.get(f"{server.url}/raw")) == "plain"
+    assert server.requests == [{"ids": [0, 1]}, {}]
+
+
+def test_proxy_variables_are_ignored(server, monkeypatch):
+    with closing(ScriptedEngine(NO_TOKENIZER)) as proxy:
+        for name in ("http_proxy", "all_proxy", "no_proxy"):
+            for spelling in (name, name.upper()):
+                monkeypatch.setenv(spelling, "" if name == "no_proxy" else proxy.url)
+        assert asyncio.run(http.post(f"{server.url}/raw", {})) == "ok"
+        assert (len(server.requests), proxy.requests) == (1, [])
+
+
+def test_a_server_that_never_answers_meets_the_deadline(server):
+    server.script = lambda prompt, request: Reply(hang=True)
+    http.policy.deadline_seconds = 0.05
+    with pytest.raises(http.RequestError, match="failed 2 times: no reply before the deadline"):
+        asyncio.run(http.post(f"{server.url}/raw", {}, max_retries=2))
+
+
+def test_no_pool_limit_holds_requests_back(server):
+    server.script = lambda prompt, request: Reply("1", hang=True)
+
+    async def all_in_flight(count):
+        replies = asyncio.gather(*(http.post(f"{server.url}/raw", {}) for _ in range(count)))
+        while server.running < count:
+            await asyncio.sleep(0.01)
+        server.abort_all()
+        return sum(await replies)
+
+    assert asyncio.run(asyncio.wait_for(all_in_flight(1100), 60)) == 1100
