@@ -14,6 +14,8 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
             by_reason[reason].append(FLAGS[key].name)
     for reason, names in by_reason.items():
         yield f"No effect ({reason}): {' '.join(names)}"
+    if config.debug.debug_train_only and (config.engine.server_args or config.engine.router_args):
+        yield "No effect (there are no engines): --sglang-* --router-*"
     if config.parallel.sequence_parallel and not given.get("sequence_parallel"):
         yield "--sequence-parallel is on, because experts need it under tensor parallelism"
     if config.rollout.rollout_top_p < 1:
@@ -66,5 +68,6 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
         (config.optimizer.lr_decay_style != "WSD", "without --lr-decay-style WSD", "lr_wsd_decay_iters"),
         (config.cluster.update_weight_transport != "disk", "without the disk transport", "update_weight_disk_dir"),
         (debug.debug_train_only, "there are no engines", f"{sharing} rollout_num_gpus eval_prompt_data eval_config"),
+        (bool(config.cluster.rollout_external_engine_addrs), "the engines are external", "rollout_num_gpus"),
         (debug.debug_rollout_only, "there is no trainer", sharing),
     ]

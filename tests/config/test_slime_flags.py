@@ -32,7 +32,7 @@ WORKING = [
     "--pipeline-model-parallel-size 4 --decoder-first-pipeline-num-layers 10 --decoder-last-pipeline-num-layers 14",
     "--recompute-granularity full --recompute-method block --recompute-num-layers 2 --micro-batch-size 2",
     "--use-dynamic-batch-size --max-tokens-per-gpu 4096 --balance-data --balance-by-flops",
-    "--log-probs-chunk-size 512 --data-pad-size-multiplier 64 --ref-load Qwen3.5-27B --ref-ckpt-step 3",
+    "--log-probs-chunk-size 512 --ref-load Qwen3.5-27B --ref-ckpt-step 3",
     "--load run --save run --save-interval 20 --save-hf hf/{rollout_id} --start-rollout-id 4",
     "--load run --save run --no-save-optim --async-save --no-load-optim",
     "--prompt-data prompts.jsonl@[:10] --input-key q --label-key a --metadata-key m --tool-key t --apply-chat-template",
@@ -83,7 +83,7 @@ WITHOUT_EFFECT = """--update-weight-mode delta, --use-gated-attention, --moe-rou
     --seq-length 4096, --recompute-loss-function, --log-probs-max-tokens-per-gpu 9, --allgather-cp, --lambd 0.9,
     --value-clip 0.1, --use-distributed-optimizer, --use-fault-tolerance, --check-weight-update-equal, --num-epoch 2,
     --kl-coef 0.1, --kl-loss-coef 0.1, --wandb-project p, --max-tokens-per-gpu 9, --train-backend megatron,
-    --overlap-cpu-optimizer-d2h-h2d"""
+    --overlap-cpu-optimizer-d2h-h2d, --data-pad-size-multiplier 64"""
 REFUSED = """--fp16, --attention-dropout 0.1, --hidden-dropout 0.1, --moe-aux-loss-coeff 0.01, --enable-mtp-training,
     --advantage-estimator ppo, --num-critic-only-steps 1, --critic-lr 1e-5, --use-opd, --opd-type sglang,
     --use-routing-replay, --use-rollout-routing-replay, --multimodal-keys {}, --keep-old-actor, --release-train,

@@ -66,6 +66,7 @@ class NoEffectFlags:
     tokenizer_model: str | None = _no_effect(None, _FROM_CHECKPOINT)
     seq_length: int = _no_effect(4096, "it limits nothing, as in slime")
     make_vocab_size_divisible_by: int = _no_effect(128, "the vocabulary is padded automatically")
+    data_pad_size_multiplier: int = _no_effect(128, "on a GPU, tokens are always padded to a multiple of 128 x TP")
     allgather_cp: bool = _no_effect(False, "there is one context-parallel layout")
     log_probs_max_tokens_per_gpu: int | None = _no_effect(None, "every pass uses the same micro-batches")
     update_weight_mode: Literal["full", "delta"] = _no_effect("full", "whole weights are always sent")
