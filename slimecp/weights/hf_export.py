@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from slimecp.errors import JobError
+from slimecp.errors import JobError, UsageError
 from slimecp.weights.hf_folder import (
     EMBEDDING,
     INDEX_FILE,
@@ -26,6 +26,7 @@ from slimecp.weights.hf_folder import (
 from slimecp.weights.hf_load import TORCH_DTYPES
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
+_CONFIG_FILE = "config.json"
 _COPY_BYTES = 64 << 20
 
 
@@ -36,11 +37,29 @@ def export_hf(
 
     `float32` widens the trained tensors instead of rounding them to the dtype of `origin`.
     """
-    original = read_headers(origin)
+    if folder.resolve() == origin.resolve():
+        raise UsageError(f"cannot export into {folder}: it is the model that the export copies from")
     staging = folder / ".partial"  # an interrupted export must not pass for a model, or damage an earlier one
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
-    written = _create_files(original, staging, float32)
+    try:
+        written = _write_weights(tensors, read_headers(origin), staging, tied, float32)
+        _write_index_and_companions(origin, staging, written)
+        if float32:
+            _declare_float32(staging / _CONFIG_FILE)
+        _publish(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write_weights(
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    original: dict[str, StoredTensor],
+    folder: Path,
+    tied: bool,
+    float32: bool,
+) -> dict[str, StoredTensor]:
+    written = _create_files(original, folder, float32)
     places: dict[str, list[StoredTensor]] = defaultdict(list)
     for name, target in written.items():
         pieces = table_pieces(name, target)
@@ -51,12 +70,18 @@ def export_hf(
     for name, tensor in tensors:
         for place in places.pop(name):
             _write_tensor(tensor, place)
+        del tensor  # before the next one is made
     if places:
-        raise JobError(f"the export to {folder} got no value for {', '.join(list(places)[:5])}")
-    _write_index_and_companions(origin, staging, written)
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+        raise JobError(f"the export to {folder.parent} got no value for {', '.join(list(places)[:5])}")
+    return written
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    """An earlier model's files go first: transformers would prefer its model.safetensors to the new shards."""
+    for stale in (folder / _CONFIG_FILE, *folder.glob("model*.safetensors")):
+        stale.unlink(missing_ok=True)
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == _CONFIG_FILE):
         os.replace(path, folder / path.name)
-    staging.rmdir()
 
 
 def _create_files(original: dict[str, StoredTensor], folder: Path, float32: bool) -> dict[str, StoredTensor]:
@@ -87,10 +112,10 @@ def _create_file(path: Path, contents: dict[str, StoredTensor]) -> dict[str, Sto
 
 
 def _write_tensor(tensor: torch.Tensor, place: StoredTensor) -> None:
-    data = tensor.to("cpu", TORCH_DTYPES[place.dtype]).contiguous().view(-1).view(torch.uint8)
     with place.path.open("r+b") as file:
         file.seek(place.offset)
-        file.write(data.numpy().data)
+        for part in tensor.reshape(-1).split(_COPY_BYTES // 4):
+            file.write(part.to("cpu", TORCH_DTYPES[place.dtype]).view(torch.uint8).numpy().data)
 
 
 def _copy_bytes(source: StoredTensor, target: StoredTensor) -> None:
@@ -110,3 +135,11 @@ def _write_index_and_companions(origin: Path, folder: Path, written: dict[str, S
     for path in origin.iterdir():
         if path.is_file() and not path.name.endswith(_WEIGHT_SUFFIXES):
             shutil.copyfile(path, folder / path.name)
+
+
+def _declare_float32(path: Path) -> None:
+    """Otherwise transformers and SGLang would round the weights again as they load them."""
+    config = json.loads(path.read_text(encoding="utf-8-sig"))
+    for section in (config, config.get("text_config") or {}):
+        section.update({key: "float32" for key in ("dtype", "torch_dtype") if key in section})
+    path.write_text(json.dumps(config, indent=2))

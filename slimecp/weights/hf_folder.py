@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 # The vision tower, the draft head and old rotary buffers take no part in training. Export copies them.
 _UNTRAINED = re.compile(r"(model\.)?(visual|mtp)\.|.*\.rotary_emb\.inv_freq$")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)$")
+_SHOWN_PROBLEMS = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ def table_pieces(name: str, stored: StoredTensor) -> dict[str, StoredTensor]:
         return {name: stored}
     experts, rows, columns = stored.shape
     projections = ("gate_proj", "up_proj") if fused[2] == "gate_up_proj" else ("down_proj",)
+    if not experts or rows % len(projections):
+        return {name: stored}
     names = [f"{fused[1]}.{expert}.{projection}.weight" for expert in range(experts) for projection in projections]
     size, shape = stored.size // len(names), (rows // len(projections), columns)
     return {
@@ -62,16 +66,24 @@ def locate_tensors(folder: Path, wanted: dict[str, HfTensor]) -> dict[str, Store
         found.pop(OUTPUT, None)  # some tied checkpoints store the embedding twice
     problems = [f"{name} is missing" for name in wanted if name not in found]
     for name, tensor in found.items():
-        if name not in wanted:
-            problems.append(f"{name} is not part of the model that config.json describes")
-        elif tensor.dtype not in ITEM_SIZES:
+        if tensor.dtype not in ITEM_SIZES:
             problems.append(f"{name} has dtype {tensor.dtype}; quantised checkpoints cannot be trained")
-        elif tensor.shape != wanted[name].shape:
+        elif name in wanted and tensor.shape != wanted[name].shape:
             problems.append(f"{name} has shape {list(tensor.shape)}, not {list(wanted[name].shape)}")
-    if problems:
-        more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
-        raise UsageError("\n  ".join([f"the weights in {folder} do not match the model:", *problems[:10], *more]))
+    refuse_mismatches(folder, problems, unknown=[name for name in found if name not in wanted])
     return found
+
+
+def refuse_mismatches(folder: Path, problems: Sequence[str], unknown: Sequence[str]) -> None:
+    """Some of each kind are shown, because together they reveal a renamed tensor."""
+    lines = []
+    extras = [f"{name} is not part of the model that config.json describes" for name in unknown]
+    for kind in (list(dict.fromkeys(problems)), extras):
+        lines += kind[:_SHOWN_PROBLEMS]
+        if len(kind) > _SHOWN_PROBLEMS:
+            lines.append(f"and {len(kind) - _SHOWN_PROBLEMS} more")
+    if lines:
+        raise UsageError("\n  ".join([f"the weights in {folder} do not match the model:", *lines]))
 
 
 def _weight_files(folder: Path) -> list[Path]:

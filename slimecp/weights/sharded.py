@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
-from torch.distributed.checkpoint import CheckpointException
 
 from slimecp.errors import UsageError
+from slimecp.weights.dcp_folder import read_metadata
+from slimecp.weights.dcp_load import read_tiles
 from slimecp.weights.shards import Shard
 from slimecp.weights.table import matrix_shape
 
@@ -43,12 +43,9 @@ def rectangles(prefix: str, shard: Shard, values: torch.Tensor, start: int = 0) 
 
 def load_rectangles(folder: Path, wanted: Sequence[ShardedTensor]) -> None:
     """Fills them in place. Each rank reads alone, and only what it asks for."""
-    try:
-        TorchDistLoadShardedStrategy().load({str(index): item for index, item in enumerate(wanted)}, folder)
-    except CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        raise UsageError(f"cannot load the checkpoint {folder}: {str(cause)[:400]}") from None
-
-
-def load_checkpoint_weights(folder: Path, prefix: str, shards: Sequence[Shard]) -> None:
-    load_rectangles(folder, [item for shard in shards for item in rectangles(prefix, shard, shard.matrix.zero_())])
+    stored = read_metadata(folder)
+    for item in wanted:
+        tensor = stored.get(item.key)
+        if tensor is None or (mismatch := tensor.mismatch(item.global_shape)):
+            raise UsageError(f"cannot load the checkpoint {folder}: {item.key} {mismatch if tensor else 'is missing'}")
+        read_tiles(tensor.tiles(tensor.shape[0]), item.data, *item.global_offset)

@@ -8,11 +8,13 @@ from slimecp.config import Config
 from slimecp.errors import UsageError
 from slimecp.weights.checkpoint_folder import (
     MANIFEST_FILE,
+    WEIGHTS,
     Manifest,
     iteration_folder,
     latest_folder,
     read_manifest,
 )
+from slimecp.weights.dcp_folder import METADATA_FILE, read_metadata
 
 
 class Format(Enum):
@@ -33,6 +35,15 @@ class StartPoint:
     reference: WeightSource | None  # None when the job keeps no reference model
     resumed: Manifest | None
     first_rollout_id: int
+
+    @property
+    def notices(self) -> list[str]:
+        if self.resumed:
+            return [f"Resuming from {self.actor.folder} at rollout {self.first_rollout_id}"]
+        notices = [f"Starting at rollout {self.first_rollout_id} from the weights in {self.actor.folder}"]
+        if self.actor.format is Format.SLIME:
+            notices.append("It is a slime checkpoint: its optimizer state and data position are not taken")
+        return notices
 
 
 def find_start(config: Config) -> StartPoint:
@@ -67,10 +78,22 @@ def find_source(folder: Path, step: int | None = None) -> WeightSource | None:
     if checkpoint is None and (folder / "config.json").exists():
         return WeightSource(Format.HUGGING_FACE, folder)
     candidate = checkpoint or folder
-    # Both are Megatron's distributed format; only slime's has `common.pt`.
-    if (candidate / "common.pt").exists():
+    if not candidate.is_dir() and step is not None:
+        raise UsageError(f"{folder} holds no checkpoint {candidate.name}")
+    if any(candidate.glob("mp_rank_*")):
+        raise UsageError(f"{candidate} is in Megatron's `torch` format; only `torch_dist` checkpoints can be read")
+    if _is_slimes(candidate):
         return WeightSource(Format.SLIME, candidate)
-    if checkpoint is not None or (candidate / MANIFEST_FILE).exists():
+    if checkpoint is not None or (candidate / MANIFEST_FILE).exists() or any(candidate.glob("*.distcp")):
         read_manifest(candidate)
         return WeightSource(Format.OURS, candidate)
     return None
+
+
+def _is_slimes(folder: Path) -> bool:
+    """Newer Megatron writes no `common.pt`, and one of ours may have lost its manifest; then the keys tell."""
+    if (folder / MANIFEST_FILE).exists():
+        return False
+    if (folder / "common.pt").exists():
+        return True
+    return (folder / METADATA_FILE).exists() and not any(key.startswith(WEIGHTS) for key in read_metadata(folder))

@@ -1,0 +1,67 @@
+"""`slimecp export`: turns a checkpoint into a Hugging Face folder, without a GPU or a running job."""
+
+import argparse
+from pathlib import Path
+
+from slimecp.config.architecture import read_architecture
+from slimecp.config.hub import ALL_FILES, local_folder
+from slimecp.errors import UsageError
+from slimecp.models.tables import weight_table
+from slimecp.weights.checkpoint_folder import read_manifest
+from slimecp.weights.start import Format, WeightSource, find_source
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    source = _source(args.checkpoint, args.step)
+    if args.output.exists() and not args.output.is_dir():
+        raise UsageError(f"{args.output} is a file; give a folder to export into")
+    if not args.force and any(path.name != ".partial" for path in args.output.glob("*")):
+        raise UsageError(f"{args.output} is not empty; add --force to replace the model in it")
+    origin = _origin(source, args.hf_checkpoint)
+    shape = read_architecture(origin)
+
+    from slimecp.weights.offline_export import export_checkpoint  # imports torch, which takes seconds
+
+    export_checkpoint(source, shape, weight_table(shape), origin, args.output, args.fp32)
+    print(f"Exported {source.folder} to {args.output}")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "slimecp export", description="Turn a checkpoint into a Hugging Face folder.", allow_abbrev=False
+    )
+    parser.add_argument("checkpoint", type=Path, help="a --save folder of slimecp or slime, or one checkpoint in it")
+    parser.add_argument("output", type=Path, help="the folder to write")
+    parser.add_argument(
+        "--hf-checkpoint",
+        help="the model that training started from: it gives the config, tokenizer, dtypes, and vision and MTP "
+        "tensors (default: the one the job used; required for slime's checkpoints)",
+    )
+    parser.add_argument("--step", type=int, metavar="ROLLOUT_ID", help="which checkpoint (default: the latest)")
+    parser.add_argument("--fp32", action="store_true", help="write float32 instead of rounding to the original dtypes")
+    parser.add_argument("--force", action="store_true", help="replace a model that is already in the output folder")
+    return parser
+
+
+def _source(folder: Path, step: int | None) -> WeightSource:
+    if not folder.is_dir():
+        raise UsageError(f"{folder}: no such folder")
+    source = find_source(folder, step)
+    if source is None:
+        raise UsageError(f"{folder} holds no checkpoint")
+    if source.format is Format.HUGGING_FACE:
+        raise UsageError(f"{folder} is already a Hugging Face folder")
+    return source
+
+
+def _origin(source: WeightSource, given: str | None) -> Path:
+    if given is not None:
+        return local_folder(given, "--hf-checkpoint", ALL_FILES)
+    if source.format is Format.SLIME:
+        raise UsageError(f"{source.folder} is a slime checkpoint; add --hf-checkpoint, the model it was made from")
+    recorded = Path(read_manifest(source.folder).hf_checkpoint)
+    if not recorded.is_dir():
+        raise UsageError(f"the job started from {recorded}, which is not here; give that model as --hf-checkpoint")
+    return recorded

@@ -1,0 +1,45 @@
+"""Reads rectangles out of a distributed checkpoint.
+
+torch's own reader loads a whole chunk for every request that touches it, and a converted checkpoint has one chunk
+per tensor. Mapping the chunk instead lets each rank read only its share.
+"""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.utils import _create_file_view
+
+from slimecp.errors import UsageError
+from slimecp.weights.dcp_folder import Chunk, Tile
+from slimecp.weights.table import matrix_shape
+
+
+def read_tiles(tiles: Iterable[Tile], target: torch.Tensor, row: int = 0, column: int = 0) -> None:
+    """Fills `target` with the rectangle of the tiled matrix that starts at `row` and `column`."""
+    mapped = functools.lru_cache(maxsize=1)(_map_chunk)
+    height, width = target.shape
+    for tile in tiles:
+        top, bottom = max(row, tile.row), min(row + height, tile.row + tile.height)
+        left, right = max(column, tile.column), min(column + width, tile.column + tile.width)
+        if top < bottom and left < right:
+            source = mapped(tile.chunk)[tile.leading]
+            source = source.reshape(matrix_shape(source.shape))[tile.chunk_row + top - tile.row :, left - tile.column :]
+            target[top - row : bottom - row, left - column : right - column] = source[: bottom - top, : right - left]
+
+
+def _map_chunk(chunk: Chunk) -> torch.Tensor:
+    try:
+        with chunk.path.open("rb") as file:
+            # On the meta device, torch reads the description and notes where the values lie.
+            view = _create_file_view(file, chunk.offset, chunk.size)
+            layout = torch.load(view, map_location="meta", weights_only=True)  # type: ignore[arg-type]
+        storage = layout.untyped_storage()
+        # Copy-on-write, because torch refuses read-only arrays.
+        data = np.memmap(chunk.path, np.uint8, "c", chunk.offset + storage._checkpoint_offset, storage.nbytes())
+        values = torch.frombuffer(data, dtype=layout.dtype)
+        return values.as_strided(layout.shape, layout.stride(), layout.storage_offset()).view(chunk.shape)
+    except Exception as error:  # zip, pickle and file errors have no common base
+        cause = str(error).partition("\n")[0][:200]
+        raise UsageError(f"the checkpoint file {chunk.path} is damaged at byte {chunk.offset}: {cause}") from None

@@ -1,0 +1,42 @@
+"""Turns a checkpoint, ours or slime's, into a Hugging Face folder, in one process and one tensor at a time."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from slimecp.config import Architecture
+from slimecp.errors import JobError
+from slimecp.weights.check import locate_tiles
+from slimecp.weights.dcp_load import read_tiles
+from slimecp.weights.hf_export import export_hf
+from slimecp.weights.hf_folder import locate_tensors
+from slimecp.weights.hf_load import TORCH_DTYPES
+from slimecp.weights.slime_folder import untrained_keys
+from slimecp.weights.start import Format, WeightSource
+from slimecp.weights.table import Entry, matrix_shape, table_tensors
+
+logger = logging.getLogger(__name__)
+
+
+def export_checkpoint(
+    source: WeightSource, shape: Architecture, table: Sequence[Entry], origin: Path, folder: Path, float32: bool
+) -> None:
+    """`origin` is the Hugging Face model that training started from; see `export_hf`."""
+    original = locate_tensors(origin, table_tensors(table))
+    tiles = locate_tiles(source, shape, table)
+    if source.format is Format.SLIME and (left_out := untrained_keys(source.folder)):
+        logger.warning("Draft-head and vision tensors, such as %s, are taken from %s instead", left_out[0], origin)
+
+    def read(name: str) -> torch.Tensor:
+        stored = original[name]
+        matrix = torch.empty(matrix_shape(stored.shape), dtype=TORCH_DTYPES["F32" if float32 else stored.dtype])
+        read_tiles(tiles[name], matrix)
+        return matrix
+
+    tensors = ((name, read(name)) for name in tiles)
+    try:
+        export_hf(tensors, origin, folder, tied=shape.tied_embeddings, float32=float32)
+    except OSError as error:
+        raise JobError(f"cannot export the model to {folder}: {error}") from None
