@@ -37,6 +37,7 @@ class EngineFleet:
         self._proven = False
         self._outdated = False
         self._failure: JobError | None = None
+        self._retired: set[Engine] = set()  # out of the router until they run again with the trainer's weights
         self._probes: dict[Engine, tuple[float, Future[object]]] = {}
 
     def start(self) -> None:
@@ -82,20 +83,17 @@ class EngineFleet:
         """Frees the engines' GPU memory. They serve again after the next `sync_weights`."""
         with self._lock:
             self._serving = False
-            for engine, cause in self._failures(lambda engine: engine.release_memory()).items():
-                # Its memory must be free for the trainer, so it restarts now and then releases it.
-                self._restart({engine: cause})
-                self._router.add(engine.client)
-                engine.release_memory()
+            failures = self._failures(lambda engine: engine.release_memory())
+            # Ending them frees their memory just as well.
+            for_each(failures, lambda engine: self._retire(engine, failures[engine]))
 
     def sync_weights(self) -> None:
         with self._lock:
             self._serving = False
             self.weight_version += 1
             self._outdated = False
-            failures = self._failures(lambda engine: engine.check_process())
-            self._restart(failures)
-            self._load_weights(self._engines, restarted=list(failures))
+            self._restart(self._failures(lambda engine: engine.check_process()))
+            self._load_weights(self._engines)
             self._probes.clear()
             self._serving = True
 
@@ -118,7 +116,7 @@ class EngineFleet:
             except EngineDown as error:
                 failures[engine] = error
 
-        for_each(self._engines, attempt)
+        for_each((engine for engine in self._engines if engine not in self._retired), attempt)
         return failures
 
     def _recover(self, failures: dict[Engine, EngineDown]) -> None:
@@ -128,18 +126,20 @@ class EngineFleet:
         if self._outdated:
             self.weight_version += 1
             self._outdated = False
-        self._load_weights(list(failures), restarted=list(failures))
+        self._load_weights(list(failures))
 
     def _restart(self, failures: dict[Engine, EngineDown]) -> None:
-        def restart(engine: Engine) -> None:
-            self._probes.pop(engine, None)
-            self._router.remove(engine.client.url)
-            engine.restart(failures[engine])
+        """Also starts the engines that were retired earlier."""
+        for_each(failures, lambda engine: self._retire(engine, failures[engine]))
+        for_each(self._retired, lambda engine: engine.start())
 
-        for_each(failures, restart)
+    def _retire(self, engine: Engine, cause: EngineDown) -> None:
+        engine.retire(cause)
+        self._retired.add(engine)
+        self._probes.pop(engine, None)
+        self._router.remove(engine.client.url)
 
-    def _load_weights(self, engines: Sequence[Engine], restarted: Sequence[Engine]) -> None:
-        """Restarted engines rejoin the router only once they have the weights."""
+    def _load_weights(self, engines: Sequence[Engine]) -> None:
         while self._transport:
             try:
                 self._update(engines, self._transport)
@@ -147,8 +147,8 @@ class EngineFleet:
             except EngineDown as cause:
                 # The others may be stuck in the broken broadcast. Each engine's limit on restarts ends this loop.
                 self._restart(dict.fromkeys(engines, cause))
-                restarted = engines
-        for_each(restarted, lambda engine: self._router.add(engine.client))
+        for_each(self._retired, lambda engine: self._router.add(engine.client))
+        self._retired.clear()
 
     def _update(self, engines: Sequence[Engine], transport: Transport) -> None:
         receivers = [Receiver(engine.client, engine.gpu_count, engine.index * engine.gpu_count) for engine in engines]

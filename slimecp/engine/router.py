@@ -1,6 +1,7 @@
 """sglang-router, which spreads requests over the engines: our own beside the driver, or the user's."""
 
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -53,7 +54,8 @@ class Router:
         }
         # The job watches the engines itself. A paused or busy one would fail the router's checks.
         arguments = [*flag_list(defaults), "--disable-health-check", "--disable-circuit-breaker", *given.arguments]
-        direct = {"no_proxy": "*", "NO_PROXY": "*", "HF_HUB_OFFLINE": "1"}
+        # Its HTTP client would send requests for the engines to a proxy, even with NO_PROXY=*.
+        direct = {name: "" for name in os.environ if name.lower().endswith("_proxy")} | {"HF_HUB_OFFLINE": "1"}
         self._process = ServerProcess("slimecp.engine.router_main", arguments, direct, log)
 
     def add(self, engine: EngineClient) -> None:
@@ -68,6 +70,8 @@ class Router:
     def remove(self, url: str) -> None:
         for entry in self._entries(url):
             self._endpoint.call("DELETE", f"/workers/{entry['id']}")
+        # Removal is asynchronous, and a restarted engine may get the same address.
+        self._wait(f"drop {url}", lambda: not self._entries(url))
         self._added.discard(url)
 
     def check_process(self) -> None:

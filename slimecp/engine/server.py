@@ -44,7 +44,8 @@ class Engine:
     def start(self) -> None:
         raise NotImplementedError
 
-    def restart(self, cause: EngineDown) -> None:
+    def retire(self, cause: EngineDown) -> None:
+        """Ends a failed engine so that `start` can replace it, or raises `JobError` if it cannot be replaced."""
         raise JobError(str(cause))
 
     def stop(self) -> None:
@@ -122,7 +123,7 @@ class ManagedEngine(Engine):
             time.sleep(0.25)
         self.client.request("POST", "/freeze_gc")  # keeps start-up's objects out of later garbage collections
 
-    def restart(self, cause: EngineDown) -> None:
+    def retire(self, cause: EngineDown) -> None:
         now = time.monotonic()
         if sum(now - moment < 3600 for moment in self._restart_times) >= _MAX_RESTARTS_PER_HOUR:
             raise JobError(f"{cause}, after {_MAX_RESTARTS_PER_HOUR} restarts within an hour. {self._log_tail()}")
@@ -130,7 +131,6 @@ class ManagedEngine(Engine):
         logger.warning("Restarting %s: %s. %s", self.name, cause, self._log_tail())
         self.stop()
         self._released = set()
-        self.start()
 
     def stop(self) -> None:
         for_each(self._nodes, lambda node: node.host.stop(self.name))

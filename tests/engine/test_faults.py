@@ -1,0 +1,278 @@
+"""Engines that exit, hang or refuse end in recovery or in an error that names them, with no process left."""
+
+import json
+import os
+import signal
+import socket
+import time
+
+import psutil
+import pytest
+import torch
+
+from slimecp.engine import EngineFleet, host
+from slimecp.engine import fleet as fleet_module
+from slimecp.engine.client import EngineClient, EngineDown
+from slimecp.engine.network import LOOPBACK, PortReservation
+from slimecp.engine.process import ServerProcess
+from slimecp.engine.router import Router
+from slimecp.engine.sender import WeightSender
+from slimecp.engine.server import ExternalEngine
+from slimecp.engine.transport import DiskTransport, Receiver
+from slimecp.errors import JobError, UsageError
+from tests.engine.setups import job_config, local_engine, shapes_only
+from tests.support.ranks import run_ranks
+
+UPDATE = "/update_weights_from_disk"
+
+
+class Scripted:
+    """One scripted engine in a fleet. It is also the fleet's router, and logs what it is told among the requests."""
+
+    ip, port = LOOPBACK, 0
+
+    def __init__(self, folder, faults, flags):
+        self.folder = shapes_only(folder)
+        (folder / "faults.json").write_text(json.dumps(faults))
+        self.config = job_config(folder, "--engine-timeout-secs", 20, *flags)
+        self.engine = local_engine(self.config, folder)
+        self.fleet = EngineFleet(self.config, [self.engine], self, DiskTransport(folder, lambda path: None))
+
+    def add(self, client):
+        self._note(client.url, "router add")
+
+    def remove(self, url):
+        self._note(url, "router remove")
+
+    def check_process(self):
+        pass
+
+    def stop(self):
+        pass
+
+    def _note(self, url, event):
+        with (self.folder / "requests.log").open("a") as log:
+            log.write(json.dumps([url, event, {}]) + "\n")
+
+    def shorten_deadline(self):
+        self.engine.client = EngineClient(self.engine.name, self.engine.client.url, timeout=0.5)
+
+    def received(self):
+        """The (route, body) pairs of the engine's present process."""
+        entries = map(json.loads, (self.folder / "requests.log").read_text().splitlines())
+        return [(route, body) for url, route, body in entries if url == self.engine.client.url]
+
+    def routes(self):
+        return [route for route, _ in self.received()]
+
+    def pids(self):
+        return [int(pid) for pid in (self.folder / "pids").read_text().split()]
+
+    def launches(self):
+        return len(self.pids()) // 2
+
+    def kill(self):
+        os.kill(self.pids()[-2], signal.SIGKILL)
+        with pytest.raises(EngineDown):
+            repeat(self.engine.check_process, until=lambda: False)
+
+
+@pytest.fixture
+def scripted(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "ServerProcess", lambda _, *rest: ServerProcess("tests.engine.scripted_server", *rest))
+    made = []
+
+    def make(*faults, flags=()):
+        made.append(Scripted(tmp_path, faults, flags))
+        return made[0]
+
+    yield make
+    made[0].fleet.stop()
+    assert [pid for pid in made[0].pids() if psutil.pid_exists(pid)] == []
+
+
+def repeat(call, until):
+    deadline = time.monotonic() + 30
+    while not until():
+        assert time.monotonic() < deadline
+        call()
+        time.sleep(0.02)
+
+
+def assert_restarted_with_weights(job, version):
+    assert job.launches() == 2
+    assert [body["weight_version"] for route, body in job.received() if route == UPDATE][-1] == version
+    assert job.routes().index("router add") > job.routes().index("/continue_generation") > job.routes().index(UPDATE)
+
+
+def test_an_exit_at_start_names_the_engine_and_shows_its_log(scripted):
+    job = scripted({"start": "exit"})
+    with pytest.raises(JobError, match=r"(?s)engine 0 .* status 3 while starting.*engine-0\.log.*scripted crash"):
+        job.fleet.start()
+
+
+@pytest.mark.parametrize("faults", [{"start": "hang"}, {"/ready": 503}, {"/ready": "hang"}])
+def test_an_engine_that_never_gets_ready_meets_the_deadline(scripted, faults):
+    job = scripted(faults, flags=["--engine-timeout-secs", 2])
+    with pytest.raises(JobError, match=r"engine 0 .* did not start within --engine-timeout-secs 2"):
+        job.fleet.start()
+
+
+@pytest.mark.parametrize(("trained", "version"), [(False, "1"), (True, "2")])
+def test_a_killed_engine_gets_the_weights_before_it_serves_again(scripted, trained, version):
+    job = scripted()
+    job.fleet.start()
+    job.fleet.sync_weights()
+    if trained:
+        job.fleet.mark_outdated()
+    job.kill()
+    job.fleet.check_alive()
+    assert_restarted_with_weights(job, version)
+
+
+def test_a_stuck_engine_is_restarted(scripted, monkeypatch):
+    monkeypatch.setattr(fleet_module, "_PROBE_SECONDS", 0.5)
+    job = scripted({"/server_info": "hang"})
+    job.fleet.start()
+    job.fleet.sync_weights()
+    repeat(job.fleet.check_alive, until=lambda: job.launches() == 2)
+    assert_restarted_with_weights(job, "1")
+
+
+@pytest.mark.parametrize(
+    "faults", [{UPDATE: "exit"}, {UPDATE: "hang"}, {"/pause_generation": 503}, {"/flush_cache": 400}], ids=str
+)
+def test_a_sync_survives_a_failing_engine(scripted, faults):
+    job = scripted(faults)
+    job.fleet.start()
+    job.shorten_deadline()
+    job.fleet.sync_weights()
+    assert_restarted_with_weights(job, "1")
+
+
+def test_an_engine_that_keeps_dying_ends_the_job_with_its_log(scripted):
+    job = scripted(*[{UPDATE: "exit"}] * 10)
+    job.fleet.start()
+    with pytest.raises(JobError, match=r"(?s)engine 0 .*after 3 restarts.*scripted crash"):
+        job.fleet.sync_weights()
+    assert job.launches() == 4
+
+
+def test_refused_weights_end_the_job_without_a_restart(scripted):
+    job = scripted({UPDATE: 400})
+    job.fleet.start()
+    with pytest.raises(JobError, match=f"engine 0 .* answered {UPDATE} with status 400"):
+        job.fleet.sync_weights()
+    assert job.launches() == 1
+
+
+def test_memory_returns_in_two_stages_around_the_update(scripted):
+    job = scripted()
+    job.fleet.start()
+    job.fleet.release_memory()
+    job.fleet.release_memory()
+    job.fleet.sync_weights()
+    steps = [(route, body.get("tags")) for route, body in job.received() if "memory" in route or route == UPDATE]
+    assert steps == [
+        ("/release_memory_occupation", ["cuda_graph", "kv_cache", "weights"]),
+        ("/resume_memory_occupation", ["weights"]),
+        (UPDATE, None),
+        ("/resume_memory_occupation", ["cuda_graph", "kv_cache"]),
+    ]
+    assert job.routes().index("/pause_generation") < job.routes().index("/release_memory_occupation")
+
+
+def test_an_engine_that_dies_during_training_restarts_only_at_the_next_sync(scripted):
+    job = scripted()
+    job.fleet.start()
+    job.fleet.release_memory()
+    job.kill()
+    job.fleet.check_alive()
+    assert job.launches() == 1  # the trainer has its GPU
+    job.fleet.sync_weights()
+    assert_restarted_with_weights(job, "1")
+    assert "/resume_memory_occupation" not in job.routes()  # SGLang exits on resuming what it never released
+
+
+def test_an_engine_that_dies_while_releasing_memory_stays_down_until_the_next_sync(scripted):
+    job = scripted({"/release_memory_occupation": "hang"})
+    job.fleet.start()
+    job.shorten_deadline()
+    job.fleet.release_memory()
+    assert [pid for pid in job.pids() if psutil.pid_exists(pid)] == []
+    job.fleet.sync_weights()
+    assert_restarted_with_weights(job, "1")
+
+
+@pytest.mark.parametrize(
+    ("colocate", "route"), [(False, "/init_weights_update_group"), (True, "/update_weights_from_tensor")]
+)
+def test_trainer_ranks_stay_in_step_when_an_engine_dies_mid_sync(scripted, colocate, route):
+    job = scripted({route: "exit"})
+    job.fleet.start()
+    config = job_config(job.folder, "--update-weight-buffer-size", 1, *["--colocate"] * colocate)
+
+    def send():
+        gathered = []
+
+        def named_weights():
+            for name in "abcd":
+                torch.distributed.barrier()
+                gathered.append(name)
+                yield name, torch.ones(2)
+
+        sender = WeightSender(config, torch.distributed.get_rank(), LOOPBACK)
+        try:
+            sender.send(named_weights(), [Receiver(job.engine.client, 1, 0)], 1)
+        except EngineDown as error:
+            return len(gathered), "engine 0" in str(error)
+        return len(gathered), None
+
+    assert run_ranks(2, send, timeout=60) == [(4, True), (4, None)]
+
+
+def test_a_lost_external_engine_is_named(scripted):
+    job = scripted()
+    job.fleet.start()
+    external = ExternalEngine(5, job.config, job.engine.client.url)
+    fleet = EngineFleet(job.config, [external], job, None)
+    fleet.start()
+    job.kill()
+    with pytest.raises(JobError, match=r"engine 5 .* could not be reached"):
+        fleet.abort_all()
+    with pytest.raises(UsageError, match="--rollout-external-engine-addrs: engine 5"):
+        external.start()
+
+
+def test_proxy_variables_are_ignored(scripted, monkeypatch):
+    with socket.create_server((LOOPBACK, 0)) as proxy:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
+            monkeypatch.setenv(name, f"http://{LOOPBACK}:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        job = scripted()
+        router = Router(job.config, job.folder)
+        try:
+            EngineFleet(job.config, [job.engine], router, None).start()
+        finally:
+            router.stop()
+        assert "/health" in job.routes()  # the real router's own request
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
+def test_a_taken_router_port_is_refused(tmp_path):
+    with socket.create_server((LOOPBACK, 0)) as taken:
+        config = job_config(shapes_only(tmp_path), "--sglang-router-port", taken.getsockname()[1])
+        with pytest.raises(UsageError, match=r"--sglang-router-port.*in use"):
+            Router(config, tmp_path)
+
+
+def test_reserved_ports_admit_their_server_but_no_other_reservation():
+    reservation = PortReservation(LOOPBACK, count=3)
+    for port in range(reservation.port, reservation.port + 3):
+        with pytest.raises(OSError, match="in use"):
+            PortReservation(LOOPBACK, port=port)
+        socket.create_server((LOOPBACK, port)).close()
+    reservation.release()

@@ -1,0 +1,94 @@
+"""Passed-through flags, and our own command lines, against the parsers of the pinned SGLang and router."""
+
+import logging
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from slimecp.engine import plugin_attributes
+from slimecp.engine.command import ServerAddress, server_arguments
+from slimecp.engine.options import _parser
+from slimecp.errors import UsageError
+from tests.engine.setups import job_config, job_flags, shapes_only
+
+LAUNCHER_FLAGS = """
+    --sglang-mem-fraction-static 0.7 --sglang-cuda-graph-bs 1 2 4 --sglang-mamba-scheduler-strategy extra_buffer
+    --sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3 --sglang-speculative-eagle-topk 1
+    --sglang-speculative-num-draft-tokens 4 --sglang-max-running-requests=24 --sglang-expert-parallel-size 2
+    --sglang-enable-dp-attention --sglang-dp-size 2 --sglang-enable-dp-lm-head --sglang-moe-dense-tp-size 1
+    --rollout-num-gpus-per-engine 2 --actor-num-gpus-per-node 2 --colocate
+"""
+
+
+@pytest.fixture
+def configured(tmp_path):
+    return lambda flags, device="cpu": replace(job_config(shapes_only(tmp_path), *flags.split()), device=device)
+
+
+def as_sglang_reads(config):
+    address = ServerAddress("127.0.0.1", 4000, 4001, "127.0.0.1:4002")
+    return _parser("sglang").parse_args(server_arguments(config, address, nodes=2, node_rank=1, seed=5))
+
+
+def test_a_launchers_flags_reach_a_gpu_server_under_their_present_names(configured, caplog):
+    with caplog.at_level(logging.INFO):
+        server = as_sglang_reads(configured(LAUNCHER_FLAGS, "cuda"))
+    assert (server.cuda_graph_bs_decode, server.mamba_radix_cache_strategy) == ([1, 2, 4], "extra_buffer")
+    assert (server.mem_fraction_static, server.speculative_algorithm, server.ep_size) == (0.7, "EAGLE", 2)
+    assert (server.tp_size, server.nnodes, server.node_rank, server.device) == (2, 2, 1, "cuda")
+    assert server.enable_memory_saver and server.enable_draft_weights_cpu_backup
+    assert not server.trust_remote_code and not server.disable_overlap_schedule
+    assert "--sglang-cuda-graph-bs is now called --sglang-cuda-graph-bs-decode" in caplog.text
+
+
+def test_a_cpu_server_leaves_out_gpu_options_and_says_so(configured, caplog):
+    with caplog.at_level(logging.INFO):
+        server = as_sglang_reads(configured(LAUNCHER_FLAGS))
+    assert (server.speculative_algorithm, server.cuda_graph_bs_decode, server.max_running_requests) == (None, None, 24)
+    assert not server.enable_memory_saver
+    assert "No effect on a CPU: --sglang-mem-fraction-static, --sglang-cuda-graph-bs" in caplog.text
+
+
+def test_the_users_flag_outranks_our_default(configured):
+    assert as_sglang_reads(configured("--sglang-max-total-tokens 777")).max_total_tokens == 777
+
+
+def test_plugins_see_typed_values_defaults_and_old_names_but_no_keys(configured):
+    flags = "--sglang-cuda-graph-bs 8 --sglang-api-key secret --sglang-ep 1 --router-policy round_robin"
+    attributes = plugin_attributes(configured(flags))
+    assert attributes["sglang_cuda_graph_bs"] == attributes["sglang_cuda_graph_bs_decode"] == [8]
+    assert (attributes["sglang_dp_size"], attributes["router_policy"]) == (1, "round_robin")
+    assert "secret" not in repr(attributes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sglang-mem-fraction-statc 0.7", "did you mean --sglang-mem-fraction-static"),
+        ("--sglang-mem-fraction 0.7", "unknown flag --sglang-mem-fraction"),
+        ("--sglang-mem-fraction-static most", "--sglang-mem-fraction-static: invalid"),
+        ("--sglang-mem-fraction-static", "--sglang-mem-fraction-static: expected one argument"),
+        ("--sglang-enable-dp-lm-head true", "--sglang-enable-dp-lm-head does not take the value 'true'"),
+        ("--sglang-port 30000", "--sglang-port is not supported: the job places"),
+        ("--sglang-tensor-parallel-size 4", "--rollout-num-gpus-per-engine"),
+        ("--sglang-pp-size 2", "--sglang-pp-size is not supported"),
+        ("--sglang-dp-size 2", "needs --sglang-enable-dp-attention"),
+        ("--router-polcy random", "did you mean --router-policy"),
+        ("--router-policy fastest", "--router-policy: invalid choice"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(configured, flags, message):
+    with pytest.raises(UsageError, match=message):
+        plugin_attributes(configured(flags))
+
+
+def test_without_such_flags_the_driver_imports_neither_sglang_nor_torch(tmp_path):
+    program = (
+        "import sys, slimecp.cluster, slimecp.config, slimecp.engine;"
+        "slimecp.engine.plugin_attributes(slimecp.config.parse_config(sys.argv[1:]));"
+        "print({'sglang', 'torch', 'megatron'} & sys.modules.keys())"
+    )
+    flags = job_flags(shapes_only(tmp_path))
+    assert subprocess.check_output([sys.executable, "-c", program, *flags], text=True).strip() == "set()"
