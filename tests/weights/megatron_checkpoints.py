@@ -1,0 +1,192 @@
+"""Writes checkpoints as slime does: a stock GPTModel, saved by Megatron's own dist_checkpointing.
+
+The model first has to reproduce transformers' logits, which proves that its weights are where Megatron expects them.
+"""
+
+import copy
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import slimecp.trainer  # noqa: F401  (lets Megatron run on a CPU)
+
+# isort: split
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+
+from slimecp.config.architecture import read_architecture
+from tests.support.models import load_reference
+from tests.support.ranks import run_ranks
+
+
+def write_slime_checkpoint(hf_folder, root, *, tp=1, ep=1, extra=None):
+    """`extra` holds more tensors to store, by key. Returns `root`, a folder for --ref-load."""
+    shape, reference = read_architecture(hf_folder), load_reference(hf_folder)
+    (root / "release").mkdir(parents=True)
+    (root / "latest_checkpointed_iteration.txt").write_text("release")
+    run_ranks(max(tp, ep), _write, shape, reference, root / "release", tp, ep, extra or {})
+    return root
+
+
+def _write(shape, reference, folder, tp, ep, extra):
+    parallel_state.initialize_model_parallel(tp, expert_model_parallel_size=ep)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    decoder = reference.get_decoder()
+    model = _gpt_model(shape, decoder, tp, ep).eval()
+    rotary = model.rotary_pos_emb
+    rotary.forward = lambda length, **_: rotary.get_emb(length)  # its cache is keyed by a CUDA device
+    with torch.no_grad():
+        _copy_weights(shape, decoder, reference.lm_head, model)
+        tokens = torch.randint(256, (1, 12), generator=torch.Generator().manual_seed(0))
+        hidden_from = torch.ones(1, 1, 12, 12, dtype=torch.bool).triu(1)
+        logits = model(tokens, torch.arange(12)[None], hidden_from)
+        torch.testing.assert_close(logits[..., : shape.vocab_size], reference(tokens).logits, atol=1e-4, rtol=1e-4)
+    others = {
+        key: dist_checkpointing.ShardedTensor.from_rank_offsets(key, tensor, replica_id=dist.get_rank())
+        for key, tensor in extra.items()
+    }
+    dist_checkpointing.save({"model": model.sharded_state_dict(), "iteration": 0, **others}, folder)
+
+
+class _Norm(torch.nn.Module):
+    """Megatron's own needs Transformer Engine to be zero-centred."""
+
+    returns_residual = False
+
+    def __init__(self, config, hidden_size, eps=1e-6, **_):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(hidden_size))
+        self.offset, self.eps = int(config.layernorm_zero_centered_gamma), eps
+
+    def forward(self, x):
+        return F.rms_norm(x, self.weight.shape, self.weight + self.offset, self.eps)
+
+
+class _WrappedGdn(MegatronModule):
+    """A Hugging Face mixer and its norm in the place of Megatron's attention, whole on every rank."""
+
+    def __init__(self, config, layer, **_):
+        super().__init__(config)
+        self.linear_attn, self.input_layernorm = layer.linear_attn, layer.input_layernorm
+
+    def forward(self, hidden, **_):
+        return self.linear_attn(self.input_layernorm(hidden).transpose(0, 1)).transpose(0, 1), None
+
+
+def _gpt_model(shape, decoder, tp, ep):
+    config = TransformerConfig(
+        num_layers=shape.layers,
+        hidden_size=shape.hidden_size,
+        ffn_hidden_size=shape.ffn_size,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        kv_channels=shape.head_dim,
+        layernorm_epsilon=shape.norm_eps,
+        layernorm_zero_centered_gamma=shape.zero_centered_norm,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        add_qkv_bias=shape.qkv_bias,
+        qk_layernorm=shape.qk_norm,
+        attention_output_gate=shape.attention_gate,
+        transformer_impl="local",
+        perform_initialization=False,
+        tensor_model_parallel_size=tp,
+        expert_model_parallel_size=ep,
+        hetereogenous_dist_checkpoint=shape.gdn is not None,  # numbered layers; else they are stacked
+        **_moe_options(shape.moe),
+    )
+    layer_spec = get_gpt_layer_local_spec(shape.moe and shape.moe.experts, qk_layernorm=shape.qk_norm)
+    layer_spec.submodules.input_layernorm = layer_spec.submodules.pre_mlp_layernorm = _Norm
+    if shape.qk_norm:
+        attention = layer_spec.submodules.self_attention.submodules
+        attention.q_layernorm = attention.k_layernorm = _Norm
+    if shape.moe:  # Transformer Engine does not fuse the norm before a router, so it keeps its own name
+        del layer_spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
+    specs = [copy.copy(layer_spec) for _ in decoder.layers]
+    for spec, layer, kind in zip(specs, decoder.layers, shape.layer_types, strict=True):
+        if kind == "linear_attention":
+            mixer = ModuleSpec(_WrappedGdn, params={"layer": layer})
+            spec.submodules = replace(spec.submodules, input_layernorm=IdentityOp, self_attention=mixer)
+    return GPTModel(
+        config,
+        TransformerBlockSubmodules(layer_specs=specs, layer_norm=_Norm),
+        vocab_size=shape.vocab_size + -shape.vocab_size % (128 * tp),
+        max_sequence_length=64,
+        parallel_output=False,
+        share_embeddings_and_output_weights=shape.tied_embeddings,
+        position_embedding_type="rope",
+        rotary_percent=shape.rope["partial_rotary_factor"],
+        rotary_base=shape.rope["rope_theta"],
+    )
+
+
+def _moe_options(moe):
+    if moe is None:
+        return {}
+    return {
+        "num_moe_experts": moe.experts,
+        "moe_router_topk": moe.top_k,
+        "moe_ffn_hidden_size": moe.expert_size,
+        "moe_shared_expert_intermediate_size": moe.shared_expert_size,
+        "moe_shared_expert_gate": True,
+        "moe_router_load_balancing_type": "none",
+        "moe_token_dispatcher_type": "alltoall",
+    }
+
+
+def _cut(tensor, axis=0):
+    ranks = parallel_state.get_tensor_model_parallel_world_size()
+    return tensor.chunk(ranks, axis)[parallel_state.get_tensor_model_parallel_rank()]
+
+
+def _copy_weights(shape, decoder, head, model):
+    def padded(weight):
+        return _cut(F.pad(weight, (0, 0, 0, model.vocab_size - len(weight)), value=7.0))
+
+    model.embedding.word_embeddings.weight.copy_(padded(decoder.embed_tokens.weight))
+    if not shape.tied_embeddings:
+        model.output_layer.weight.copy_(padded(head.weight))
+    model.decoder.final_layernorm.weight.copy_(decoder.norm.weight)
+    for source, layer in zip(decoder.layers, model.decoder.layers, strict=True):
+        if hasattr(source, "self_attn"):
+            layer.input_layernorm.weight.copy_(source.input_layernorm.weight)
+            _copy_attention(shape, source.self_attn, layer.self_attention)
+        layer.pre_mlp_layernorm.weight.copy_(source.post_attention_layernorm.weight)
+        if shape.moe:
+            _copy_moe(source.mlp, layer.mlp)
+        else:
+            _copy_mlp(layer.mlp, source.mlp.gate_proj.weight, source.mlp.up_proj.weight, source.mlp.down_proj.weight)
+
+
+def _copy_attention(shape, source, attention):
+    for kind in ("weight", "bias") if shape.qkv_bias else ("weight",):
+        q, k, v = (getattr(linear, kind) for linear in (source.q_proj, source.k_proj, source.v_proj))
+        queries_and_gates = q.unflatten(0, (shape.heads, -1, shape.head_dim)).movedim(1, 0).flatten(1, 2)
+        groups = torch.cat([part.unflatten(0, (shape.kv_heads, -1)) for part in (*queries_and_gates, k, v)], 1)
+        getattr(attention.linear_qkv, kind).copy_(_cut(groups.flatten(0, 1)))
+    attention.linear_proj.weight.copy_(_cut(source.o_proj.weight, 1))
+    if shape.qk_norm:
+        attention.q_layernorm.weight.copy_(source.q_norm.weight)
+        attention.k_layernorm.weight.copy_(source.k_norm.weight)
+
+
+def _copy_mlp(mlp, gate, up, down):
+    mlp.linear_fc1.weight.copy_(torch.cat([_cut(gate), _cut(up)]))
+    mlp.linear_fc2.weight.copy_(_cut(down, 1))
+
+
+def _copy_moe(source, moe):
+    shared = source.shared_expert
+    moe.router.weight.copy_(source.gate.weight)
+    moe.shared_experts.gate_weight.copy_(source.shared_expert_gate.weight)
+    _copy_mlp(moe.shared_experts, shared.gate_proj.weight, shared.up_proj.weight, shared.down_proj.weight)
+    for index, expert in zip(moe.local_expert_indices, moe.experts.local_experts, strict=True):
+        _copy_mlp(expert, *source.experts.gate_up_proj[index].chunk(2), source.experts.down_proj[index])
