@@ -15,6 +15,7 @@ from slimecp.cluster.session import ray_session
 from slimecp.cluster.trainer_group import TrainerGroup
 from slimecp.config import Config
 from slimecp.engine import EngineFleet, plugin_attributes
+from slimecp.engine.fleet import WeightSource
 from slimecp.engine.router import Router
 from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine
 from slimecp.engine.threads import concurrently
@@ -78,10 +79,8 @@ def _engine_fleet(config: Config, placement: Placement, trainer: TrainerGroup | 
         *(ManagedEngine(index, config, nodes, logs, key) for index, nodes in enumerate(placement.engines)),
         *(ExternalEngine(i, config, url) for i, url in enumerate(config.cluster.rollout_external_engine_addrs or ())),
     ]
-    fleet = EngineFleet(config, engines, Router(config, logs), _transport(config, trainer) if trainer else None)
-    if trainer:
-        trainer.on_train = fleet.mark_outdated
-    return fleet
+    source = WeightSource(trainer, _transport(config, trainer)) if trainer else None
+    return EngineFleet(config, engines, Router(config, logs), source)
 
 
 def _transport(config: Config, trainer: TrainerGroup) -> Transport:

@@ -8,6 +8,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from slimecp.cluster.session import ray_calls
 from slimecp.engine.process import added_import_paths
 from slimecp.errors import JobError, UsageError
 
@@ -27,7 +28,7 @@ def as_job_error(error: ray.exceptions.RayError, actor: str) -> Exception:
         return JobError(f"{actor} died: {error}")
     if isinstance(error.cause, UsageError | JobError):
         return error.cause
-    return JobError(f"{actor} failed:\n{error.traceback_str.rstrip()}")
+    return JobError(f"{actor} failed:\n{error}")
 
 
 class RemoteObject:
@@ -39,7 +40,8 @@ class RemoteObject:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             try:
-                return ray.get(getattr(self._actor, method).remote(*args), timeout=self._timeout)
+                with ray_calls.admitted():
+                    return ray.get(getattr(self._actor, method).remote(*args), timeout=self._timeout)
             except ray.exceptions.GetTimeoutError:
                 raise JobError(f"{self._name} did not answer within {self._timeout:g} s") from None
             except ray.exceptions.RayError as error:

@@ -18,12 +18,50 @@ from slimecp.errors import JobError
 logger = logging.getLogger(__name__)
 
 
+class _CallGate:
+    """Keeps background threads out of Ray once the job has ended.
+
+    A call during Ray's shutdown can abort the process, and one after it would start a new cluster.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._open = True
+        self._calls = 0
+
+    @contextlib.contextmanager
+    def admitted(self) -> Iterator[None]:
+        with self._changed:
+            if not self._open:
+                raise JobError("the job has ended")
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._calls -= 1
+                self._changed.notify_all()
+
+    def open(self) -> None:
+        self._open = True
+
+    def close(self) -> None:
+        # The actors are gone by now, so calls in progress return at once.
+        with self._changed:
+            self._open = False
+            self._changed.wait_for(lambda: not self._calls, timeout=15)
+
+
+ray_calls = _CallGate()
+
+
 @contextlib.contextmanager
 def ray_session() -> Iterator[bool]:
     """Joins the cluster that `ray job submit` or the user named in RAY_ADDRESS, else a private one.
 
     Yields whether it is private.
     """
+    ray_calls.open()
     if ray.is_initialized():
         yield False
         return
@@ -40,6 +78,7 @@ def ray_session() -> Iterator[bool]:
             stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read at import
         _connect(address)
         stack.callback(ray.shutdown)
+        stack.callback(ray_calls.close)
         yield private
 
 

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -12,6 +12,7 @@ from slimecp.batch import TrainStep
 from slimecp.cluster.actors import TrainerActor
 from slimecp.cluster.placement import Placement, Slot, thread_count
 from slimecp.cluster.remote import as_job_error, start_actor
+from slimecp.cluster.session import ray_calls
 from slimecp.config import Config
 from slimecp.engine.transport import Receiver
 from slimecp.errors import JobError
@@ -25,9 +26,9 @@ class TrainerGroup:
     def __init__(self, config: Config, placement: Placement) -> None:
         self._config = config
         self._master = placement.trainer[0].bundle.address
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._data_parallel_ranks: list[int] = []
-        self.on_train: Callable[[], None] = lambda: None
+        self.rollouts_trained = 0
         self._ranks = [
             start_actor(
                 TrainerActor,
@@ -47,8 +48,8 @@ class TrainerGroup:
     def train(self, rollout_id: int, shares: Sequence[tuple[TrainStep, ...]]) -> Any:
         """`shares` are by data-parallel rank. Returns rank 0's report."""
         stored = [ray.put(share) for share in shares]
-        with self._lock:
-            self.on_train()
+        with self._lock, ray_calls.admitted():
+            self.rollouts_trained += 1
             ranks = zip(self._ranks, self._data_parallel_ranks, strict=True)
             return _results([actor.train.remote(rollout_id, stored[share]) for actor, share in ranks])[0]
 
@@ -61,12 +62,20 @@ class TrainerGroup:
         timeout = self._config.engine.engine_timeout_secs + 60 * self._config.cluster.distributed_timeout_minutes
         return list(self._on_all("send_weights", receivers, version, timeout=timeout)[0])
 
+    def check_alive(self) -> None:
+        """Raises `JobError` if an idle rank has died. A call in progress reports such a death itself."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._on_all("__ray_ready__", timeout=60 * self._config.cluster.distributed_timeout_minutes)
+            finally:
+                self._lock.release()
+
     def stop(self) -> None:
         for actor in self._ranks:
             ray.kill(actor)
 
     def _on_all(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
-        with self._lock:
+        with self._lock, ray_calls.admitted():
             return _results([getattr(actor, method).remote(*args) for actor in self._ranks], timeout)
 
 

@@ -89,6 +89,7 @@ class _IpcHandle:
         self._tensor = tensor
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        torch.cuda.synchronize(self._tensor.device)
         rebuild, arguments = reduce_tensor(self._tensor)
         gpu = str(torch.cuda.get_device_properties(self._tensor.device).uuid)
         return rebuild, (*arguments[:_IPC_DEVICE_ARGUMENT], gpu, *arguments[_IPC_DEVICE_ARGUMENT + 1 :])

@@ -2,8 +2,8 @@
 
 import functools
 import time
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import httpx
 
@@ -25,25 +25,27 @@ class Endpoint:
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
 
-    def request(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> httpx.Response:
+    def within(self, seconds: float) -> Self:
+        return replace(self, timeout=min(seconds, self.timeout))
+
+    def request(self, method: str, route: str, body: Any = None) -> httpx.Response:
         key = self.api_key if route in _OPEN_ROUTES else self.admin_key or self.api_key
-        timeout = min(timeout or self.timeout, self.timeout)
         try:
             return _connections().request(
                 method,
                 self.url + route,
                 json=body,
                 headers={"Authorization": f"Bearer {key}"} if key else None,
-                timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+                timeout=httpx.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_SECONDS)),
             )
         except httpx.TimeoutException:
-            raise EngineDown(f"{self} did not answer {route} within {timeout:g} s") from None
+            raise EngineDown(f"{self} did not answer {route} within {self.timeout:g} s") from None
         except httpx.TransportError as error:
             raise EngineDown(f"{self} could not be reached for {route}: {error}") from None
 
-    def call(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> Any:
+    def call(self, method: str, route: str, body: Any = None) -> Any:
         """Returns the JSON reply of a request that must succeed."""
-        response = self.request(method, route, body, timeout)
+        response = self.request(method, route, body)
         if not response.is_success:
             kind = EngineDown if response.is_server_error else JobError
             raise kind(f"{self} answered {route} with status {response.status_code}: {response.text[:2000]}")
@@ -61,13 +63,13 @@ class EngineClient(Endpoint):
 
     def is_ready(self) -> bool:
         try:
-            return self.request("GET", "/ready", timeout=5).is_success
+            return self.within(5).request("GET", "/ready").is_success
         except EngineDown:
             return False
 
-    def settings(self, timeout: float | None = None) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """The reply comes from the scheduler, so it also shows that the whole engine responds."""
-        return dict(self.call("GET", "/server_info", timeout=timeout))
+        return dict(self.call("GET", "/server_info"))
 
     def drain(self) -> None:
         """Aborts every request, waits until the engine is idle, and empties its prefix cache."""

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
 
 from slimecp.config import Config
 from slimecp.engine.client import EngineDown
@@ -18,24 +20,35 @@ from slimecp.errors import JobError
 logger = logging.getLogger(__name__)
 
 _PROBE_INTERVAL_SECONDS = 20
-_PROBE_SECONDS = 180
+
+
+class TrainerStatus(Protocol):
+    rollouts_trained: int
+
+    def check_alive(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    trainer: TrainerStatus
+    transport: Transport
 
 
 class EngineFleet:
-    """Thread-safe. `transport` is None when there is no trainer and the engines keep the checkpoint's weights."""
+    """Thread-safe. `source` is None when there is no trainer and the engines keep the checkpoint's weights."""
 
-    def __init__(self, config: Config, engines: Sequence[Engine], router: Router, transport: Transport | None) -> None:
+    def __init__(self, config: Config, engines: Sequence[Engine], router: Router, source: WeightSource | None) -> None:
         self.router_ip, self.router_port = router.ip, router.port
         self.engine_count = len(engines)
         self.weight_version = 0
         self._config = config
         self._engines = engines
         self._router = router
-        self._transport = transport
+        self._source = source
         self._lock = threading.RLock()
         self._serving = False
         self._proven = False
-        self._outdated = False
+        self._synced_after = 0  # rollouts that the trainer had finished when the present version was made
         self._failure: JobError | None = None
         self._retired: set[Engine] = set()  # out of the router until they run again with the trainer's weights
         self._probes: dict[Engine, tuple[float, Future[object]]] = {}
@@ -57,7 +70,7 @@ class EngineFleet:
         """Ends every request, which returns what it has so far, and waits until all engines are idle."""
         with self._lock:
             if self._serving:
-                self._recover(self._failures(lambda engine: engine.client.drain()))
+                self._recover(self._failures(lambda engine: engine.drain()))
 
     def check_alive(self) -> None:
         """Returns at once while all is well. Blocks to restart a dead or stuck engine, or raises `JobError`."""
@@ -68,16 +81,14 @@ class EngineFleet:
         try:
             if self._serving:
                 self._router.check_process()
+                if self._source:
+                    self._source.trainer.check_alive()  # else a dead rank would go unnoticed until the rollout ends
                 self._recover(self._failures(self._check))
         except JobError as error:
             self._failure = error
             raise
         finally:
             self._lock.release()
-
-    def mark_outdated(self) -> None:
-        """Notes that the trainer's weights have moved on, so an engine that gets them serves a new version."""
-        self._outdated = True
 
     def release_memory(self) -> None:
         """Frees the engines' GPU memory. They serve again after the next `sync_weights`."""
@@ -88,11 +99,14 @@ class EngineFleet:
             for_each(failures, lambda engine: self._retire(engine, failures[engine]))
 
     def sync_weights(self) -> None:
+        def check_and_pause(engine: Engine) -> None:
+            engine.check_process()
+            engine.pause()
+
         with self._lock:
             self._serving = False
-            self.weight_version += 1
-            self._outdated = False
-            self._restart(self._failures(lambda engine: engine.check_process()))
+            self._next_version()
+            self._restart(self._failures(check_and_pause))
             self._load_weights(self._engines)
             self._probes.clear()
             self._serving = True
@@ -105,7 +119,7 @@ class EngineFleet:
         if reply:
             reply.result()
         if time.monotonic() - sent > _PROBE_INTERVAL_SECONDS:
-            self._probes[engine] = time.monotonic(), in_background(lambda: engine.client.settings(_PROBE_SECONDS))
+            self._probes[engine] = time.monotonic(), in_background(engine.probe)
 
     def _failures(self, call: Callable[[Engine], object]) -> dict[Engine, EngineDown]:
         failures = {}
@@ -123,10 +137,14 @@ class EngineFleet:
         if not failures:
             return
         self._restart(failures)
-        if self._outdated:
-            self.weight_version += 1
-            self._outdated = False
+        # The weights that the other engines serve are gone if training has moved on, as it does when asynchronous.
+        if self._source and self._source.trainer.rollouts_trained != self._synced_after:
+            self._next_version()
         self._load_weights(list(failures))
+
+    def _next_version(self) -> None:
+        self.weight_version += 1
+        self._synced_after = self._source.trainer.rollouts_trained if self._source else 0
 
     def _restart(self, failures: dict[Engine, EngineDown]) -> None:
         """Also starts the engines that were retired earlier."""
@@ -140,9 +158,9 @@ class EngineFleet:
         self._router.remove(engine.client.url)
 
     def _load_weights(self, engines: Sequence[Engine]) -> None:
-        while self._transport:
+        while self._source:
             try:
-                self._update(engines, self._transport)
+                self._update(engines, self._source.transport)
                 break
             except EngineDown as cause:
                 # The others may be stuck in the broken broadcast. Each engine's limit on restarts ends this loop.
@@ -152,19 +170,7 @@ class EngineFleet:
 
     def _update(self, engines: Sequence[Engine], transport: Transport) -> None:
         receivers = [Receiver(engine.client, engine.gpu_count, engine.index * engine.gpu_count) for engine in engines]
-
-        def prepare(engine: Engine) -> None:
-            engine.client.post("/pause_generation")
-            engine.client.drain()
-            engine.resume_memory("weights")
-
-        def resume(engine: Engine) -> None:
-            # The caches come back last, which leaves their room to the buckets.
-            engine.resume_memory("kv_cache", "cuda_graph")
-            engine.client.drain()
-            engine.client.post("/continue_generation")
-
-        for_each(engines, prepare)
+        for_each(engines, lambda engine: engine.prepare_for_weights())
         if self._proven:
             transport.send(receivers, self.weight_version)
         else:
@@ -173,4 +179,4 @@ class EngineFleet:
             prove_complete(clients, lambda: check_names(transport.send(receivers, self.weight_version), model_dir))
             self._proven = True
             logger.info("The engines have the trainer's weights, complete by checksum")
-        for_each(engines, resume)
+        for_each(engines, lambda engine: engine.resume())

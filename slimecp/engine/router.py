@@ -90,7 +90,7 @@ class Router:
             reservation.release()
 
     def _workers(self) -> list[dict[str, Any]]:
-        return list(self._endpoint.call("GET", "/workers", timeout=10)["workers"])
+        return list(self._endpoint.within(10).call("GET", "/workers")["workers"])
 
     def _entries(self, url: str) -> list[dict[str, Any]]:
         # With --router-dp-aware, each data-parallel rank of an engine is an entry named url@rank.

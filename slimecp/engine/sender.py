@@ -42,9 +42,7 @@ class WeightSender:
         """Collective. Returns the names sent. Rank 0 raises an engine's failure, after keeping step to the end."""
         # The other ranks wait in the next tensor's collective, so a stuck engine must be given up well before that.
         patience = self._timeout.total_seconds() / 2
-        receivers = [
-            replace(to, client=replace(to.client, timeout=min(to.client.timeout, patience))) for to in receivers
-        ]
+        receivers = [replace(receiver, client=receiver.client.within(patience)) for receiver in receivers]
         fields = {
             "load_format": "flattened_bucket",
             "selector": "target",
@@ -55,19 +53,23 @@ class WeightSender:
         failure = None
         for bucket in into_buckets(weights, self._bucket_bytes):
             names += [name for name, _ in bucket.tensors]
+            if failure:
+                continue
             try:
-                if self._colocated:
-                    self._hand_over(bucket, () if failure else receivers, fields)
-                elif self._rank == 0 and not failure:
-                    self._broadcast(bucket, receivers, fields)
+                if self._handle_group is not None:
+                    self._share(bucket, receivers, fields)
+                elif self._rank == 0:
+                    (self._copy if self._colocated else self._broadcast)(bucket, receivers, fields)
             except JobError as error:
                 failure = error
         if self._handle_group is not None:
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()  # the engines' caches return next, and need the room
+        if self._rank:
+            return []
         if failure:
             raise failure
-        return names if self._rank == 0 else []
+        return names
 
     def _broadcast(self, bucket: Bucket, receivers: Sequence[Receiver], fields: dict[str, Any]) -> None:
         if self._broadcast_group and not self._broadcast_group.reaches(receivers):
@@ -82,30 +84,34 @@ class WeightSender:
             self._broadcast_group = None
             raise
 
-    def _hand_over(self, bucket: Bucket, receivers: Sequence[Receiver], fields: dict[str, Any]) -> None:
-        def load(payloads_of: Any) -> None:
-            route = "/update_weights_from_tensor"
-            for_each(receivers, lambda to: to.client.post(route, serialized_named_tensors=payloads_of(to), **fields))
+    def _copy(self, bucket: Bucket, receivers: Sequence[Receiver], fields: dict[str, Any]) -> None:
+        payload = bucket.serialize(bucket.pack(self._device))
+        for_each(receivers, lambda receiver: _load(receiver, [payload] * receiver.gpu_count, fields))
 
-        if self._handle_group is None:
-            if self._rank == 0:
-                payload = bucket.serialize(bucket.pack(self._device))
-                load(lambda receiver: [payload] * receiver.gpu_count)
-            return
-        # Each engine rank reads the copy on its own GPU. A handle that nobody opens would pin its buffer for good.
+    def _share(self, bucket: Bucket, receivers: Sequence[Receiver], fields: dict[str, Any]) -> None:
+        """Each engine rank reads the bucket of the trainer rank on its own GPU. Every rank raises a failure."""
         own = None
+        # A handle that nobody opens would pin its buffer for good.
         if any(0 <= self._rank - receiver.first_rank < receiver.gpu_count for receiver in receivers):
             with shareable_allocations():
                 buffer = bucket.pack(self._device)
-            torch.cuda.synchronize()
             own = bucket.serialize(buffer)
         payloads: list[Any] = [None] * dist.get_world_size()
         dist.gather_object(own, payloads if self._rank == 0 else None, dst=0, group=self._handle_group)
-        try:
-            if self._rank == 0:
-                load(lambda receiver: payloads[receiver.first_rank : receiver.first_rank + receiver.gpu_count])
-        finally:
-            dist.barrier(group=self._handle_group)  # every buffer must live until its engine has answered
+        outcome: list[JobError | None] = [None]
+        if self._rank == 0:
+            try:
+                for_each(receivers, lambda to: _load(to, payloads[to.first_rank :][: to.gpu_count], fields))
+            except JobError as error:
+                outcome = [error]
+        # This also keeps every buffer alive until its engine has answered.
+        dist.broadcast_object_list(outcome, src=0, group=self._handle_group)
+        if outcome[0]:
+            raise outcome[0]
+
+
+def _load(receiver: Receiver, payloads: list[str], fields: dict[str, Any]) -> None:
+    receiver.client.post("/update_weights_from_tensor", serialized_named_tensors=payloads, **fields)
 
 
 class _BroadcastGroup:

@@ -1,5 +1,6 @@
 """One engine as the driver sees it: SGLang servers that we run on one or more nodes, or someone else's."""
 
+import contextlib
 import logging
 import time
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 60
 _MAX_RESTARTS_PER_HOUR = 3
+_DEFAULT_WATCHDOG_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Engine:
         self.index = index
         self.name = f"engine {index}"
         self._config = config
+        self._paused = False
         self._released: set[str] = set()
 
     def start(self) -> None:
@@ -54,18 +57,45 @@ class Engine:
     def check_process(self) -> None:
         """Raises `EngineDown` if a process of ours has exited."""
 
+    def probe(self) -> None:
+        self._prompt_client().settings()
+
+    def drain(self) -> None:
+        self._prompt_client().drain()
+
+    def pause(self) -> None:
+        """Aborts running requests and holds back new ones."""
+        if not self._paused:
+            self._prompt_client().post("/pause_generation")
+            self.drain()
+            self._paused = True
+
     def release_memory(self) -> None:
+        self.pause()  # SGLang exits if it has a request while its memory is released
         if not self._released:
-            # SGLang exits if it is asked to release memory while a request is running, or gets one afterwards.
-            self.client.post("/pause_generation")
-            self.client.drain()
             self._released = {"weights", "kv_cache", "cuda_graph"}
             self.client.post("/release_memory_occupation", tags=sorted(self._released))
 
-    def resume_memory(self, *tags: str) -> None:
+    def prepare_for_weights(self) -> None:
+        self.pause()
+        self._resume_memory("weights")
+
+    def resume(self) -> None:
+        # The caches come back only after the weights were sent, which leaves their room to the buckets.
+        self._resume_memory("kv_cache", "cuda_graph")
+        self.drain()
+        self.client.post("/continue_generation")
+        self._paused = False
+
+    def _resume_memory(self, *tags: str) -> None:
         if wanted := self._released.intersection(tags):
             self.client.post("/resume_memory_occupation", tags=sorted(wanted))
             self._released -= wanted
+
+    def _prompt_client(self) -> EngineClient:
+        """For calls that wait for one forward pass at most. SGLang's watchdog says how long that may take."""
+        given = server_options(self._config).values
+        return self.client.within(given.get("sglang_watchdog_timeout", _DEFAULT_WATCHDOG_SECONDS))
 
     def _connect(self, url: str, job_key: str | None = None) -> None:
         given = server_options(self._config).values
@@ -130,10 +160,14 @@ class ManagedEngine(Engine):
         self._restart_times.append(now)
         logger.warning("Restarting %s: %s. %s", self.name, cause, self._log_tail())
         self.stop()
-        self._released = set()
+        self._paused, self._released = False, set()
 
     def stop(self) -> None:
-        for_each(self._nodes, lambda node: node.host.stop(self.name))
+        def stop(node: EngineNode) -> None:
+            with contextlib.suppress(JobError):  # a host that has died took its servers with it
+                node.host.stop(self.name)
+
+        for_each(self._nodes, stop)
 
     def check_process(self) -> None:
         for node in self._nodes:

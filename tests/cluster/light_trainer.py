@@ -26,6 +26,9 @@ class LightTrainer:
     def variable(self, name):
         return os.environ.get(name)
 
+    def pid(self):
+        return os.getpid()
+
     def directory(self):
         return os.getcwd()
 

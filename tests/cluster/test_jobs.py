@@ -60,6 +60,7 @@ def test_ranks_span_nodes_get_their_share_and_follow_the_driver(head, configured
     with start_job(configured(f"{layout} {TRAIN_ONLY}" + ' --train-env-vars {"EXTRA":3}', "cuda")) as job:
         call = job.trainer.call
         assert job.engines is None
+        job.trainer.check_alive()
         assert job.trainer.train(5, [("first",), ("second",)]) == "rank 0 trained on rollout 5"
         assert call("last_steps") == [("first",), ("first",), ("second",), ("second",)]
         assert (call("plugin_value"), call("directory")) == ([7] * 4, [str(tmp_path)] * 4)
@@ -68,6 +69,11 @@ def test_ranks_span_nodes_get_their_share_and_follow_the_driver(head, configured
         own = [gpus.split(",")[int(i)] for gpus, i in zip(visible, call("variable", "LOCAL_RANK"), strict=True)]
         assert len(set(zip(nodes, own, strict=True))) == 4
         assert nodes[0] == nodes[1] and nodes[2] == nodes[3]
+
+        idle = psutil.Process(call("pid")[2])
+        idle.kill()
+        with pytest.raises(JobError, match="trainer rank 2 died"):
+            job.trainer.check_alive()
 
 
 def test_one_ranks_failure_is_raised_while_the_other_still_hangs(head, configured):

@@ -1,8 +1,10 @@
 """Configs and engines for tests that need no Ray."""
 
 import json
+from types import SimpleNamespace
 
 from slimecp.config import parse_config
+from slimecp.engine.fleet import WeightSource
 from slimecp.engine.host import EngineHost
 from slimecp.engine.network import LOOPBACK
 from slimecp.engine.server import EngineNode, ManagedEngine
@@ -25,6 +27,10 @@ def shapes_only(folder):
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 8}
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 2, **sizes}))
     return folder
+
+
+def weight_source(transport):
+    return WeightSource(SimpleNamespace(rollouts_trained=0, check_alive=lambda: None), transport)
 
 
 def local_engine(config, logs, index=0, key=None):

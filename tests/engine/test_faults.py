@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from slimecp.engine import EngineFleet, host
-from slimecp.engine import fleet as fleet_module
-from slimecp.engine.client import EngineClient, EngineDown
+from slimecp.engine.client import EngineDown
 from slimecp.engine.network import LOOPBACK, PortReservation
 from slimecp.engine.process import ServerProcess
 from slimecp.engine.router import Router
@@ -20,7 +19,7 @@ from slimecp.engine.sender import WeightSender
 from slimecp.engine.server import ExternalEngine
 from slimecp.engine.transport import DiskTransport, Receiver
 from slimecp.errors import JobError, UsageError
-from tests.engine.setups import job_config, local_engine, shapes_only
+from tests.engine.setups import job_config, local_engine, shapes_only, weight_source
 from tests.support.ranks import run_ranks
 
 UPDATE = "/update_weights_from_disk"
@@ -36,7 +35,8 @@ class Scripted:
         (folder / "faults.json").write_text(json.dumps(faults))
         self.config = job_config(folder, "--engine-timeout-secs", 20, *flags)
         self.engine = local_engine(self.config, folder)
-        self.fleet = EngineFleet(self.config, [self.engine], self, DiskTransport(folder, lambda path: None))
+        self.source = weight_source(DiskTransport(folder, lambda path: None))
+        self.fleet = EngineFleet(self.config, [self.engine], self, self.source)
 
     def add(self, client):
         self._note(client.url, "router add")
@@ -55,7 +55,7 @@ class Scripted:
             log.write(json.dumps([url, event, {}]) + "\n")
 
     def shorten_deadline(self):
-        self.engine.client = EngineClient(self.engine.name, self.engine.client.url, timeout=0.5)
+        self.engine.client = self.engine.client.within(1)
 
     def received(self):
         """The (route, body) pairs of the engine's present process."""
@@ -124,17 +124,17 @@ def test_a_killed_engine_gets_the_weights_before_it_serves_again(scripted, train
     job.fleet.start()
     job.fleet.sync_weights()
     if trained:
-        job.fleet.mark_outdated()
+        job.source.trainer.rollouts_trained += 1
     job.kill()
     job.fleet.check_alive()
     assert_restarted_with_weights(job, version)
 
 
-def test_a_stuck_engine_is_restarted(scripted, monkeypatch):
-    monkeypatch.setattr(fleet_module, "_PROBE_SECONDS", 0.5)
+def test_a_stuck_engine_is_restarted(scripted):
     job = scripted({"/server_info": "hang"})
     job.fleet.start()
     job.fleet.sync_weights()
+    job.shorten_deadline()
     repeat(job.fleet.check_alive, until=lambda: job.launches() == 2)
     assert_restarted_with_weights(job, "1")
 

@@ -21,7 +21,7 @@ from slimecp.engine.server import ExternalEngine, ManagedEngine
 from slimecp.engine.threads import for_each, in_background
 from slimecp.engine.transport import DiskTransport, StreamTransport
 from slimecp.errors import JobError
-from tests.engine.setups import job_config, local_engine
+from tests.engine.setups import job_config, local_engine, weight_source
 from tests.support.models import load_reference, tiny_checkpoint
 from tests.support.ranks import run_ranks
 
@@ -46,7 +46,7 @@ class Served:
         return self.engine.client.post("/weights_checker", action="checksum")["ranks"][0]["checksums"]
 
     def fleet(self, transport):
-        return EngineFleet(self.config, [self.engine], self.router, transport)
+        return EngineFleet(self.config, [self.engine], self.router, transport and weight_source(transport))
 
     def streaming(self, current_weights, **cluster):
         """A transport from two trainer ranks, whose every tensor takes a collective as the trainer's do."""
@@ -80,9 +80,8 @@ def served(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def checkpoint_weights(served):
     """Undoes whatever the previous test did to the engine."""
-    client = served.engine.client
-    client.post("/continue_generation")
-    client.post("/update_weights_from_disk", model_path=str(served.config.model_dir))
+    served.engine.resume()
+    served.engine.client.post("/update_weights_from_disk", model_path=str(served.config.model_dir))
 
 
 def trainer_weights(folder, seed=None):
@@ -223,7 +222,7 @@ def test_disk_sync_serves_the_newest_export_and_keeps_no_other(served, tmp_path)
 
 
 def test_abort_returns_partial_samples_and_leaves_the_engine_idle(served):
-    fleet = served.fleet(None)
+    fleet = served.fleet(served.streaming(lambda: trainer_weights(served.config.model_dir)))
     fleet.sync_weights()
     running = [in_background(lambda p=prompt: served.generate(p, tokens=4000)) for prompt in prompts(5, 6, 7)]
     while served.engine.client.call("GET", "/v1/loads")["loads"][0]["num_running_reqs"] < 3:
