@@ -1,0 +1,115 @@
+"""Puts the page together. Whatever a model, a data file or a plugin wrote is escaped, and the page has no script."""
+
+from collections.abc import Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from slimecp import __version__
+from slimecp.errors import UsageError
+from slimecp.tracking.report.charts import run_class
+from slimecp.tracking.report.runs import Run, read_runs
+from slimecp.tracking.report.scales import short
+from slimecp.tracking.report.sections import GAP, REWARD, Sections, score_metrics
+
+_ROLLOUTS_SHOWN = 10
+_SCORES_IN_SUMMARY = 4
+_HEAD = """<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+
+
+def write_report(run_dirs: Sequence[Path | str], output: Path | str | None = None) -> Path:
+    """By default it writes `report.html` beside one run's metrics, or in the working directory for several."""
+    runs = read_runs([Path(folder) for folder in run_dirs])
+    path = Path(output or (runs[0].path.parent if len(runs) == 1 else Path.cwd()))
+    if path.is_dir():
+        path /= "report.html"
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"{path} is neither a folder nor the name of an .html file")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(_page(runs), encoding="utf-8", errors="replace")  # a model can emit half a surrogate pair
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}; choose another place with --output") from None
+    return path
+
+
+def _page(runs: Sequence[Run]) -> str:
+    sections = Sections(runs)
+    charts = {
+        "Learning": sections.learning(),
+        "Stability": sections.stability(),
+        "Generation": sections.generation(),
+        "Time and memory": sections.time_and_memory(),
+    }
+    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    body = [f"<h1>{title}</h1>", _summary(runs)]
+    body += [f"<h2>{heading}</h2>{_grid(figures)}" for heading, figures in charts.items() if figures]
+    if samples := [_samples(index, run) for index, run in enumerate(runs) if run.samples]:
+        body += ["<h2>Samples</h2>", *samples]
+    if others := sections.others():
+        body.append(f"<h2>Other metrics</h2><details><summary>{len(others)} charts</summary>{_grid(others)}</details>")
+    body.append(f"<footer>slimecp {__version__}</footer>")
+    style = files(__package__).joinpath("style.css").read_text()
+    head = f"{_HEAD}\n<title>{title} · slimecp</title>\n<style>\n{style}</style>"
+    return "\n".join(["<!doctype html>", '<html lang="en">', f"<head>{head}</head>", "<body>", *body, "</body></html>"])
+
+
+def _grid(figures: Sequence[str]) -> str:
+    return f'<div class="charts">{"".join(figures)}</div>'
+
+
+def _summary(runs: Sequence[Run]) -> str:
+    trends = {REWARD: "Reward"} | {metric: metric for metric in score_metrics(runs)[:_SCORES_IN_SUMMARY]}
+    columns = {"Rollouts": [f"{len(run.rollout_steps):,}" for run in runs]}
+    for metric, heading in trends.items():
+        series = (_values(run, metric) for run in runs)
+        columns[heading] = [" → ".join(map(short, values[:1] + values[1:][-1:])) for values in series]
+    columns["Largest log-prob gap"] = [short(max(gaps)) if (gaps := _values(run, GAP)) else "" for run in runs]
+    columns["Time in rollouts"] = [_duration(sum(_values(run, "perf/step_time"))) for run in runs]
+    columns["Unreadable lines"] = [str(run.unreadable_lines or "") for run in runs]
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    headings = "".join(f"<th>{escape(heading)}</th>" for heading in ("Run", *columns))
+    rows = (
+        f"<tr><td>{_run_name(index, run)}</td>{''.join(f'<td>{cells[index]}</td>' for cells in columns.values())}</tr>"
+        for index, run in enumerate(runs)
+    )
+    return f'<div class="summary"><table><tr>{headings}</tr>{"".join(rows)}</table></div>'
+
+
+def _values(run: Run, metric: str) -> list[float]:
+    return run.curves[metric].values if metric in run.curves else []
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
+    return f"{short(seconds / size)} {unit}" if seconds else ""
+
+
+def _run_name(index: int, run: Run) -> str:
+    return f'<span class="name {run_class(index)}">{escape(run.name)}</span>'
+
+
+def _samples(index: int, run: Run) -> str:
+    """Rollouts spread evenly from the first to the last, which is open."""
+    ids = list(run.samples)
+    shown = sorted({ids[pick * (len(ids) - 1) // (_ROLLOUTS_SHOWN - 1)] for pick in range(_ROLLOUTS_SHOWN)})
+    return f"<h3>{_run_name(index, run)}</h3>" + "".join(
+        f"<details{' open' if rollout_id == ids[-1] else ''}><summary>Rollout {rollout_id}</summary>"
+        f'<div class="samples">{"".join(map(_sample, run.samples[rollout_id]))}</div></details>'
+        for rollout_id in shown
+    )
+
+
+def _sample(sample: dict[str, Any]) -> str:
+    reward = sample.get("reward")
+    facts = f"{sample.get('response_length')} tokens · {sample.get('status')}"
+    texts = "".join(
+        f"<dt>{key.capitalize()}</dt><dd>{escape(str(sample[key]))}</dd>"
+        for key in ("prompt", "response", "label")
+        if sample.get(key) is not None
+    )
+    heading = f"Reward {short(reward, 4)}" if isinstance(reward, float) else "No reward"
+    return f"<article><b>{heading}</b> <small>{escape(facts)}</small><dl>{texts}</dl></article>"

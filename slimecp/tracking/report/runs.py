@@ -1,0 +1,138 @@
+"""Reads a run's metrics and samples, as a crashed, resumed or still running job leaves them."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from slimecp.errors import UsageError
+from slimecp.tracking.metrics_file import FORMAT_VERSION
+from slimecp.tracking.samples_file import samples_path
+from slimecp.tracking.tracker import AXES
+
+ROLLOUT_AXIS, EVAL_AXIS = "rollout/step", "eval/step"
+_NOT_METRICS = {"format_version", "time", *AXES}
+_LARGEST = 1e100  # anything beyond has diverged, and would overflow the charts' arithmetic
+
+type Point = tuple[float, float | None]  # a step, and a value unless it was not finite
+
+
+@dataclass
+class Curve:
+    axis: str = ROLLOUT_AXIS
+    points: list[Point] = field(default_factory=list)
+
+    @property
+    def values(self) -> list[float]:
+        return [value for _, value in self.points if value is not None]
+
+    def forget_from(self, step: float) -> None:
+        while self.points and self.points[-1][0] >= step:
+            self.points.pop()
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    path: Path  # of the metrics file
+    curves: dict[str, Curve]
+    samples: dict[int, list[dict[str, Any]]]  # by rollout id
+    unreadable_lines: int
+
+    @property
+    def rollout_steps(self) -> list[float]:
+        curves = (curve for curve in self.curves.values() if curve.axis == ROLLOUT_AXIS)
+        return sorted({step for curve in curves for step, _ in curve.points})
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """Each path is a run's folder, or its metrics file."""
+    files = list(dict.fromkeys(Path(os.path.abspath(p / "metrics.jsonl" if p.is_dir() else p)) for p in paths))
+    try:
+        return [_read_run(name, file) for name, file in zip(_names(files), files, strict=True)]
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename}: {error.strerror}. Give a job's --save folder, or its --metrics-file"
+        ) from None
+
+
+def _names(files: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell the runs apart."""
+    parts = [(file.parent if file.name == "metrics.jsonl" else file).parts for file in files]
+    length = next(length for length in range(1, 10_000) if len({each[-length:] for each in parts}) == len(parts))
+    return [str(Path(*each[-length:])) for each in parts]
+
+
+def _read_run(name: str, path: Path) -> Run:
+    curves: dict[str, Curve] = defaultdict(Curve)
+    unreadable, last_rollout = 0, None
+    for record in _records(path):
+        axis = next((axis for axis in AXES if _number(record.get(axis)) is not None), None)
+        if axis is None:
+            unreadable += 1
+            continue
+        step = record[axis]
+        if axis == ROLLOUT_AXIS:
+            last_rollout = step
+        elif axis == EVAL_AXIS and (step or last_rollout == 0):
+            step += 1  # counted in rollouts done: the evaluations before and after the first one are both step 0
+        _add(curves, axis, step, record)
+    kept = {metric: curve for metric, curve in curves.items() if curve.points}
+    if not kept:
+        raise UsageError(f"{path} holds no metrics yet")
+    return Run(name, path, kept, _read_samples(samples_path(path)), unreadable)
+
+
+def _add(curves: dict[str, Curve], axis: str, step: float, record: dict[str, Any]) -> None:
+    values = {
+        metric: _number(value)
+        for metric, value in record.items()
+        if metric not in _NOT_METRICS and isinstance(value, int | float | None)
+    }
+    known = (curves[metric] for metric in values)
+    if any(curve.points and curve.axis == axis and curve.points[-1][0] > step for curve in known):
+        # The job resumed from an earlier checkpoint, so what it had logged since then was undone.
+        for curve in curves.values():
+            if curve.axis == axis:
+                curve.forget_from(step)
+            elif (axis, curve.axis) == (ROLLOUT_AXIS, EVAL_AXIS):
+                curve.forget_from(step + 1)
+    for metric, value in values.items():
+        curve = curves[metric]
+        if not curve.points:
+            curve.axis = axis
+        if curve.axis == axis:
+            curve.forget_from(step)
+            curve.points.append((step, value))
+
+
+def _read_samples(path: Path) -> dict[int, list[dict[str, Any]]]:
+    by_rollout: dict[int, list[dict[str, Any]]] = {}
+    for record in _records(path) if path.exists() else ():
+        rollout_id, samples = record.get("rollout_id"), record.get("samples")
+        if isinstance(rollout_id, int) and isinstance(samples, list):
+            while by_rollout and next(reversed(by_rollout)) >= rollout_id:
+                by_rollout.popitem()
+            by_rollout[rollout_id] = [sample for sample in samples if isinstance(sample, dict)]
+    return by_rollout
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    """A line that is torn or foreign comes as an empty record."""
+    with path.open("rb") as file:
+        for line in filter(bytes.strip, file):
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            record = record if isinstance(record, dict) else {}
+            if (_number(record.get("format_version")) or 0) > FORMAT_VERSION:
+                raise UsageError(f"{path} has format version {record['format_version']}; upgrade slimecp to read it")
+            yield record
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and abs(value) < _LARGEST else None
