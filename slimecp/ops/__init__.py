@@ -6,11 +6,13 @@ from slimecp.ops.convolution import causal_conv1d
 from slimecp.ops.delta_rule import gated_delta_rule
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.norm import gated_rms_norm
+from slimecp.ops.self_check import check_backend
 
 __all__ = [
     "SequenceLayout",
     "causal_attention",
     "causal_conv1d",
+    "check_backend",
     "gated_delta_rule",
     "gated_rms_norm",
     "resolve_backend",

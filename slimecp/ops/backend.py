@@ -30,3 +30,8 @@ def is_traced(tensor: Tensor) -> bool:
 
 def accumulator_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """The norm of the difference over the norm of `expected`. NaN if either holds one."""
+    return float((found.to(expected.device, torch.float32) - expected).norm() / expected.float().norm())

@@ -24,6 +24,14 @@ class Window:
     query_edges: Tensor  # int32 running sums of the lengths, from 0
     key_edges: Tensor
 
+    @staticmethod
+    def build(
+        first_query: int, first_key: int, queries: tuple[int, ...], keys: tuple[int, ...], device: torch.device
+    ) -> "Window":
+        query_edges, key_edges = (upload(np.cumsum([0, *x], dtype=np.int32), device) for x in (queries, keys))
+        query_rows, key_rows = slice(first_query, first_query + sum(queries)), slice(first_key, first_key + sum(keys))
+        return Window(query_rows, key_rows, queries, keys, query_edges, key_edges)
+
     @property
     def varlen(self) -> tuple[Tensor, Tensor, int, int]:
         """The four arguments that every flash kernel takes."""
@@ -48,13 +56,9 @@ class Kernel(Protocol):
 
 def block_windows(layout: SequenceLayout, device: torch.device) -> list[Window]:
     def window(block: Block) -> Window:
-        size = layout.block_tokens
         queries = tuple(piece.length for piece in block.pieces)
         keys = tuple(piece.before + piece.length for piece in block.pieces)
-        query_edges, key_edges = (upload(np.cumsum([0, *x], dtype=np.int32), device) for x in (queries, keys))
-        stop = (block.index + 1) * size
-        return Window(
-            slice(block.start, block.start + size), slice(stop - sum(keys), stop), queries, keys, query_edges, key_edges
-        )
+        first_key = block.index * layout.block_tokens - block.pieces[0].before
+        return Window.build(block.start, first_key, queries, keys, device)
 
     return layout.cached(("windows", device), lambda: [window(block) for block in layout.blocks])

@@ -23,7 +23,14 @@ def gated_delta_rule(
     """
     inputs = Inputs(q, k, v, g, beta)
     _check(inputs, layout)
-    if resolve_backend(backend, v.device) == "triton":
+    backend = resolve_backend(backend, v.device)
+    if backend == "fla":
+        from slimecp.ops.delta_rule.fla_scan import FlaScan, fla_delta_rule
+
+        if layout.cp_size == 1:
+            return fla_delta_rule(inputs, plan_spans(layout))[0]
+        return _DeltaRule.apply(FlaScan, plan_spans(layout), layout, *inputs)
+    if backend == "triton":
         from slimecp.ops.delta_rule.triton_scan import TritonScan, plan_for_card
 
         return _DeltaRule.apply(TritonScan, plan_for_card(layout, inputs), layout, *inputs)

@@ -57,10 +57,14 @@ class Scan(ABC):
         v = self.inputs.v
         return v.new_empty(count, self.value_heads, self.key_dim, columns, dtype=accumulator_dtype(v))
 
-    def fold(self, links: tuple[int, ...], gathered: Tensor, *, reverse: bool) -> Tensor:
-        """The state [Hv, Dk, Dv] after other blocks' summaries, in torch."""
-        state = gathered[~links[0], ..., : self.value_dim]
-        for link in links[1:]:
-            offset, transition = gathered[~link].split([self.value_dim, self.key_dim], dim=-1)
-            state = torch.baddbmm(offset, transition.mT if reverse else transition, state)
-        return state
+    def edge_states(self, gathered: Tensor, *, reverse: bool) -> Tensor:
+        """Per block, the state that other blocks hand to it, or the gradient. In torch, for plans without splits."""
+        states = self.new_states(self.plan.shared_slots, self.value_dim)
+        for span in self.plan.spans:
+            if links := span.links(reverse):
+                state = gathered[~links[0], ..., : self.value_dim]
+                for link in links[1:]:
+                    offset, transition = gathered[~link].split([self.value_dim, self.key_dim], dim=-1)
+                    state = torch.baddbmm(offset, transition.mT if reverse else transition, state)
+                states[span.slot] = state
+        return states

@@ -23,6 +23,9 @@ class Span:
     earlier: tuple[int, ...]  # links, from the sample's start up to this span
     later: tuple[int, ...]  # links, from the sample's end back to this span
 
+    def links(self, reverse: bool) -> tuple[int, ...]:
+        return self.later if reverse else self.earlier
+
 
 @dataclass(frozen=True)
 class Merge:

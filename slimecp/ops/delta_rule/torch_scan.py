@@ -83,7 +83,7 @@ class TorchScan(Scan):
         v = self.inputs.v
         out = v.new_empty(v.shape)
         batches = self._batches(self.plan.spans)
-        incoming = self._edge_states(gathered, reverse=False)
+        incoming = self.edge_states(gathered, reverse=False)
         # A batch that begins a sample needs no saved state.
         carried = self.new_states(sum(batch.opens[0] is None for batch in batches), self.value_dim)
         self.saved = (incoming, carried)
@@ -110,7 +110,7 @@ class TorchScan(Scan):
     def gradients(self, d_out: Tensor, summaries: Tensor, gathered: Tensor) -> Inputs:
         grads = Inputs(*(x.new_empty(x.shape) for x in self.inputs))
         incoming, carried = self.saved
-        d_outgoing = self._edge_states(gathered, reverse=True)
+        d_outgoing = self.edge_states(gathered, reverse=True)
         slots, d_states = list(carried), None
         for batch in reversed(self._batches(self.plan.spans)):
             resets = self._resets(batch.opens, incoming, reverse=False)
@@ -136,17 +136,6 @@ class TorchScan(Scan):
         q, k, g, beta = (batch.load(x, self.key_heads) for x in self.inputs[:2] + self.inputs[3:])
         return Chunks(q, k, g.to(k.dtype), beta.to(k.dtype))
 
-    def _edge_states(self, gathered: Tensor, *, reverse: bool) -> Tensor:
-        """Per block, the state that other blocks hand to it."""
-        states = self.new_states(self.plan.shared_slots, self.value_dim)
-        for span in self.plan.spans:
-            if links := span.later if reverse else span.earlier:
-                states[span.slot] = self.fold(links, gathered, reverse=reverse)
-        return states
-
     def _resets(self, spans: Iterable[Span | None], edges: Tensor, *, reverse: bool) -> list[Tensor | None]:
         zero = edges.new_zeros(())
-        return [
-            None if span is None else edges[span.slot] if (span.later if reverse else span.earlier) else zero
-            for span in spans
-        ]
+        return [None if span is None else edges[span.slot] if span.links(reverse) else zero for span in spans]

@@ -11,7 +11,8 @@ from triton import cdiv, next_power_of_2
 from slimecp.ops.delta_rule.scan import Inputs, Scan
 from slimecp.ops.delta_rule.spans import SpanPlan, plan_spans
 from slimecp.ops.kernels import tiles
-from slimecp.ops.kernels.delta_chunks import gradients_kernel, prepare_kernel
+from slimecp.ops.kernels.delta_gradients import gradients_kernel
+from slimecp.ops.kernels.delta_prepare import prepare_kernel
 from slimecp.ops.kernels.delta_scans import OUTPUTS, STATES, SUMMARY, merge_kernel, scan_bwd_kernel, scan_fwd_kernel
 from slimecp.ops.kernels.launch import card_of, dense_rows, launch, tile_size
 from slimecp.ops.layout import SequenceLayout, upload
@@ -20,17 +21,42 @@ CHUNK = tiles.CHUNK.value
 MAX_HEAD_DIM = 128
 _MIN_SPAN = 8 * CHUNK  # below this, folding a summary costs about what scanning the tokens would
 _MIN_SPANS = 4  # a split span is scanned twice, so fewer parts gain nothing
+_REGISTERS = 255  # unless told, ptxas may answer a shortage by using 32 and spilling the rest
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """Launch settings. They follow from the card, the dtype and the head shapes, never from the length."""
+
+    rows: int  # of the transposed state, per scan program
+    warps: int
+    stages: int  # of the scans' load pipeline
+    columns: int  # of the values, per step of the gradients kernel
+
+    @staticmethod
+    def choose(v: Tensor) -> "_Tiling":
+        card, (_, heads, value_dim) = card_of(v), v.shape
+        if v.element_size() == 4 and not v.is_cpu:
+            rows, warps, stages, columns = 32, 8, 1, 16
+        elif card.capability == 90:  # a warp group per 64 rows; with too many heads to split spans, split those
+            rows = 64 if card.multiprocessors // heads in range(2, _MIN_SPANS) else 128
+            warps, stages, columns = 8 if min(rows, value_dim) > 64 else 4, 3, 128
+        elif card.capability // 10 == 10:  # 128 rows would overflow tensor memory
+            rows, warps, stages, columns = 64, 8, 3, 64
+        else:  # both operands of a product sit in registers
+            rows, warps, stages, columns = 64, 8, 2, 32
+        return _Tiling(min(rows, tile_size(value_dim)), warps, stages, min(columns, tile_size(value_dim)))
 
 
 def plan_for_card(layout: SequenceLayout, inputs: Inputs) -> SpanPlan:
-    """Split long pieces until there is about one span and head for each multiprocessor."""
+    """Split long pieces until a scan has about one program for each multiprocessor."""
     _, heads, value_dim = inputs.v.shape
     if max(inputs.k.shape[2], value_dim) > MAX_HEAD_DIM or inputs.v.dtype == torch.float64:
         raise ValueError(
             f"the Triton delta rule takes heads of up to {MAX_HEAD_DIM} in fp32, bf16 or fp16, got "
             f"{inputs.k.shape[2]} and {value_dim} in {inputs.v.dtype}; use the torch back end"
         )
-    spans = card_of(inputs.v).multiprocessors // heads
+    spans = card_of(inputs.v).multiprocessors // (heads * cdiv(value_dim, _Tiling.choose(inputs.v).rows))
     if spans < _MIN_SPANS:
         return plan_spans(layout)
     per_block = spans // len(layout.blocks)
@@ -76,15 +102,7 @@ class TritonScan(Scan):
         self.linked = any(span.slot >= 0 for span in plan.spans)
         self.shape = {"HEADS": self.value_heads, "DK": self.key_dim, "BK": tile_size(self.key_dim)}
         self.group = self.value_heads // self.key_heads
-
-        # Launch settings follow from the card, the dtype and the head shapes, never from the length.
-        card, half = card_of(v), v.element_size() == 2
-        roomy = half and card.shared_bytes >= 160 * 1024
-        unsplit_but_few = card.multiprocessors // self.value_heads in range(2, _MIN_SPANS)
-        self.rows = min(tile_size(self.value_dim), 128 if roomy and not unsplit_but_few else 64 if half else 32)
-        self.stages = 2 if roomy else 1
-        # Three bf16 products carry 16 bits, far more than the bf16 products that made the transition.
-        self.fold_precision = "bf16x3" if half and (v.is_cuda or v.is_meta) else "tf32x3"
+        self.tiling = _Tiling.choose(v)
 
     def summarise_fwd(self, summaries: Tensor) -> None:
         q, k, v, g, beta = self.inputs
@@ -94,7 +112,8 @@ class TritonScan(Scan):
         self.saved = (inverses, scores, factors, self.new_states(self.plan.slots, self.value_dim))
         launch(
             prepare_kernel, (entries[0], self.key_heads), q, k, g, beta, self.tables.chunks, inverses, scores, factors,
-            q.stride(0), k.stride(0), g.stride(0), beta.stride(0), **self.shape, GROUP=self.group, num_stages=1,
+            q.stride(0), k.stride(0), g.stride(0), beta.stride(0), **self.shape, GROUP=self.group,
+            num_warps=4 if card_of(v).capability == 90 else 8, num_stages=1, maxnreg=_REGISTERS,
         )  # fmt: skip
         if self.linked:
             self._scan_fwd(SUMMARY, summaries, summaries, v, v)
@@ -125,8 +144,8 @@ class TritonScan(Scan):
             gradients_kernel, (len(self.tables.chunks), self.key_heads),
             q, k, beta, d_out, grads.v, self.errors, self.states, d_states, self.saved[2], self.tables.chunks,
             grads.q, grads.k, grads.g, grads.beta, q.stride(0), k.stride(0), beta.stride(0), d_out.stride(0),
-            **self.shape, GROUP=self.group, DV=self.value_dim, BV=tile_size(self.value_dim),
-            BG=next_power_of_2(self.group), num_warps=8, num_stages=1,
+            **self.shape, GROUP=self.group, DV=self.value_dim, BV=self.tiling.columns,
+            BG=next_power_of_2(self.group), STAGES=min(2, self.tiling.stages), num_warps=8, maxnreg=_REGISTERS,
         )  # fmt: skip
         return grads
 
@@ -143,10 +162,11 @@ class TritonScan(Scan):
     def _scan(self, kernel: Any, mode: Any, rows: int, values: Tensor, *buffers: Tensor) -> None:
         q, k = self.inputs[:2]
         launch(
-            kernel, (len(self.plan.spans) * self.value_heads, cdiv(rows, self.rows)),
+            kernel, (len(self.plan.spans) * self.value_heads, cdiv(rows, self.tiling.rows)),
             q, k, values, *self.saved[:3], self.tables.spans, self.tables.links, *buffers,
-            q.stride(0), k.stride(0), values.stride(0), **self.shape, GROUP=self.group, DV=self.value_dim, BV=self.rows,
-            MODE=mode.value, PRECISION=self.fold_precision, STAGES=self.stages, num_warps=8 if self.rows > 64 else 4,
+            q.stride(0), k.stride(0), values.stride(0), **self.shape, GROUP=self.group, DV=self.value_dim,
+            BV=self.tiling.rows, MODE=mode.value, STAGES=self.tiling.stages, num_warps=self.tiling.warps,
+            maxnreg=_REGISTERS,
         )  # fmt: skip
 
     def _merge(self, summaries: Tensor, merges: Tensor, *, reverse: bool) -> None:
@@ -154,6 +174,6 @@ class TritonScan(Scan):
             rows = 32  # few merges, so small tiles
             launch(
                 merge_kernel, (len(merges) * self.value_heads, cdiv(self.value_dim + self.key_dim, rows)),
-                summaries, merges, self.tables.links, **self.shape, DV=self.value_dim, BV=rows, REVERSE=reverse,
-                PRECISION=self.fold_precision,
+                self.inputs.k, summaries, merges, self.tables.links,
+                **self.shape, DV=self.value_dim, BV=rows, REVERSE=reverse, num_warps=8, maxnreg=_REGISTERS,
             )  # fmt: skip

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The causal convolution with SiLU, one kernel each way. Rows count from a block's start; negative ones are its halo."""
+"""The causal convolution with SiLU, one kernel each way. Rows count from a block's start, its halo before 0."""
 
 import torch
 import triton
@@ -104,7 +104,7 @@ def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLay
     grid = (triton.cdiv(layout.block_tokens, constants["ROWS"]), triton.cdiv(len(weight), _COLUMNS), len(layout.blocks))
     launch(
         conv_fwd_kernel, grid, x, x if halo is None else halo, weight.contiguous(), layout.positions(x.device), out,
-        x.stride(0), layout.block_tokens, **constants, num_warps=8,
+        x.stride(0), layout.block_tokens, **constants, num_warps=8, maxnreg=128,
     )  # fmt: skip
     return out
 
@@ -122,6 +122,6 @@ def conv_bwd(
     launch(
         conv_bwd_kernel, (tiles, triton.cdiv(channels, _COLUMNS), len(layout.blocks)),
         d_out, x, x if halo is None else halo, weight.contiguous(), layout.positions(x.device), d_x, d_halo, d_weights,
-        d_out.stride(0), x.stride(0), layout.block_tokens, **constants, HALO=halo_rows, num_warps=8,
+        d_out.stride(0), x.stride(0), layout.block_tokens, **constants, HALO=halo_rows, num_warps=8, maxnreg=128,
     )  # fmt: skip
     return d_x, None if halo is None else d_halo, d_weights.sum(0).T.contiguous()

@@ -38,7 +38,7 @@ def _summary(summaries, gathered, link, head, HEADS: tl.constexpr, DK: tl.conste
 def _fold(
     summaries, gathered, links, first, stop, head, rows, row_limit,
     HEADS: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, REVERSE: tl.constexpr,
-    PRECISION: tl.constexpr,
+    OPERAND: tl.constexpr,
 ):  # fmt: skip
     """Rows of the composition of links[first:stop], which must not be empty."""
     dims = tl.arange(0, BK)
@@ -50,17 +50,25 @@ def _fold(
         transition = load_tile(summary + DV * DK, DK, dims, DK, dims, DK)
         if REVERSE:
             transition = tl.trans(transition)
-        state = tl.dot(state, transition, input_precision=PRECISION) + load_tile(summary, DK, rows, DV, dims, DK)
+        offset = load_tile(summary, DK, rows, DV, dims, DK)
+        if OPERAND.is_fp32():
+            state = dot(state, transition, offset)
+        else:
+            # Rounding M would repeat its error at every link, so both factors are split into two halves.
+            transition_high, state_high = transition.to(OPERAND), state.to(OPERAND)
+            offset = dot(state_high, (transition - transition_high).to(OPERAND), offset)
+            offset = dot((state - state_high).to(OPERAND), transition_high, offset)
+            state = dot(state_high, transition_high, offset)
     return state
 
 
 @triton.jit
 def merge_kernel(
-    summaries, merges, links,
+    k, summaries, merges, links,
     HEADS: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr,
-    REVERSE: tl.constexpr, PRECISION: tl.constexpr,
+    REVERSE: tl.constexpr,
 ):  # fmt: skip
-    """Composes the summaries of a block's spans into the one that other ranks receive."""
+    """Composes the summaries of a block's spans into the one that other ranks receive. k only gives the dtype."""
     merge, head, first_row = merges + tl.program_id(0) // HEADS * 4, tl.program_id(0) % HEADS, tl.program_id(1) * BV
     slot, first, stop = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
     row_limit = DV + DK * tl.load(merge + 3)
@@ -68,7 +76,7 @@ def merge_kernel(
         return
     rows = first_row + tl.arange(0, BV)
     state = _fold(
-        summaries, summaries, links, first, stop, head, rows, row_limit, HEADS, DK, BK, DV, REVERSE, PRECISION
+        summaries, summaries, links, first, stop, head, rows, row_limit, HEADS, DK, BK, DV, REVERSE, k.dtype.element_ty
     )
     store_tile(summaries + (slot * HEADS + head) * ((DV + DK) * DK), DK, rows, row_limit, tl.arange(0, BK), DK, state)
 
@@ -78,7 +86,7 @@ def scan_fwd_kernel(
     q, k, v, inverses, scores, factors, spans, links, summaries, gathered, incoming, out, states,
     q_stride, k_stride, v_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr,
-    MODE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    MODE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """SUMMARY writes the span's summary. OUTPUTS writes O to `out`. STATES writes E there, and each chunk's state."""
     span, head, first_row = spans + tl.program_id(0) // HEADS * 7, tl.program_id(0) % HEADS, tl.program_id(1) * BV
@@ -96,9 +104,7 @@ def scan_fwd_kernel(
         state = tl.where(rows[:, None] - DV == dims[None, :], 1.0, state)
     elif earlier < later:
         if MODE == OUTPUTS:
-            state = _fold(
-                summaries, gathered, links, earlier, later, head, rows, DV, HEADS, DK, BK, DV, False, PRECISION
-            )
+            state = _fold(summaries, gathered, links, earlier, later, head, rows, DV, HEADS, DK, BK, DV, False, dtype)
             store_tile(incoming + own * (DV * DK), DK, rows, DV, dims, DK, state)
         else:
             state = load_tile(incoming + own * (DV * DK), DK, rows, DV, dims, DK)
@@ -135,7 +141,7 @@ def scan_bwd_kernel(
     q, k, d_out, inverses, scores, factors, spans, links, summaries, gathered, d_v, d_states,
     q_stride, k_stride, d_out_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr,
-    MODE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    MODE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """SUMMARY writes the span's own gradient of its incoming state. STATES writes dV and each outgoing state's."""
     span, head = spans + tl.program_id(0) // HEADS * 7, tl.program_id(0) % HEADS
@@ -149,9 +155,7 @@ def scan_bwd_kernel(
         if earlier == later:
             return
     elif later < links_end:
-        d_state = _fold(
-            summaries, gathered, links, later, links_end, head, rows, DV, HEADS, DK, BK, DV, True, PRECISION
-        )
+        d_state = _fold(summaries, gathered, links, later, links_end, head, rows, DV, HEADS, DK, BK, DV, True, dtype)
 
     q += head // GROUP * DK
     k += head // GROUP * DK

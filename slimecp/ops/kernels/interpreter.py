@@ -2,6 +2,8 @@
 
 import dataclasses
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 from unittest.mock import patch
@@ -15,32 +17,33 @@ from triton.runtime.jit import JITFunction
 _lock = threading.Lock()  # the interpreter swaps out parts of triton.language while it runs
 
 
-def interpret(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+def interpret(kernel: Any, grid: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
     # The interpreter's bfloat16 products are wrong, so it works on fp32 copies.
-    widened = [x.float() if _is_bfloat16(x) and x.is_contiguous() else _widen_view(x) for x in args]
-    builder = interpreter.interpreter_builder
-    # Its overflow checks never fire outside debug mode, yet take half of the time.
-    options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    with _lock, patch.object(JITFunction, "__call__", _call), patch.object(builder, "options", options):
-        scope = interpreter._patch_lang(tl.standard.sum.fn)  # Triton's own helpers reach builtins through tl.core
-        try:
-            _interpreted(kernel.fn)[grid](*widened, **constants)
-        finally:
-            scope.restore()
-    for original, wide in zip(args, widened, strict=True):
-        if wide is not original and original.is_contiguous():  # every output is contiguous
-            original.data.copy_(wide)
+    narrow = {id(x): x for x in args if isinstance(x, Tensor) and x.dtype == torch.bfloat16}
+    wide = {key: _widen(x) for key, x in narrow.items()}
+    with _lock, _interpreting():
+        _interpreted(kernel.fn)[grid](*(wide.get(id(x), x) for x in args), **constants)
+    for key, x in narrow.items():
+        if x.is_contiguous():  # as every output is
+            x.data.copy_(wide[key].view(x.shape))
 
 
-def _is_bfloat16(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype == torch.bfloat16
-
-
-def _widen_view(x: Any) -> Any:
-    if not _is_bfloat16(x):
-        return x
+def _widen(x: Tensor) -> Tensor:
+    """The memory that x spans, gaps included, so that its strides still apply."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.as_strided((extent,), (1,)).float()
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=False)  # slow, and silent outside debug mode
+    with patch.object(JITFunction, "__call__", _call_helper), patch.object(builder, "options", options):
+        scope = interpreter._patch_lang(tl.standard.sum.fn)  # Triton's own helpers reach builtins through tl.core
+        try:
+            yield
+        finally:
+            scope.restore()
 
 
 @cache
@@ -48,5 +51,5 @@ def _interpreted(fn: Any) -> Any:
     return interpreter.InterpretedFunction(fn)
 
 
-def _call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
     return _interpreted(helper.fn).rewrite()(*args, **kwargs)

@@ -12,12 +12,12 @@ from slimecp.ops.backend import is_traced
 
 @dataclass(frozen=True)
 class Card:
+    capability: int  # 90 for sm_90
     multiprocessors: int
-    shared_bytes: int  # the most that one program may use
 
 
 # Without a GPU, work is divided as for this card, so that tests and memory traces see a real plan.
-H100 = Card(132, 227 * 1024)
+H100 = Card(90, 132)
 
 
 def card_of(tensor: Tensor) -> Card:
@@ -27,7 +27,7 @@ def card_of(tensor: Tensor) -> Card:
 @cache
 def _real_card(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

@@ -16,7 +16,9 @@ READ_K = tl.constexpr(0)  # exp(G) / |k|
 READ_Q = tl.constexpr(1)  # exp(G) / (|q| sqrt(Dk))
 WRITE_K = tl.constexpr(2)  # beta exp(G_last - G) / |k|
 LOG_DECAY = tl.constexpr(3)  # G
-FACTORS = tl.constexpr(4)
+Q_SCALE = tl.constexpr(4)  # 1 / (|q| sqrt(Dk))
+K_SCALE = tl.constexpr(5)  # 1 / |k|
+FACTORS = tl.constexpr(6)
 
 
 @triton.jit

@@ -1,0 +1,95 @@
+"""The start-up check of a back end against the torch one.
+
+A kernel that is right in the interpreter can still be miscompiled for some card, and training would not notice.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from slimecp.ops.backend import relative_error, resolve_backend
+from slimecp.ops.convolution import causal_conv1d
+from slimecp.ops.delta_rule import gated_delta_rule
+from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.norm import gated_rms_norm
+
+# Of a tensor's norm. Rounding accounts for about a fifth of each.
+_TOLERANCES = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# The long sample is split into spans on a GPU, which brings in the summaries. The interpreter gets a short pack.
+_GPU_LENGTHS, _CPU_LENGTHS = (1700, 1, 63, 130), (67, 2)
+
+
+def check_backend(
+    backend: str,
+    key_heads: int,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
+    conv_width: int,
+    dtype: torch.dtype,
+    device: torch.device | str,
+) -> None:
+    """Raise RuntimeError unless the back end's outputs and gradients match torch's, for one rank's head shapes.
+
+    It uses no collective and leaves the global random state alone.
+    """
+    backend, device = resolve_backend(backend, device), torch.device(device)
+    if backend == "torch":
+        return
+    if device.type == "cuda":
+        layout, place = SequenceLayout(_GPU_LENGTHS), torch.cuda.get_device_name(device)
+    else:
+        layout, place = SequenceLayout(_CPU_LENGTHS), "the CPU"
+        key_heads, value_heads = 1, value_heads // key_heads
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    tokens, channels = layout.local_tokens, 2 * key_heads * key_dim + value_heads * value_dim
+    keys, values = (tokens, key_heads, key_dim), (tokens, value_heads, value_dim)
+    # Slow decay and weak writes, because a state that is soon forgotten can be lost unnoticed.
+    g = -0.004 * normal(tokens, value_heads, dtype=torch.float32).sigmoid()
+    beta = (2 * normal(tokens, value_heads, dtype=torch.float32) - 3).sigmoid()
+    checks: dict[str, tuple[Callable[..., Tensor], dict[str, Tensor]]] = {
+        "delta rule": (
+            partial(gated_delta_rule, layout=layout),
+            {"q": normal(*keys), "k": normal(*keys), "v": normal(*values), "g": g, "beta": beta},
+        ),
+        "convolution": (
+            partial(causal_conv1d, layout=layout),
+            {"x": normal(tokens, channels), "weight": normal(channels, conv_width)},
+        ),
+        "gated norm": (
+            partial(gated_rms_norm, eps=1e-6),
+            {"x": normal(*values), "gate": normal(*values), "weight": normal(value_dim, dtype=torch.float32)},
+        ),
+    }
+    advice = f"Use --gdn-backend {'triton' if backend == 'fla' else 'fla'} or torch, or another Triton version."
+    for name, (op, inputs) in checks.items():
+        subject = (
+            f"The {backend} back end's {name} ({key_heads}/{value_heads} heads of {key_dim}/{value_dim}, {dtype}, "
+            f"on {place})"
+        )
+        expected = _results(op, inputs, "torch")
+        try:
+            found = _results(op, inputs, backend)
+        except Exception as error:
+            raise RuntimeError(f"{subject} does not run: {error}\n{advice}") from error
+        errors = {key: relative_error(found[key], expected[key]) for key in expected}
+        if wrong := [f"{key} by {error:.1e}" for key, error in errors.items() if not error <= _TOLERANCES[dtype]]:
+            raise RuntimeError(
+                f"{subject} differs from the torch back end: {', '.join(wrong)}, where {_TOLERANCES[dtype]:.0e} is "
+                f"allowed. {advice}"
+            )
+
+
+@torch.enable_grad()
+def _results(op: Callable[..., Tensor], inputs: dict[str, Tensor], backend: str) -> dict[str, Tensor]:
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+    out = op(**leaves, backend=backend)
+    d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    grads = torch.autograd.grad(out, list(leaves.values()), d_out)
+    return {"the output": out.detach()} | {f"the gradient of {name}": x for name, x in zip(leaves, grads, strict=True)}
