@@ -7,3 +7,7 @@ class UsageError(Exception):
 
 class JobError(Exception):
     """A failure of a running job whose message already names the cause. The command exits with status 1."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, raised like Ctrl-C so that whatever cleans up after one cleans up after both."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from slimecp import __version__
-from slimecp.errors import JobError, UsageError
+from slimecp.errors import JobError, Terminated, UsageError
 
 COMMANDS = {
     "train": "run one job, with slime's flags",
@@ -21,10 +21,6 @@ COMMANDS = {
     "report": "write an HTML page of one or more runs",
     "doctor": "check the installation and the devices",
 }
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, raised like Ctrl-C so that whatever cleans up after one cleans up after both."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

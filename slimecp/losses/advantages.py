@@ -11,22 +11,23 @@ from slimecp.losses.kl import estimate_kl
 from slimecp.losses.responses import Response
 
 
-def reward_side_kl(response: Response, algorithm: AlgorithmConfig) -> Tensor:
-    if algorithm.kl_coef == 0 or response.old_log_probs is None or response.ref_log_probs is None:
+def reward_side_kl(response: Response, coefficient: float, estimator: str) -> Tensor:
+    if coefficient == 0 or response.old_log_probs is None or response.ref_log_probs is None:
         return torch.zeros(1).expand(len(response.mask))
-    kl = estimate_kl(response.old_log_probs, response.ref_log_probs, algorithm.kl_loss_type)
+    kl = estimate_kl(response.old_log_probs, response.ref_log_probs, estimator)
     return kl.masked_fill(~response.mask, 0)
 
 
 def assign_advantages(responses: Sequence[Response], algorithm: AlgorithmConfig) -> None:
     for response in responses:
         reward = response.sequence.reward
+        penalty = algorithm.kl_coef * reward_side_kl(response, algorithm.kl_coef, algorithm.kl_loss_type)
         if algorithm.advantage_estimator == "reinforce_plus_plus":
-            token_rewards = -algorithm.kl_coef * reward_side_kl(response, algorithm)
+            token_rewards = -penalty
             token_rewards[response.mask.nonzero()[-1:]] += reward
             advantages = _discounted_sums(token_rewards, algorithm.gamma)
         elif algorithm.advantage_estimator == "reinforce_plus_plus_baseline":
-            advantages = reward - algorithm.kl_coef * reward_side_kl(response, algorithm)
+            advantages = reward - penalty
         else:
             advantages = torch.full((len(response.mask),), reward)
         response.advantages = response.returns = advantages

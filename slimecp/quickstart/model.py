@@ -8,6 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from slimecp.cpu.transformers import use_torch_kernels
+
 _END_OF_TURN, _PADDING = "<|im_end|>", "<|endoftext|>"
 _VISION_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -30,8 +32,9 @@ def write_checkpoint(
     prepare: Callable[[Any], Any] = lambda model: model,
 ) -> None:
     """`shapes` are keys of the text model's config. `prepare` may change the model before it is saved."""
+    use_torch_kernels()
     transformers.utils.logging.disable_progress_bar()
-    tokenizer = _byte_tokenizer()
+    tokenizer = byte_tokenizer()
     text = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     if "linear_num_key_heads" in shapes:
         text |= _hybrid_keys(model_type, shapes)
@@ -49,7 +52,7 @@ def write_checkpoint(
     tokenizer.save_pretrained(folder)
 
 
-def _byte_tokenizer() -> Any:
+def byte_tokenizer() -> Any:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -114,10 +114,11 @@ class Objective:
     def _statistics(self, responses: Sequence[Response]) -> dict[str, float]:
         totals: dict[str, float] = {}
         for response in responses:
+            kl = reward_side_kl(response, self._algorithm.kl_coef, self._algorithm.kl_loss_type)
             quantities = {
                 "advantages": response.advantages,
                 "returns": response.returns,
-                "kl": None if response.advantages is None else reward_side_kl(response, self._algorithm),
+                "kl": None if response.advantages is None else kl,
                 "log_probs": response.old_log_probs,
                 "ref_log_probs": response.ref_log_probs,
                 "rollout_log_probs": response.rollout_log_probs,

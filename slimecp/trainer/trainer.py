@@ -38,8 +38,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_SKIPS_IN_A_ROW = 3
 _NO_HOOKS = LossHooks()
-# Ranks that share experts must run equally many micro-batches; this one scores nothing.
-_FILLER = TrainSequence(np.zeros(2, np.int32), np.zeros(1, np.bool_), mask_total=0)
+_FILLER = TrainSequence(np.zeros(2, np.int32), np.zeros(1, np.bool_), mask_total=0, index=-1)  # scores nothing
 
 
 class Trainer:
@@ -51,7 +50,7 @@ class Trainer:
             torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
         )
         self._groups = groups = initialize_groups(config)
-        self._meter = Meter(self._device)
+        self._meter = Meter(config)
         start = find_start(config)
 
         model = build_model(config, groups)
@@ -89,7 +88,7 @@ class Trainer:
         debug = self._config.debug
         tracing = debug.profile_dir and rollout_id == self._traced_rollout and self._speaks_for_stage
         with traced(debug.profile_dir, rollout_id) if debug.profile_dir and tracing else nullcontext():
-            batches = [_responses(step) for step in steps]
+            batches = [self._responses(step) for step in steps]
             micro_batches = [micro_batch for batch in batches for micro_batch in batch]
             totals = self._sum_over_replicas(self._objective.prepare(rollout_id, micro_batches, len(steps)))
             if debug.save_debug_train_data and self._speaks_for_replica:
@@ -107,9 +106,7 @@ class Trainer:
 
     def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
         """The supervised loss of held-out sequences. `steps` has every data-parallel rank's share."""
-        micro_batches = _responses(steps[self.data_parallel_rank])
-        longest = max(len(step.micro_batches) for step in steps)
-        micro_batches += [[Response.of(_FILLER)]] * (longest - len(micro_batches))
+        micro_batches = self._responses(steps[self.data_parallel_rank])
 
         def losses(output: Output) -> Tensor:
             token_losses = -output.scores()[0]
@@ -162,6 +159,13 @@ class Trainer:
             self._parked = None
             self._optimizer.move_state(self._device)
 
+    def _responses(self, step: TrainStep) -> list[list[Response]]:
+        """Ranks that share experts must run equally many micro-batches, so a short share gets fillers."""
+        count = len(step.micro_batches)
+        fillers = [(_FILLER,)] * (max(_from_all_ranks(count)) - count)
+        micro_batches = [micro_batch.sequences for micro_batch in step.micro_batches] + fillers
+        return [[Response.of(sequence) for sequence in sequences] for sequences in micro_batches]
+
     def _step(self, step: TrainStep, micro_batches: MicroBatches) -> dict[str, float]:
         divisor = self._divisor(step, micro_batches)
 
@@ -188,7 +192,9 @@ class Trainer:
             return step.global_batch_size
         if self._hooks.postprocess is None:
             return step.global_token_count
-        tokens = sum(max(1, int(response.mask.sum())) for batch in micro_batches for response in batch)
+        tokens = sum(
+            max(1, int(each.mask.sum())) for batch in micro_batches for each in batch if each.sequence is not _FILLER
+        )
         return self._sum_over_replicas({"tokens": tokens})["tokens"]  # the hook may have changed masks
 
     def _count_step(self, applied: bool, loss: float | None, norm: float) -> None:
@@ -233,10 +239,6 @@ def initialize_groups(config: Config) -> ProcessGroupCollection:
     )
     tensor_parallel.model_parallel_cuda_manual_seed(config.rollout.seed)
     return ProcessGroupCollection.use_mpu_process_groups()
-
-
-def _responses(step: TrainStep) -> list[list[Response]]:
-    return [[Response.of(sequence) for sequence in micro_batch.sequences] for micro_batch in step.micro_batches]
 
 
 def _from_all_ranks[Value](value: Value) -> list[Value]:

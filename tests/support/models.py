@@ -1,13 +1,11 @@
 """Small random checkpoints of every family, written by transformers."""
 
-import functools
-import importlib
 import json
-import sys
 from pathlib import Path
 
 import torch
 
+from slimecp.cpu.transformers import use_torch_kernels
 from slimecp.quickstart.model import write_checkpoint
 
 _DENSE = {
@@ -46,7 +44,6 @@ SHAPES = {
 
 def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, **overrides) -> Path:
     """`family` is a transformers model type; `overrides` are keys of its (text) config."""
-    _import_models_without_fla()
     folder = Path(folder)
     write_checkpoint(folder, family, SHAPES[family] | overrides, seed=seed, prepare=lambda m: _randomize(m).to(dtype))
     return folder
@@ -69,19 +66,6 @@ def load_reference(folder, dtype=torch.float32):
     """The checkpoint as transformers runs it."""
     import transformers
 
-    _import_models_without_fla()
+    use_torch_kernels()
     architecture = json.loads((Path(folder) / "config.json").read_text())["architectures"][0]
     return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
-
-
-@functools.cache
-def _import_models_without_fla():
-    """transformers would pick FLA's GPU kernels on a CPU. It decides when these modules are imported."""
-    loaded = {name: module for name, module in sys.modules.items() if name.split(".")[0] == "fla"}
-    sys.modules.update(dict.fromkeys(["fla", *loaded]))
-    try:
-        for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
-            importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    finally:
-        del sys.modules["fla"]
-        sys.modules.update(loaded)

@@ -1,0 +1,121 @@
+"""Turns what happens in each rollout into metrics, one readable line, and warnings."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any
+
+from slimecp.batch import TrainReport, TrainSequence
+from slimecp.config import Config
+from slimecp.config.flops import forward_flops
+from slimecp.sample import Sample
+from slimecp.tracking.samples_file import append_samples
+from slimecp.tracking.tracker import Tracker
+
+logger = logging.getLogger(__name__)
+
+_GAP = "train/train_rollout_logprob_abs_diff"
+_STALE_GAP_ALLOWANCE = 0.1  # samples from older weights differ from the trainer for a good reason
+_PASSES_PER_PHASE = {"actor_train": 3, "log_probs": 1, "ref_log_probs": 1}  # backward counts as two
+
+
+class Progress:
+    def __init__(self, config: Config, tracker: Tracker, asynchronous: bool) -> None:
+        self._config, self._tracker = config, tracker
+        self._samples_may_be_stale = asynchronous or config.rollout.partial_rollout
+        self._has_trained = False
+        self.start(0)
+
+    def start(self, rollout_id: int) -> None:
+        self._rollout_id, self._started = rollout_id, time.perf_counter()
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._sequences: Sequence[TrainSequence] = ()
+        self._summary: list[str] = []
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[phase] += time.perf_counter() - started
+
+    def generated(
+        self, samples: Sequence[Sample], sequences: Sequence[TrainSequence], metrics: Mapping[str, Any]
+    ) -> None:
+        self._sequences = sequences
+        reward = fmean(sequence.raw_reward for sequence in sequences)
+        length = fmean(sequence.response_length for sequence in sequences)
+        means = {
+            "rollout/raw_reward": reward,
+            "rollout/rewards": fmean(sequence.reward for sequence in sequences),
+            "rollout/response_lengths": length,
+            "rollout/total_lengths": fmean(len(sequence.tokens) for sequence in sequences),
+            "rollout/truncated": fmean(sequence.truncated for sequence in sequences),
+        }
+        self._log_rollout({**metrics, **means})
+        append_samples(self._config, self._rollout_id, samples)
+        if self._config.algorithm.loss_type != "sft_loss":
+            self._summary.append(f"reward {reward:.3f}")
+        self._summary.append(f"response {length:,.0f} tokens")
+        if dropped := sum(count for name, count in metrics.items() if name.startswith("rollout/dynamic_filter/drop_")):
+            self._summary.append(f"{dropped} groups dropped")
+
+    def trained(self, report: TrainReport) -> None:
+        first_step = self._rollout_id * self._config.rollout.num_steps_per_rollout
+        for step, metrics in enumerate(report.steps, first_step):
+            self._tracker.log({**metrics, "train/step": step})
+            if metrics["train/skipped"]:
+                logger.warning("Step %d was skipped: its loss or gradient is not finite", step)
+        self._log_rollout(report.rollout | self._throughput(report))
+        last = report.steps[-1]
+        self._summary += [f"loss {last['train/loss']:.4f}", f"grad norm {last['train/grad_norm']:.3g}"]
+        if (gap := report.steps[0].get(_GAP)) is not None:
+            self._summary.append(f"log-prob gap {gap:.1e}")
+            self._warn_about_gap(gap)
+        self._has_trained = True
+
+    def finish(self) -> None:
+        total = time.perf_counter() - self._started
+        waiting = total - self._seconds["train"]
+        seconds = self._seconds | {"step": total, "train_wait": waiting}
+        self._log_rollout(
+            {f"perf/{name}_time": value for name, value in seconds.items()} | {"perf/wait_time_ratio": waiting / total}
+        )
+        summary = " | ".join([*self._summary, f"{total:.1f} s"])
+        logger.info("rollout %d/%d | %s", self._rollout_id + 1, self._config.rollout.num_rollout, summary)
+
+    def evaluated(self, rollout_id: int, metrics: Mapping[str, Any]) -> None:
+        if not metrics:
+            return
+        self._tracker.log({**metrics, "eval/step": rollout_id})
+        names = [f"eval/{dataset.name}" for dataset in self._config.eval.datasets] + ["eval/val_loss"]
+        logger.info(" | ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics) or "evaluated")
+
+    def _log_rollout(self, metrics: Mapping[str, Any]) -> None:
+        self._tracker.log({**metrics, "rollout/step": self._rollout_id})
+
+    def _throughput(self, report: TrainReport) -> dict[str, float]:
+        """Model FLOPs per GPU, by formula; recomputation is not counted."""
+        shape = self._config.architecture
+        flops = sum(forward_flops(shape, len(each.tokens), int(each.loss_mask.sum())) for each in self._sequences)
+        metrics = {
+            f"perf/{phase}_tflops": passes * flops / 1e12 / self._config.world_size / seconds
+            for phase, passes in _PASSES_PER_PHASE.items()
+            if (seconds := report.rollout.get(f"perf/{phase}_time"))
+        }
+        tokens = sum(len(sequence.tokens) for sequence in self._sequences)
+        return metrics | {"perf/actor_train_tok_per_s": tokens / report.rollout["perf/actor_train_time"]}
+
+    def _warn_about_gap(self, gap: float) -> None:
+        limit = self._config.tracking.logprob_gap_warning
+        if self._samples_may_be_stale and self._has_trained and "logprob_gap_warning" not in self._config.given:
+            limit += _STALE_GAP_ALLOWANCE
+        if not gap <= limit:
+            logger.warning(
+                "THE TRAINER AND THE ENGINES DISAGREE: %s is %.3g, above --logprob-gap-warning %g. Training may diverge. "
+                "Likely causes: a plugin that re-tokenises text or misaligns rollout_log_probs, a temperature other "
+                "than --rollout-temperature, or engines with other weights",
+                *(_GAP, gap, limit),
+            )
