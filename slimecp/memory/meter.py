@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from slimecp.config import Config
 from slimecp.errors import JobError
-
-_GIB = 1 << 30
+from slimecp.memory.estimate import GIB
+from slimecp.memory.plan import out_of_memory_advice
 
 
 @dataclass
@@ -25,8 +26,9 @@ class Readings:
 class Meter:
     """On a GPU the peak is of allocated memory, and reserved is the allocator's. On a CPU both are resident memory."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._on_gpu = config.device == "cuda"
         self._readings = Readings()
         self._tokens = 0
 
@@ -56,7 +58,7 @@ class Meter:
 
     def _out_of_memory_message(self, phase: str, error: Exception) -> str:
         where = f" on a micro-batch of {self._tokens:,} tokens" if self._tokens else ""
-        return f"out of memory in phase {phase}{where}: {error}"
+        return f"out of memory in phase {phase}{where}. {out_of_memory_advice(self._config, self._tokens)}\n{error}"
 
     def _sample_reserved(self) -> None:
         self._readings.reserved_bytes.append(torch.cuda.memory_reserved() if self._on_gpu else _process_status("VmRSS"))
@@ -74,8 +76,8 @@ def reading_metrics(ranks: Sequence[Readings]) -> dict[str, float]:
     metrics = {}
     for phase in ranks[0].seconds:
         metrics[f"perf/{phase}_time"] = max(rank.seconds[phase] for rank in ranks)
-        metrics[f"memory/{phase}_peak_gib"] = max(rank.peak_bytes[phase] for rank in ranks) / _GIB
-    reserved = np.concatenate([rank.reserved_bytes for rank in ranks]) / _GIB
+        metrics[f"memory/{phase}_peak_gib"] = max(rank.peak_bytes[phase] for rank in ranks) / GIB
+    reserved = np.concatenate([rank.reserved_bytes for rank in ranks]) / GIB
     statistics = {"max": reserved.max(), "p99": np.percentile(reserved, 99), "mean": reserved.mean()}
     return metrics | {f"memory/reserved_{name}_gib": float(value) for name, value in statistics.items()}
 

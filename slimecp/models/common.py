@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -72,9 +73,31 @@ def run_core(config: ModelConfig, core: Callable[[Tensor], Tensor], projected: T
 
 
 @jit_fuser
-def _rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
-    scale = 1 + weight.float() if zero_centered else weight.float()
-    return F.rms_norm(x.float(), weight.shape, scale, eps).to(x.dtype)
+def _norm_fwd(x: Tensor, scale: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), scale.shape, scale, eps).to(x.dtype)
+
+
+@jit_fuser
+def _norm_bwd(d_out: Tensor, x: Tensor, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    inverse_rms = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    unit = x * inverse_rms
+    product = d_out * unit
+    d_x = (d_out * scale - unit * (product * scale).mean(-1, keepdim=True)) * inverse_rms
+    return d_x.to(x.dtype), product.flatten(0, -2).sum(0)
+
+
+class _Norm(torch.autograd.Function):
+    """Saves only its input. Left to autograd, it keeps float32 copies wherever the compiler has not fused it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, scale)
+        ctx.eps = eps
+        return _norm_fwd(x.detach(), scale.detach(), eps)  # detached, so that every pass shares one compiled form
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return *_norm_bwd(d_out, *ctx.saved_tensors, ctx.eps), None
 
 
 class RMSNorm(nn.Module):
@@ -90,4 +113,5 @@ class RMSNorm(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return _rms_norm(x, self.weight, self.eps, self.zero_centered)
+        scale = self.weight.float()
+        return _Norm.apply(x, 1 + scale if self.zero_centered else scale, self.eps)

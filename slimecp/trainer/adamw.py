@@ -83,8 +83,8 @@ class PiecewiseAdamW(torch.optim.Optimizer):
         return (shard for group in self.param_groups for shard in group["params"])
 
     def _new_state(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
-        if self._on_host and shard.is_cuda:
-            return torch.zeros(shard.shape, dtype=dtype, pin_memory=True)
+        if self._on_host:
+            return torch.zeros(shard.shape, dtype=dtype, pin_memory=shard.is_cuda)
         return torch.zeros_like(shard, dtype=dtype)
 
 

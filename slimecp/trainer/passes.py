@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from slimecp.config import Config
 from slimecp.losses.head import Head
 from slimecp.losses.responses import Response
-from slimecp.memory.pieces import head_chunk_tokens
+from slimecp.memory.pieces import head_chunk_tokens, token_multiple
 from slimecp.models.common import Pack
 from slimecp.models.rotary import Rotary
 from slimecp.ops import SequenceLayout
@@ -77,10 +77,8 @@ class Passes:
         return self._run(micro_batches, loss, False)
 
     def layout(self, responses: Sequence[Response]) -> SequenceLayout:
-        # Sequence parallelism cuts the local tokens between the TP ranks; on a GPU, few distinct sizes reuse memory.
-        multiple = self._groups.tp.size() * (128 if self._device.type == "cuda" else 1)
         lengths = [len(response.sequence.tokens) for response in responses]
-        return SequenceLayout(lengths, self._groups.cp, multiple=multiple)
+        return SequenceLayout(lengths, self._groups.cp, multiple=token_multiple(self._config))
 
     def _run(
         self,
@@ -102,7 +100,7 @@ class Passes:
 
             return hidden, on_last_stage
 
-        return get_forward_backward_func()(
+        results = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=iter(micro_batches),
             model=[self._model],
@@ -111,6 +109,8 @@ class Passes:
             micro_batch_size=1,
             forward_only=forward_only,
         )
+        self._model.module.set_input_tensor(None)  # or a stage would keep its last input, and that input's gradient
+        return results
 
     def _output(self, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Output:
         config, tp = self._config, self._groups.tp

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.jit import jit_fuser
+from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
@@ -13,12 +13,6 @@ from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
 
 from slimecp.models.common import ModelConfig, marked, new_parameter
-
-
-@jit_fuser
-def _weighted_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return (F.silu(gate) * up * weights[:, None]).to(gate_up.dtype)
 
 
 class GroupedExperts(nn.Module):
@@ -35,7 +29,8 @@ class GroupedExperts(nn.Module):
         """tokens is [N, H], sorted by expert; weights is [N], each token's routing weight."""
         ends = tokens_per_expert.cumsum(0).to(tokens.device, torch.int32, non_blocking=True)
         gate_up = F.grouped_mm(tokens, self.gate_up_proj.transpose(1, 2), offs=ends)
-        return F.grouped_mm(_weighted_swiglu(gate_up, weights), self.down_proj.transpose(1, 2), offs=ends), None
+        activations = weighted_bias_swiglu_impl(gate_up, None, weights[:, None])  # saves only its inputs
+        return F.grouped_mm(activations, self.down_proj.transpose(1, 2), offs=ends), None
 
 
 def moe_layer(config: ModelConfig, groups: ProcessGroupCollection, layer_number: int, mlp: MLPSubmodules) -> MoELayer:

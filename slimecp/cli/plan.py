@@ -1,0 +1,16 @@
+"""`slimecp plan`: whether a job fits in GPU memory. Exits 0 if it does and 1 if it does not."""
+
+import json
+from collections.abc import Sequence
+
+from slimecp.config import parse_config
+from slimecp.memory.plan import make_plan
+from slimecp.memory.report import plan_json, plan_text
+
+
+def main(argv: Sequence[str]) -> int:
+    if "--help" in argv or "-h" in argv:
+        print("slimecp plan FLAGS [--gpu-memory-gib 80] [--json] tells whether train.py's job fits in GPU memory.\n")
+    plan = make_plan(parse_config([word for word in argv if word != "--json"], purpose="plan"))
+    print(json.dumps(plan_json(plan), indent=2) if "--json" in argv else plan_text(plan))
+    return 0 if plan.fits else 1

@@ -1,0 +1,195 @@
+"""One GPU's memory at the peak of each phase, term by term."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from slimecp.config import Config
+from slimecp.config.passthrough import passthrough_attributes
+from slimecp.errors import UsageError
+from slimecp.memory.layers import Cost, head_cost, layer_cost
+from slimecp.memory.parameters import ParameterCounts
+from slimecp.memory.pieces import OPTIMIZER_PIECE
+from slimecp.memory.shapes import RankShape
+from slimecp.memory.workload import Workload
+
+GIB = 1 << 30
+
+# Allowances for what is not a tensor of the trainer. They are assumptions, not measurements.
+CUDA_CONTEXT = 3 * GIB // 2
+NCCL = 2 * GIB
+FRAGMENTATION = 0.2  # of the tensors that come and go; weights, gradients and optimizer state are allocated once
+RESTING_ENGINE = 3 * GIB  # a colocated engine that has released its weights and caches
+ENGINE_SHARE = 0.85  # of the card, when --sglang-mem-fraction-static is not given
+
+_MOMENT_BYTES = {"fp32": 4, "bf16": 2}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes at the peak of one phase."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0  # kept for backward
+    working: int = 0  # what the layer, head or step at work needs besides
+    engine: int = 0
+    allowance: int = 0
+
+    @property
+    def tensors(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.working
+
+    @property
+    def total(self) -> int:
+        return self.tensors + self.engine + self.allowance
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    layers: int
+    in_flight: int  # micro-batches between their forward and their backward
+    phases: dict[str, Usage]
+    host_bytes: int  # per GPU
+
+    @property
+    def peak(self) -> int:
+        return max(usage.total for usage in self.phases.values())
+
+
+class Estimator:
+    """For one model on one size of card, under any flags."""
+
+    def __init__(self, config: Config, capacity: int) -> None:
+        self.capacity = capacity
+        self._counts = ParameterCounts(config.architecture)
+
+    def peak(self, config: Config, context_len: int) -> int:
+        return max(stage.peak for stage in self.stages(config, Workload.of(config, context_len)))
+
+    def stages(self, config: Config, work: Workload) -> list[StagePlan]:
+        rank = RankShape(config, work)
+        costs = {kind: layer_cost(rank, kind) for kind in set(rank.model.layer_types)}
+        edges = list(accumulate(config.stage_layers, initial=0))
+        return [
+            self._stage(rank, costs, index, rank.model.layer_types[edges[index] : edges[index + 1]])
+            for index in range(len(edges) - 1)
+        ]
+
+    def _stage(self, rank: RankShape, costs: dict[str, Cost], index: int, kinds: tuple[str, ...]) -> StagePlan:
+        config, cluster = rank.config, rank.config.cluster
+        in_flight = config.parallel.pipeline_model_parallel_size - index
+        first, last = index == 0, in_flight == 1
+        held = self._counts.of_stage(rank, kinds, first, last)
+        layers = [costs[kind] for kind in kinds]
+
+        options = config.optimizer
+        moments = [_MOMENT_BYTES[options.exp_avg_dtype], _MOMENT_BYTES[options.exp_avg_sq_dtype]]
+        state = [4] * (rank.width < 4) + moments  # float32 weights are their own masters
+        stage_ranks = config.world_size // config.parallel.pipeline_model_parallel_size
+        owned = held.dense * rank.tp // stage_ranks + held.experts * rank.ep // stage_ranks
+        weights, optimizer = rank.width * held.total, sum(state) * owned
+        on_device = 0 if options.optimizer_cpu_offload else optimizer
+        kept = _kept_buffers(rank, len(layers))
+        serving, loading, resting = self._engine(rank)
+
+        def usage(working: int, activations: int = 0, engine: int = resting, parked: bool = False) -> Usage:
+            allowance = CUDA_CONTEXT + NCCL * (config.world_size > 1) + int(FRAGMENTATION * (activations + working))
+            resident = (0, 0, 0) if parked else (weights, 4 * held.total, on_device)
+            return Usage(*resident, activations, kept + working, engine, allowance)
+
+        phases = {}
+        forward = _forward_peak(rank, layers, first, last)
+        has_reference = config.algorithm.needs_reference
+        if config.algorithm.compute_advantages_and_returns:
+            # The reference weights wait on the host, and are swapped in one parameter at a time.
+            phases["log_probs"] = usage(max(forward, rank.width * held.largest * has_reference))
+        activations, working = _backward_peak(rank, layers, in_flight, first, last)
+        phases["backward"] = usage(working, activations)
+        widened = len(state) if options.optimizer_cpu_offload else moments.count(2)
+        piece = min(OPTIMIZER_PIECE, held.largest)
+        phases["optimizer_step"] = usage(piece * (4 * widened + (6 if 2 in moments else 0)))
+        if config.eval.val_data or config.eval.val_size:
+            phases["validation"] = usage(forward)
+        if not config.debug.debug_train_only or config.checkpoint.save_hf:
+            phases["weight_sync"] = usage(self._sync_peak(rank, first), engine=loading, parked=cluster.offload_train)
+        if cluster.colocate and not cluster.offload_train:
+            phases["generation"] = usage(0, engine=serving)
+
+        host = weights * (has_reference + cluster.offload_train)
+        host += optimizer if options.optimizer_cpu_offload or cluster.offload_train else 0
+        return StagePlan(len(layers), in_flight, phases, host)
+
+    def _engine(self, rank: RankShape) -> tuple[int, int, int]:
+        """What a colocated engine holds while it generates, while it takes weights, and while the trainer works."""
+        cluster = rank.config.cluster
+        if not cluster.colocate:
+            return 0, 0, 0
+        weights = rank.width * self._counts.total // cluster.rollout_num_gpus_per_engine
+        serving = RESTING_ENGINE + max(weights, int(_engine_share(rank.config) * self.capacity))
+        return (serving, RESTING_ENGINE + weights, RESTING_ENGINE) if cluster.offload_rollout else (serving,) * 3
+
+    def _sync_peak(self, rank: RankShape, first: bool) -> int:
+        """Every rank fills a bucket while it holds the last one; ranks that send also hold a packed copy."""
+        cluster, counts = rank.config.cluster, self._counts
+        embedding = rank.width * counts.embedding
+        bucket = min(cluster.update_weight_buffer_size, rank.width * counts.total)
+        # A tensor is put together from its cuts, and the last cut is still there when the next arrives.
+        received = rank.width if rank.config.world_size > 1 else 0
+        vocabulary = embedding + received * min(rank.tp, 2) * counts.embedding // rank.tp
+        experts = received * min(rank.ep, 2) * counts.largest_experts // rank.ep
+        return max(
+            vocabulary + (0 if rank.model.tied_embeddings else 2 * bucket),  # the embedding is first, the head last
+            experts + 2 * bucket,
+            2 * max(bucket, embedding) if first or cluster.colocate else 0,
+        )
+
+
+def _engine_share(config: Config) -> float:
+    share = passthrough_attributes(config.engine.server_args).get("sglang_mem_fraction_static", ENGINE_SHARE)
+    try:
+        if 0 < float(share) <= 1:
+            return float(share)
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"--sglang-mem-fraction-static must be a number above 0 and at most 1, not {share}")
+
+
+def _kept_buffers(rank: RankShape, layers: int) -> int:
+    """Megatron keeps the buffer that sequence parallelism gathers into, and each layer's last routing."""
+    moe = rank.model.moe
+    routing = layers * rank.own_tokens * (moe.experts + 8 * moe.top_k) if moe else 0
+    return routing + (rank.gathered if rank.stream < rank.gathered else 0)
+
+
+def _forward_peak(rank: RankShape, layers: list[Cost], first: bool, last: bool) -> int:
+    # The stage's input stays alive, and so does its previous output unless this is the last stage.
+    in_layers = (1 if last else 2) * rank.stream + max(layer.forward for layer in layers)
+    return max(in_layers, head_cost(rank).forward + rank.stream * (not first) if last else 0)
+
+
+def _backward_peak(rank: RankShape, layers: list[Cost], in_flight: int, first: bool, last: bool) -> tuple[int, int]:
+    """The saved activations and the working set, at the moment when their sum is highest."""
+    moments, saved = [], 0
+    for run, recomputed in _runs(rank.config, layers):
+        inside = 0
+        for layer in run:
+            # The gradient of the run's output, and that output if it has just been recomputed.
+            moments.append((saved, inside + layer.backward + rank.stream * (1 + recomputed)))
+            inside += layer.saved
+        saved += rank.stream if recomputed else inside
+    if last:
+        moments.append((saved, head_cost(rank).backward))
+    if first:
+        moments.append((0, rank.gathered + rank.weights(rank.vocabulary)))  # the embedding's dense gradient
+    own, working = max(moments, key=sum)
+    neighbours = rank.stream * (2 - first - last)  # the gradients received from and last sent to other stages
+    return (in_flight - 1) * saved + own, working + neighbours
+
+
+def _runs(config: Config, layers: list[Cost]) -> list[tuple[list[Cost], bool]]:
+    """The runs of layers that Megatron executes as one, and whether it recomputes them."""
+    method, count = config.parallel.recompute_method, config.parallel.recompute_num_layers or 0
+    if method == "uniform":
+        return [(layers[start : start + count], True) for start in range(0, len(layers), count)]
+    return [([layer], position < count) for position, layer in enumerate(layers)]
