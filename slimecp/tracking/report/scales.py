@@ -10,7 +10,7 @@ _TICKS = 4
 def short(value: float, digits: int = 3) -> str:
     if 10**digits <= abs(value) + 0.5 < 1e9:
         return f"{value:,.0f}"
-    return f"{value + 0.0:.{digits}g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    return f"{value + 0.0:,.{digits}g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
 @dataclass(frozen=True)
