@@ -28,18 +28,16 @@ def check_response(sample: Sample, culprit: str) -> None:
         raise SampleError(culprit, sample, "rollout_log_probs holds a value that is not a finite number")
 
 
-def reward_value(sample: Sample, key: str | None, culprit: str) -> Any:
-    """The sample's reward as the number that training uses."""
+def check_reward(sample: Sample, key_flag: str, key: str | None, culprit: str) -> None:
     reward = sample.reward
     if isinstance(reward, Mapping):
         if key not in reward:
-            raise SampleError(culprit, sample, f"the reward has the keys {list(reward)}, but --reward-key is {key!r}")
+            raise SampleError(culprit, sample, f"the reward has the keys {list(reward)}, but {key_flag} is {key!r}")
         reward = reward[key]
     elif key and reward is not None:
-        raise SampleError(culprit, sample, f"--reward-key is {key!r}, but the reward is {reward!r:.60}, not a dict")
+        raise SampleError(culprit, sample, f"{key_flag} is {key!r}, but the reward is {reward!r:.60}, not a dict")
     if not is_finite_number(reward):
         raise SampleError(culprit, sample, f"the reward is {reward!r:.60}, not a finite number")
-    return reward
 
 
 def is_finite_number(value: Any) -> bool:

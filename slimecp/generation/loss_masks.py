@@ -30,17 +30,28 @@ class LossMasker:
 
     def encode(self, messages: Messages, tools: _Tools = None) -> tuple[list[int], list[int]]:
         """The tokens, and the mask of the response, which starts at the first trained token."""
-        if self._rule == "distill_qwen":
-            tokens, mask = self._last_message_as_written(messages, tools)
-        elif self._rule == "qwen3_5":
-            tokens, mask = self._tokenise(*self._rendered_whole(messages, tools))
+        text, spans = self.render(messages, tools)
+        if self._rule == "distill_qwen":  # the answer is tokenised apart, as it would be sampled
+            cut = len(text) - len(messages[-1]["content"])
+            prompt, answer = (
+                self._tokenizer.encode(part, add_special_tokens=False) for part in (text[:cut], text[cut:])
+            )
+            tokens, mask = prompt + answer, [0] * len(prompt) + [int(bool(spans))] * len(answer)
         else:
-            tokens, mask = self._tokenise(*self._rendered_by_message(messages, tools))
+            tokens, mask = self._tokenise(text, spans)
         response_start = mask.index(1) if 1 in mask else len(mask) - 1
         return tokens, mask[response_start:]
 
+    def render(self, messages: Messages, tools: _Tools = None) -> tuple[str, list[_Span]]:
+        """The text and its trained spans. This is the cheap part, and the only one that can fail."""
+        if self._rule == "distill_qwen":
+            return self._last_message_as_written(messages, tools)
+        if self._rule == "qwen3_5":
+            return self._rendered_whole(messages, tools)
+        return self._rendered_by_message(messages, tools)
+
     def _rendered_whole(self, messages: Messages, tools: _Tools) -> tuple[str, list[_Span]]:
-        text = self._render(messages, tools)
+        text = self._apply_template(messages, tools)
         turns = [message for message in messages if message["role"] == "assistant"]
         if (headers := text.count(_ASSISTANT_HEADER)) != len(turns):
             raise ValueError(
@@ -59,27 +70,25 @@ class LossMasker:
     def _rendered_by_message(self, messages: Messages, tools: _Tools) -> tuple[str, list[_Span]]:
         """Templates drop the reasoning of earlier turns from a whole conversation; `qwen3` keeps it this way."""
         opening = next((at for at, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
-        text, spans = self._render(messages[:opening], tools) if opening else "", []
+        text, spans = self._apply_template(messages[:opening], tools) if opening else "", []
         for message in messages[opening:]:
             if self._rule == "qwen3":
-                turn = _after(self._probe, self._render([_PROBE, message]))
+                turn = _after(self._probe, self._apply_template([_PROBE, message]))
             else:
-                turn = _after(self._default_system_turn, self._render([message]))
+                turn = _after(self._default_system_turn, self._apply_template([message]))
             if message["role"] == "assistant" and _is_trained(message):
                 header = os.path.commonprefix([self._generation_prompt, turn])  # noqa: RUF071 (they are text)
                 spans.append((len(text) + len(header), len(text) + len(turn)))
             text += turn
         return text, spans
 
-    def _last_message_as_written(self, messages: Messages, tools: _Tools) -> tuple[list[int], list[int]]:
+    def _last_message_as_written(self, messages: Messages, tools: _Tools) -> tuple[str, list[_Span]]:
         *context, answer = messages
         if answer["role"] != "assistant":
             raise ValueError("the last message is not the assistant's")
-        prompt, response = (
-            self._tokenizer.encode(text, add_special_tokens=False)
-            for text in (self._render(context, tools, generation_prompt=True), answer["content"])
-        )
-        return prompt + response, [0] * len(prompt) + [int(_is_trained(answer))] * len(response)
+        prompt = self._apply_template(context, tools, generation_prompt=True)
+        text = prompt + answer["content"]
+        return text, [(len(prompt), len(text))] if _is_trained(answer) else []
 
     def _tokenise(self, text: str, spans: list[_Span]) -> tuple[list[int], list[int]]:
         """A token that overlaps a span is trained."""
@@ -90,21 +99,21 @@ class LossMasker:
             mask[np.searchsorted(ends, start, side="right") : np.searchsorted(starts, end)] = 1
         return encoded["input_ids"], mask.tolist()
 
-    def _render(self, messages: Messages, tools: _Tools = None, generation_prompt: bool = False) -> str:
+    def _apply_template(self, messages: Messages, tools: _Tools = None, generation_prompt: bool = False) -> str:
         options = self._template_kwargs | {"add_generation_prompt": generation_prompt, "tokenize": False}
         return self._tokenizer.apply_chat_template(messages, **{"tools": tools} | options)
 
     @functools.cached_property
     def _probe(self) -> str:
-        return self._render([_PROBE])
+        return self._apply_template([_PROBE])
 
     @functools.cached_property
     def _generation_prompt(self) -> str:
-        return _after(self._probe, self._render([_PROBE], generation_prompt=True))
+        return _after(self._probe, self._apply_template([_PROBE], generation_prompt=True))
 
     @functools.cached_property
     def _default_system_turn(self) -> str:
-        return self._probe.removesuffix(_after(self._probe, self._render([_PROBE, _PROBE])))
+        return self._probe.removesuffix(_after(self._probe, self._apply_template([_PROBE, _PROBE])))
 
 
 def _is_trained(message: Mapping[str, Any]) -> bool:

@@ -77,10 +77,8 @@ class BatchFiller:
         finally:
             for task in self._running:
                 task.cancel()
-            if self._running:
-                await asyncio.wait(self._running, timeout=ABORT_GRACE_SECONDS)
-                for task in self._running:
-                    _ = task.done() and not task.cancelled() and task.exception()  # marks it as seen
+            # Gathering takes their errors too, which asyncio would otherwise log on top of the first.
+            await asyncio.wait([asyncio.gather(*self._running, return_exceptions=True)], timeout=ABORT_GRACE_SECONDS)
             self.sampler.aborted = False
         for groups in (self._batch.kept, self._batch.judged, self._batch.leftover):
             groups.sort(key=lambda group: next(flatten(group)).index or 0)

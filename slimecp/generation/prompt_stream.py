@@ -38,7 +38,7 @@ class PromptStream:
                 index=position.sample_index + member,
                 prompt=copy.deepcopy(prompt.content),
                 label=copy.deepcopy(prompt.label),
-                metadata=copy.deepcopy(prompt.metadata) or {},
+                metadata=copy.deepcopy(prompt.metadata or {}),
             )
             for member in range(size)
         ]

@@ -1,9 +1,11 @@
 """Turns the rows of a data file into prompts: keys, chat template and length limit."""
 
+import gc
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import batched
 from typing import Any
@@ -52,7 +54,8 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
     """Every row is checked before the tokenizer is asked for, so that a mistake shows at once."""
     try:
         keys = [key for key in (file.input_key, file.label_key, file.metadata_key, file.tool_key) if key]
-        prompts = [_to_prompt(row, file) for row in read_rows(file.path, file.input_key, keys)]
+        with _collection_paused():
+            prompts = [_to_prompt(row, file) for row in read_rows(file.path, file.input_key, keys)]
         if not prompts:
             raise UsageError(f"{file.path} has no rows")
         if unlabelled := [prompt.row for prompt in prompts if prompt.label == ""]:
@@ -66,6 +69,18 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
         for prompt in prompts:
             prompt.content = _render(prompt, file, tokenizer)
     return prompts if file.max_tokens is None else _drop_long(prompts, file, file.max_tokens, get_tokenizer)
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Rows hold no cycles, and the collector would walk all the earlier ones again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _to_prompt(row: Row, file: PromptFile) -> Prompt:

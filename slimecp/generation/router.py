@@ -1,5 +1,6 @@
 """Generates one sample through the SGLang router."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ async def generate(
     if not sample.tokens:
         if not isinstance(sample.prompt, str):
             raise JobError("the prompt is a list of messages; add --apply-chat-template")
-        sample.tokens = tokenizer.encode(sample.prompt, add_special_tokens=False)
+        sample.tokens = list(_encode(tokenizer, sample.prompt))
     budget = sampling_params["max_new_tokens"] - sample.response_length
     if max_context:
         budget = min(budget, max_context - len(sample.tokens))
@@ -54,3 +55,9 @@ async def generate(
         meta_info=meta_info,
     )
     return sample
+
+
+@functools.lru_cache(maxsize=8)
+def _encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """The samples of a group start one after another, and a long prompt holds up the event loop."""
+    return tokenizer.encode(prompt, add_special_tokens=False)

@@ -28,7 +28,6 @@ def load_function(path: str) -> Any:
     if not module or not name or "/" in path or ":" in path:
         raise ImportError("a plugin is named by a dotted path: package.module.name")
     prepare_imports()
-    importlib.invalidate_caches()
     return getattr(importlib.import_module(module), name)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from slimecp.generation.checks import SampleError, check_response, reward_value
+from slimecp.generation.checks import SampleError, check_response, check_reward
 from slimecp.generation.sampler import Episode
 from slimecp.plugins.hooks import Hook, load_hook
 from slimecp.plugins.rewards import async_rm, batched_async_rm, reward_source
@@ -67,9 +67,9 @@ class SampleHookCalls:
 
     def _check_reward(self, sample: Sample, culprit: str, evaluation: bool) -> None:
         if evaluation:
-            reward_value(sample, self.args.eval_reward_key, culprit)
+            check_reward(sample, "--eval-reward-key", self.args.eval_reward_key, culprit)
         elif not has_own_reward_format(self.args):
-            reward_value(sample, self.args.reward_key, culprit)
+            check_reward(sample, "--reward-key", self.args.reward_key, culprit)
 
 
 def has_own_reward_format(args: Namespace) -> bool:

@@ -1,12 +1,13 @@
 """Supervised training as a rollout function: the conversations of the data file are the samples."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from slimecp.errors import UsageError
 from slimecp.generation.loss_masks import LossMasker
 from slimecp.generation.prompt_stream import PromptStream
-from slimecp.generation.prompts import Prompt
+from slimecp.generation.prompts import Messages, Prompt
 from slimecp.generation.sampler import Group, flatten
 from slimecp.plugins.data_source import DataSource
 from slimecp.plugins.settings import tokenizer_of
@@ -31,7 +32,7 @@ def tokenise_conversations(args: Namespace, prompts: Sequence[Prompt], source: s
 
 
 def check_conversations(args: Namespace, prompts: Sequence[Prompt], source: str) -> None:
-    """Looks at the roles of every row, and tries the masking rule on the first few."""
+    """Renders every row, so that none can stop the job hours after its start."""
     if args.apply_chat_template:
         raise UsageError("--apply-chat-template must be left out for SFT, which renders whole conversations itself")
     for prompt in prompts:
@@ -41,7 +42,10 @@ def check_conversations(args: Namespace, prompts: Sequence[Prompt], source: str)
                 f"{source}, row {prompt.row}: for SFT, {args.input_key!r} (--input-key) must be a list of messages "
                 "in which the assistant answers"
             )
-    tokenise_conversations(args, prompts[:4], source)
+    masker = _masker(args)
+    for prompt in prompts:
+        with _explaining_failure(args, f"{source}, row {prompt.row}"):
+            masker.render(_messages(prompt.content), prompt.tools)
 
 
 def _masker(args: Namespace) -> LossMasker:
@@ -49,14 +53,24 @@ def _masker(args: Namespace) -> LossMasker:
 
 
 def _tokenise(args: Namespace, masker: LossMasker, sample: Sample, place: str) -> Sample:
-    try:
-        if isinstance(sample.prompt, str):
-            raise ValueError("the prompt is text, not a list of messages")
-        sample.tokens, sample.loss_mask = masker.encode(sample.prompt, sample.metadata.get("tools"))
-    except Exception as error:  # a template is a program, and may raise anything
-        hint = "" if args.loss_mask_type == "qwen3_5" else "; Qwen3.5's template needs --loss-mask-type qwen3_5"
-        raise UsageError(f"{place}: --loss-mask-type {args.loss_mask_type} failed: {error}{hint}") from None
+    with _explaining_failure(args, place):
+        sample.tokens, sample.loss_mask = masker.encode(_messages(sample.prompt), sample.metadata.get("tools"))
     sample.response_length = len(sample.loss_mask)
     sample.reward = 0
     sample.status = SampleStatus.COMPLETED
     return sample
+
+
+def _messages(content: str | Messages) -> Messages:
+    if isinstance(content, str):
+        raise ValueError("the prompt is text, not a list of messages")
+    return content
+
+
+@contextmanager
+def _explaining_failure(args: Namespace, place: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template is a program, and may raise anything
+        hint = "" if args.loss_mask_type == "qwen3_5" else " (Qwen3.5's template needs --loss-mask-type qwen3_5)"
+        raise UsageError(f"{place}: --loss-mask-type {args.loss_mask_type} failed: {error}{hint}") from None

@@ -48,6 +48,7 @@ def read(folder, name, content, suffix=""):
         ("a.Csv", table(ROWS, ";").encode("utf-8-sig")),
         ("a.csv", "Results, input by Ann\r\n,\r\n" + table(ROWS) + ",\r\n\r\n"),
         ("a.csv", "sep=;\n" + table(ROWS[:1], ";") + table(ROWS[1:], ";")),
+        ("a.csv", "Input\n" + table(ROWS).replace("input,label", "INPUT, Label ")),
         ("a.tsv", table(ROWS, "\t").encode("utf-16")),
     ],
     ids=lambda value: value if len(value) < 12 else "",

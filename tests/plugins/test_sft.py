@@ -42,6 +42,7 @@ def test_a_validation_file_is_optional(job):
     [
         ([{"input": "text", "label": ""}], "", "row 3: .* list of messages"),
         ([{"input": [{"role": "user", "content": "q"}], "label": ""}], "", "row 3: .* the assistant answers"),
+        (conversations(["<|im_start|>assistant\n"]), "", "row 3: --loss-mask-type qwen3_5 failed"),
         ([], "--apply-chat-template", "must be left out"),
         ([], "--val-size 2 --eval-interval 1", "leaves none"),
     ],

@@ -41,9 +41,9 @@ def _read(path: Path, header_key: str, columns: Collection[str]) -> Iterator[Row
         case ".json":
             return read_json(path)
         case ".csv":
-            return read_table(path, header_key, usual_delimiter=",")
+            return read_table(path, header_key, columns, usual_delimiter=",")
         case ".tsv" | ".tab":
-            return read_table(path, header_key, usual_delimiter="\t")
+            return read_table(path, header_key, columns, usual_delimiter="\t")
         case ".parquet" | ".pq":
             return read_parquet(path, columns)
     raise UsageError(f"{path} is not a .jsonl, .json, .csv, .tsv or .parquet file (the text formats may end in .gz)")

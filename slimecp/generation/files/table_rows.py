@@ -1,7 +1,7 @@
 """Rows of CSV and TSV files. Every cell stays text, so the label `012` is not the number 12."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -14,14 +14,15 @@ _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 50
 
 
-def read_table(path: Path, header_key: str, usual_delimiter: str) -> Iterator[Row]:
-    """The header is the first line with a cell `header_key`; titles and notes above it are passed over."""
+def read_table(path: Path, header_key: str, columns: Collection[str], usual_delimiter: str) -> Iterator[Row]:
+    """The header is the line that names `header_key` and most of `columns`; titles above it are passed over."""
     csv.field_size_limit(max(csv.field_size_limit(), row.MAX_ROW_CHARACTERS))
     lines = read_lines(path)
     top = list(islice(lines, _MAX_LINES_ABOVE_HEADER + 1))
     if not any(line.strip() for line in top):
         return
-    header_line, delimiter, names = _find_header(path, top, header_key, usual_delimiter)
+    header_line, delimiter, names = _find_header(path, top, header_key, columns, usual_delimiter)
+    header_cells = _split(top[header_line - 1], delimiter)
     if repeated := sorted({name for name in names if name and names.count(name) > 1}):
         raise UsageError(f"{path}, line {header_line}: the header has more than one column named {repeated[0]!r}")
     # Only a file typed as `a, b` has padding; elsewhere a leading space belongs to the cell.
@@ -38,7 +39,7 @@ def read_table(path: Path, header_key: str, usual_delimiter: str) -> Iterator[Ro
         if cells is None:
             return
         stripped = [cell.strip() for cell in cells]
-        if not any(stripped) or stripped == names:  # joined files repeat their header
+        if not any(stripped) or stripped == header_cells:  # joined files repeat their header
             continue
         number += 1
         if any(stripped[len(names) :]):
@@ -48,17 +49,26 @@ def read_table(path: Path, header_key: str, usual_delimiter: str) -> Iterator[Ro
         yield Row(path, number, line, values, values, only_text=True)
 
 
-def _find_header(path: Path, top: list[str], key: str, usual_delimiter: str) -> tuple[int, str, list[str]]:
-    widest: list[str] = []
-    for number, line in enumerate(top, start=1):
-        splits = {delimiter: _split(line, delimiter) for delimiter in usual_delimiter + _DELIMITERS}
-        for delimiter, names in splits.items():
-            if key in names:
-                return number, delimiter, names
-        if len(widest) < 2:  # for the message, the first line with columns is the likely header
-            widest = max(widest, *([name for name in names if name] for names in splits.values()), key=len)
-    shown = ", ".join(repr(name[:40]) for name in widest)
+def _find_header(
+    path: Path, top: list[str], key: str, columns: Collection[str], usual_delimiter: str
+) -> tuple[int, str, list[str]]:
+    """Its line number, its delimiter and its names, those of `columns` spelt as there."""
+    candidates = [
+        (number, delimiter, _respelt(_split(line, delimiter), columns))
+        for number, line in enumerate(top, start=1)
+        for delimiter in usual_delimiter + _DELIMITERS
+    ]
+    if headers := [candidate for candidate in candidates if key in candidate[2]]:
+        return max(headers, key=lambda header: len(set(columns).intersection(header[2])))
+    filled = [[name for name in names if name] for _, _, names in candidates]
+    likeliest = next((names for names in filled if len(names) > 1), max(filled, key=len))
+    shown = ", ".join(repr(name[:40]) for name in likeliest)
     raise UsageError(f"{path}: no header row has a column {key!r}; the columns are {shown}")
+
+
+def _respelt(names: list[str], columns: Collection[str]) -> list[str]:
+    absent = {column.casefold(): column for column in columns if column not in names}
+    return [name if name in columns else absent.get(name.casefold(), name) for name in names]
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -40,9 +40,10 @@ async def async_rm(args: Namespace, sample: Sample, **kwargs: Any) -> Any:
 
 
 async def batched_async_rm(args: Namespace, samples: list[Sample], **kwargs: Any) -> Any:
-    """A custom reward gets the whole list in one call; a built-in grader scores each sample."""
-    if path := _custom_path(args, samples[0] if samples else Sample()):
-        return await _call_custom(path, args, samples, **kwargs)
+    """With --custom-rm-path the whole list is scored in one call; without it, each sample by itself."""
+    if path := getattr(args, "custom_rm_path", None):
+        own_path = samples[0].custom_rm_path if samples else None
+        return await _call_custom(own_path or path, args, samples, **kwargs)
     return await gather_or_cancel(async_rm(args, sample, **kwargs) for sample in samples)
 
 
