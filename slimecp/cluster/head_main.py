@@ -11,11 +11,16 @@ from unittest import mock
 
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._private.utils import write_ray_address
 
 from slimecp.engine.network import LOOPBACK
 
-# Ray would start an idle worker for every core, and export metrics that nobody collects.
-_QUIET = {"enable_worker_prestart": False, "prestart_worker_first_driver": False, "enable_metrics_collection": False}
+_SYSTEM_CONFIG = {
+    # Ray would start an idle worker for every core, and export metrics that nobody collects.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "enable_metrics_collection": False,
+}
 
 
 class _OfflineNode(Node):
@@ -47,11 +52,13 @@ def main(dashboard_port: int | None, nodes: int, gpus: int | None) -> None:
         dashboard_host=LOOPBACK,
         dashboard_port=dashboard_port,
         no_monitor=True,
-        _system_config=_QUIET,
+        _system_config=_SYSTEM_CONFIG,
         **shared,
     )
     # A cluster not marked as made by `ray.init` tells Ray's usage server that its statistics are off.
     head = _OfflineNode(parameters, head=True, spawn_reaper=False, ray_init_cluster=True)
+    # Without this file, a submitted job is pointed at whichever cluster Ray finds first on the machine.
+    write_ray_address(head.gcs_address, str(scratch))
     for _ in range(nodes - 1):
         Node(RayParams(gcs_address=head.gcs_address, include_log_monitor=False, **shared), spawn_reaper=False)
     ready = scratch / "ready.partial"

@@ -24,7 +24,7 @@ class PrivateRay:
             "RAY_USAGE_STATS_REPORT_URL": "",
         }
         settings = json.dumps({"dashboard_port": dashboard_port, "nodes": nodes, "gpus": gpus})
-        self._process = ServerProcess("slimecp.cluster.head_main", [settings], self.environment)
+        self._process = ServerProcess("slimecp.cluster.head_main", [settings], self.environment | {"RAY_ADDRESS": ""})
         try:
             self.address, self.dashboard = self._wait_until_ready()
         except BaseException:

@@ -17,7 +17,11 @@ def start_actor(
     kind: type, *args: Any, group: PlacementGroup, bundle: int, gpus: int, environment: Mapping[str, str]
 ) -> Any:
     """The actor imports what the driver can import. Its constructor also gets the driver's working directory."""
-    variables = {"PYTHONPATH": os.pathsep.join(added_import_paths()), **environment}
+    variables = {
+        "PYTHONPATH": os.pathsep.join(added_import_paths()),
+        "RAY_worker_niceness": "0",  # at Ray's usual 15, any other load on the node starves the job
+        **environment,
+    }
     strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
     options = {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": strategy, "runtime_env": {"env_vars": variables}}
     return ray.remote(kind).options(**options).remote(*args, os.getcwd())

@@ -121,5 +121,7 @@ def _environment(config: Config, rank: int, slot: Slot, slots: Sequence[Slot]) -
             "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron overlaps tensor-parallel traffic only with this
             "NCCL_CUMEM_ENABLE": "0",  # SGLang's default; both ends of the weight broadcast must agree
         }
+        if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ | config.cluster.train_env_vars:
+            defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # else varied lengths fragment memory
         variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
     return {name: str(value) for name, value in (variables | config.cluster.train_env_vars).items()}

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pkgutil
 import sys
-import tempfile
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -32,6 +31,7 @@ def install() -> None:
     _replace_compiled_kernels()
     _skip_other_models()
     _replace_triton_kernels()
+    _allow_expert_parallelism()
     _batch_attention()
     _speed_up_sampling()
     _fork_workers()
@@ -95,6 +95,18 @@ def _replace_triton_kernels() -> None:
     elementwise.fused_gate_sigmoid_mul_add = sglang_kernels.fused_gate_sigmoid_mul_add
 
 
+def _allow_expert_parallelism() -> None:
+    # The CPU version fails on the index -1, which marks an expert that another rank holds.
+    from sglang.srt.layers.moe import fused_moe_native
+
+    def forward(layer: Any, x: Tensor, routing: Any, _: Any) -> Tensor:
+        return sglang_kernels.local_experts(
+            x, layer.w13_weight, layer.w2_weight, routing.topk_ids, routing.topk_weights
+        )
+
+    fused_moe_native.moe_forward_native = forward
+
+
 def _batch_attention() -> None:
     # The options left unread are for sliding windows and encoders, which no supported model has.
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -127,8 +139,3 @@ def _fork_workers() -> None:
     # SGLang spawns its workers for CUDA's sake. Forked ones inherit all of the above, and skip importing it again.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda method, force=False: None  # type: ignore[assignment]
-
-    # Each server would leave a file in /dev/shm for good. Forked workers agree on this other place for it.
-    from sglang.srt.managers import load_snapshot
-
-    load_snapshot.shm_path_for = lambda name: os.path.join(tempfile.gettempdir(), "loads")

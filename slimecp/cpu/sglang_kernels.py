@@ -21,6 +21,20 @@ def fused_gate_sigmoid_mul_add(hidden: Tensor, gate_weight: Tensor, shared: Tens
     out.addcmul_(torch.sigmoid(hidden @ gate_weight).unsqueeze(-1), shared)
 
 
+def local_experts(x: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    """choices, weights: [tokens, top_k]. A choice of -1 adds nothing."""
+    order = choices.flatten().argsort()
+    experts, counts = choices.flatten()[order].unique_consecutive(return_counts=True)
+    out = torch.zeros(x.shape)
+    for expert, picks in zip(experts.tolist(), order.split(counts.tolist()), strict=True):
+        if expert >= 0:
+            tokens = picks // choices.shape[1]
+            gate, up = F.linear(x[tokens], gate_up[expert]).chunk(2, dim=-1)
+            result = F.linear(F.silu(gate) * up, down[expert]).float()
+            out.index_add_(0, tokens, result * weights.flatten()[picks].unsqueeze(-1))
+    return out.to(x.dtype)
+
+
 def fused_qk_gemma_rmsnorm_cpu(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, head_dim: int
 ) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import httpx
 from slimecp.errors import JobError
 
 _CONNECT_SECONDS = 10
-_OPEN_ROUTES = ("/server_info", "/ready")  # SGLang guards these with its ordinary key, the rest with its admin key
+_OPEN_ROUTES = ("/generate", "/server_info")  # SGLang guards these with its ordinary key, the rest with its admin key
 
 
 class EngineDown(JobError):

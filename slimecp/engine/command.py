@@ -51,8 +51,10 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
 
 
 def server_environment(config: Config) -> dict[str, str]:
-    # The convolution state would be bfloat16 whatever the model's dtype.
-    return {"SGLANG_MAMBA_CONV_DTYPE": config.dtype}
+    return {
+        "SGLANG_MAMBA_CONV_DTYPE": config.dtype,  # else bfloat16, whatever the model's dtype
+        "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # the router's first check must not wait for a token
+    }
 
 
 def flag_list(flags: dict[str, object]) -> list[str]:

@@ -137,21 +137,25 @@ class ManagedEngine(Engine):
 
     def start(self) -> None:
         self._launch()
+        try:
+            self._wait_until_ready()
+            # A prefill and a decode step compile the kernels, and show now whether the engine's options work.
+            self.client.post("/generate", input_ids=[0, 0], sampling_params={"max_new_tokens": 2, "ignore_eos": True})
+            self.client.request("POST", "/freeze_gc")  # keeps start-up's objects out of later garbage collections
+        except EngineDown as error:
+            raise JobError(f"while starting, {error}. {self._log_tail()}") from None
+
+    def _wait_until_ready(self) -> None:
         started = reported = time.monotonic()
         while not self.client.is_ready():
-            try:
-                self.check_process()
-            except EngineDown as error:
-                raise JobError(f"{error} while starting. {self._log_tail()}") from None
+            self.check_process()
             now = time.monotonic()
             if now - started > self.client.timeout:
-                limit = f"--engine-timeout-secs {self.client.timeout:g}"
-                raise JobError(f"{self.client} did not start within {limit}. {self._log_tail()}")
+                raise EngineDown(f"{self.client} was not ready within --engine-timeout-secs {self.client.timeout:g}")
             if now - reported > _PROGRESS_SECONDS:
                 logger.info("Still waiting for %s after %.0f s", self.name, now - started)
                 reported = now
             time.sleep(0.25)
-        self.client.request("POST", "/freeze_gc")  # keeps start-up's objects out of later garbage collections
 
     def retire(self, cause: EngineDown) -> None:
         now = time.monotonic()

@@ -6,10 +6,12 @@ Usage: python supervisor.py PARENT_PID SCRATCH_FOLDER COMMAND...
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -45,9 +47,17 @@ def supervise(parent: int, scratch: str, command: list[str]) -> int:
 def _kill_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
+            _unlink_shared_memory(process.pid)
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(descendants, timeout=1)
+
+
+def _unlink_shared_memory(pid: int) -> None:
+    """SGLang's files in /dev/shm would stay there until the machine restarts."""
+    with contextlib.suppress(OSError):
+        for path in re.findall(r" (/dev/shm/sgl\S+)$", Path(f"/proc/{pid}/maps").read_text(), re.MULTILINE):
+            Path(path).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

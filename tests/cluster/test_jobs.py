@@ -11,9 +11,11 @@ import psutil
 import pytest
 import ray
 from ray._private import ray_constants
+from ray.job_submission import JobSubmissionClient
 
 from slimecp.cluster import placement, start_job, trainer_group
 from slimecp.cluster.placement import bundle_sizes, place
+from slimecp.cluster.private import PrivateRay
 from slimecp.errors import JobError, UsageError
 from tests.cluster.light_trainer import TRAIN_ONLY, LightActor
 from tests.engine.setups import job_config, shapes_only
@@ -117,6 +119,17 @@ def test_the_head_listens_on_loopback_and_cannot_look_for_a_cloud(head):
     (dashboard,) = (process for process in processes if process.name() != "raylet")
     assert os.path.exists(os.path.join(dashboard.environ()["HOME"], "ray_bootstrap_config.yaml"))
     assert {process.environ()["HOME"] for process in processes if process.name() == "raylet"} == {os.environ["HOME"]}
+
+
+def test_a_submitted_job_is_sent_to_this_cluster_and_not_to_another_on_the_machine(head):
+    client, other = JobSubmissionClient(os.environ["RAY_API_SERVER_ADDRESS"]), PrivateRay()
+    try:
+        job = client.submit_job(entrypoint="printenv RAY_ADDRESS")
+        while not client.get_job_status(job).is_terminal():
+            time.sleep(0.2)
+    finally:
+        other.stop()
+    assert client.get_job_logs(job).split()[-1] == os.environ["RAY_ADDRESS"]
 
 
 def test_an_engine_of_its_own_gpus_is_split_at_node_width(configured):

@@ -105,16 +105,17 @@ def assert_restarted_with_weights(job, version):
     assert job.routes().index("router add") > job.routes().index("/continue_generation") > job.routes().index(UPDATE)
 
 
-def test_an_exit_at_start_names_the_engine_and_shows_its_log(scripted):
-    job = scripted({"start": "exit"})
-    with pytest.raises(JobError, match=r"(?s)engine 0 .* status 3 while starting.*engine-0\.log.*scripted crash"):
+@pytest.mark.parametrize("moment", ["start", "/generate"])
+def test_an_exit_at_start_names_the_engine_and_shows_its_log(scripted, moment):
+    job = scripted({moment: "exit"})
+    with pytest.raises(JobError, match=r"(?s)while starting, engine 0 .*engine-0\.log.*scripted crash"):
         job.fleet.start()
 
 
 @pytest.mark.parametrize("faults", [{"start": "hang"}, {"/ready": 503}, {"/ready": "hang"}])
 def test_an_engine_that_never_gets_ready_meets_the_deadline(scripted, faults):
     job = scripted(faults, flags=["--engine-timeout-secs", 2])
-    with pytest.raises(JobError, match=r"engine 0 .* did not start within --engine-timeout-secs 2"):
+    with pytest.raises(JobError, match=r"engine 0 .* was not ready within --engine-timeout-secs 2"):
         job.fleet.start()
 
 
