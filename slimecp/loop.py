@@ -11,6 +11,7 @@ from slimecp.cluster import Job, start_job
 from slimecp.config import Config
 from slimecp.engine.threads import in_background
 from slimecp.errors import Terminated
+from slimecp.memory.plan import log_plan_summary
 from slimecp.models.tables import weight_table
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.plugins import RolloutResult, Rollouts
@@ -32,6 +33,7 @@ def run(config: Config, asynchronous: bool = False) -> None:
     with closing(Rollouts(config)) as rollouts:
         config = config.with_dataset_size(rollouts.dataset_size)
         rollouts.load(start.resumed.rollout_id if start.resumed else -1)
+        log_plan_summary(config)
         with Tracker(config) as tracker, start_job(config) as job:
             rollouts.connect(job.engines)
             _Loop(config, rollouts, job, Progress(config, tracker, asynchronous), asynchronous).run(

@@ -137,7 +137,9 @@ def head_cost(rank: RankShape) -> Cost:
         return Cost(saved, saved + hidden + 2 * chunk, saved + 4 * logits + weight_gradient)
     logits = min(rank.head_chunk, rank.tokens) * rank.vocabulary
     # The last chunk's float32 logits are still there when the next chunk's arrive.
-    chunk = logits * (8 + rank.width % 4 if rank.tokens > rank.head_chunk else 8)
+    chunk = logits * (10 if rank.width == 2 and rank.tokens > rank.head_chunk else 8)
     saved = 2 * rank.stream + gathered + hidden
-    gradients = max(hidden + max(chunk, logits * (4 + rank.width) + weight_gradient), hidden + gathered)
+    if rank.width == 4:  # each chunk's product goes straight into the float32 buffer
+        weight_gradient = 0
+    gradients = hidden + max(chunk, logits * (4 + rank.width) + weight_gradient, gathered)
     return Cost(saved, saved - rank.stream + chunk, saved - rank.stream - gathered + gradients)

@@ -32,20 +32,10 @@ class ParameterCounts:
                 size = math.prod(entry.local_shape(1))
                 self._sizes[kinds[entry.layer]][entry.split] += size
                 self._largest[entry.split] = max(self._largest[entry.split], size)
-
-    @property
-    def embedding(self) -> int:
-        return self._model.vocab_size * self._model.hidden_size
-
-    @property
-    def largest_experts(self) -> int:
-        """One projection of all the experts of a layer."""
-        return self._largest[Split.EXPERTS]
-
-    @property
-    def total(self) -> int:
-        layers = sum(self._sizes[kind].total() for kind in self._model.layer_types)
-        return layers + self.embedding * (1 if self._model.tied_embeddings else 2)
+        self.largest_experts = self._largest[Split.EXPERTS]  # one projection of all the experts of a layer
+        self.embedding = model.vocab_size * model.hidden_size
+        layers = sum(self._sizes[kind].total() for kind in model.layer_types)
+        self.total = layers + self.embedding * (1 if model.tied_embeddings else 2)
 
     def of_stage(self, rank: RankShape, kinds: tuple[str, ...], first: bool, last: bool) -> StageParameters:
         ranks = {Split.NONE: 1, Split.ROWS: rank.tp, Split.COLUMNS: rank.tp, Split.EXPERTS: rank.ep}

@@ -89,9 +89,17 @@ def _enough(
     arranged = layout.applied_to(config)
     if any(layout_problems(arranged)) or any(training_problems(arranged)):
         return
-    levers = [[_Change(), *steps] for steps in _levers(arranged, context_len)]
-    if estimator.peak(_Change.joined([steps[-1] for steps in levers]).applied_to(arranged), context_len) > limit:
+    levers = [[_Change(), *steps] for steps in _levers(arranged, context_len) if steps]
+    utmost = [steps[-1] for steps in levers]
+
+    def fits(changes: list[_Change]) -> bool:
+        return estimator.peak(_Change.joined(changes).applied_to(arranged), context_len) <= limit
+
+    if not fits(utmost):
         return
+    for index, steps in enumerate(levers):  # a step that fails with all else at its utmost need not be tried again
+        while len(steps) > 1 and not fits([*utmost[:index], steps[0], *utmost[index + 1 :]]):
+            del steps[0]
     enough: list[tuple[int, ...]] = []
     positions = product(*(range(len(steps)) for steps in levers))
     for position in sorted(positions, key=lambda at: sum(steps[i].cost for steps, i in zip(levers, at, strict=True))):

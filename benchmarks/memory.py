@@ -1,0 +1,65 @@
+"""Peak memory of full-size jobs: the real trainer traced on tensors without data, beside the plan. Nothing is run.
+
+Usage: python -m benchmarks.memory
+"""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.memory_trace import trace_first_mixer, trace_stage
+from slimecp.config import Config, parse_config
+from slimecp.memory.estimate import GIB
+from slimecp.memory.plan import make_plan
+from tests.support.shapes import qwen35_shapes
+
+REFERENCE = (
+    "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8 "
+    "--sequence-parallel --recompute-granularity full --use-kl-loss --rollout-max-context-len 131072"
+)
+ONE_GPU = "--actor-num-gpus-per-node 1 --use-kl-loss --rollout-max-context-len 32768"
+
+
+def configure(folder: Path, size: str, flags: str, **overrides: int) -> Config:
+    return parse_config(["--hf-checkpoint", str(qwen35_shapes(folder, size, **overrides)), *flags.split()], "plan")
+
+
+def print_job(name: str, config: Config, baseline: bool = False) -> None:
+    plan = make_plan(config)
+    for index, stage in enumerate(plan.stages):
+        phases = trace_stage(config, plan.work, index, baseline)
+        traced = (phases["actor_train"].peak, max(phase.peak for phase in phases.values()))
+        planned = () if baseline else (max(usage.tensors for usage in stage.phases.values()), stage.peak)
+        print(f"{name:<44}{index:>6}" + "".join(f"{size / GIB:>11.1f}" for size in traced + planned), flush=True)
+
+
+def print_jobs(folder: Path) -> None:
+    print(f"{'GiB per GPU':<44}{'stage':>6}{'traced':>11}{'traced':>11}{'planned':>11}{'planned':>11}")
+    print(f"{'':<50}{'backward':>11}{'any phase':>11}{'tensors':>11}{'in all':>11}")
+    print_job("27B, 128K, 64 GPUs", configure(folder, "27B", REFERENCE))
+    print_job("  gathered and replicated, with full logits", configure(folder, "27B", REFERENCE), baseline=True)
+    print_job("27B, 1M, 64 GPUs", configure(folder, "27B", f"{REFERENCE} --rollout-max-context-len {1 << 20}"))
+    sixteen = f"{REFERENCE} --actor-num-nodes 2 --context-parallel-size 2"
+    print_job("27B, 128K, 16 GPUs (CP2)", configure(folder, "27B", sixteen))
+    experts = f"{REFERENCE} --expert-model-parallel-size 8"
+    print_job("35B-A3B, 128K, 64 GPUs (EP8)", configure(folder, "35B-A3B", experts))
+    plain = configure(folder, "4B", ONE_GPU)
+    suggestion = make_plan(plain).suggestions[0].flags
+    print_job("4B, 32K, 1 GPU", plain)
+    print_job("  with the plan's first suggestion", configure(folder, "4B", f"{ONE_GPU} {suggestion}"))
+    print(f"  ({suggestion})")
+
+
+def print_mixers(folder: Path) -> None:
+    print("\nOne GDN mixer of the 27B at TP1\n\nCP   saved at 128K, MiB   against CP1   exchanged, MiB")
+    whole = None
+    for cp in (1, 2, 4, 8):
+        flags = f"--actor-num-gpus-per-node {cp} --context-parallel-size {cp}"
+        trace = trace_first_mixer(configure(folder, "27B", flags, num_hidden_layers=1), [131_072])
+        whole = whole or trace.saved
+        print(f"{cp:2}{trace.saved / 2**20:21,.0f}{whole / trace.saved:13.2f}x{trace.exchanged / 2**20:17.1f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as shapes:
+        print_jobs(Path(shapes))
+        print_mixers(Path(shapes))

@@ -1,0 +1,218 @@
+"""Runs the real `Trainer` as one rank of a job of any size, on tensors without data and a fake process group."""
+
+import contextlib
+import multiprocessing
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import slimecp.trainer  # makes Megatron importable without a GPU
+
+# isort: split
+from megatron.core import parallel_state
+from megatron.core.fusions import fused_bias_swiglu
+from megatron.core.pipeline_parallel import p2p_communication
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+from benchmarks import memory_baseline
+from benchmarks.memory_device import META, CountingDevice
+from slimecp.batch import MicroBatch, TrainSequence, TrainStep
+from slimecp.config import Config
+from slimecp.engine.buckets import into_buckets
+from slimecp.memory.meter import Meter
+from slimecp.memory.pieces import token_multiple
+from slimecp.memory.shapes import ROUTING_IMBALANCE, RankShape
+from slimecp.memory.workload import Workload
+from slimecp.models import common
+from slimecp.models.llama import attention
+from slimecp.ops import SequenceLayout
+from slimecp.trainer import trainer as trainer_module
+from slimecp.weights import shards
+from slimecp.weights.start import Format, StartPoint, WeightSource
+from slimecp.weights.table import Split
+
+# On a GPU these are compiled, or replaced by Triton kernels.
+_FUSED = {
+    common: ("_norm_fwd", "_norm_bwd"),
+    attention: ("rotate",),
+    fused_bias_swiglu: ("swiglu", "swiglu_back", "weighted_swiglu", "weighted_swiglu_back"),
+}
+
+
+@dataclass(frozen=True)
+class PhaseTrace:
+    resident: int  # bytes alive when the phase starts
+    peak: int
+    largest: int  # the largest single allocation
+
+
+@dataclass(frozen=True)
+class LayerTrace:
+    saved: int  # bytes that forward leaves allocated, its output included
+    exchanged: int  # bytes that this rank puts into collectives, forward and backward
+
+
+def trace_stage(config: Config, work: Workload, stage: int, baseline: bool = False) -> dict[str, PhaseTrace]:
+    """By the trainer's phase names."""
+    return _in_child(_trace_stage, config, work, stage, baseline)
+
+
+def trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:
+    """The model's first GDN mixer, on one micro-batch of samples of these lengths."""
+    return _in_child(_trace_first_mixer, config, lengths)
+
+
+def _in_child[Result](function: Callable[..., Result], *args: Any) -> Result:
+    """A trace patches modules and makes process groups, and neither is undone."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(function, *args).result()
+
+
+class _TracedTrainer(slimecp.trainer.Trainer):
+    _device = property(lambda _: META, lambda _, __: None)  # type: ignore[assignment]
+
+    def _sum_over_replicas(self, values: dict[str, float]) -> dict[str, float]:
+        return dict(values)
+
+
+def _trace_stage(config: Config, work: Workload, stage: int, baseline: bool) -> dict[str, PhaseTrace]:
+    rank, phases = RankShape(config, work), {}
+    device = _become_rank(config, rank, stage)
+
+    @contextlib.contextmanager
+    def phase(name: str) -> Iterator[None]:
+        resident = device.live
+        device.reset_peak()
+        yield
+        phases[name] = PhaseTrace(resident, device.peak, device.largest)
+
+    mock.patch.object(Meter, "phase", staticmethod(phase)).start()
+    if baseline:
+        memory_baseline.install()
+    # One more micro-batch than the stage keeps in flight reaches the pipeline's steady state.
+    step = _step(config, work, len(config.stage_layers) - stage + 1)
+    with device:
+        trainer = _TracedTrainer(_as_on_a_gpu(config, rank))
+        trainer.train(0, [step])
+        if config.eval.val_size:
+            trainer.validate([step] * config.data_parallel_size)
+        if not (baseline or config.debug.debug_train_only):
+            for bucket in into_buckets(trainer.named_weights(), config.cluster.update_weight_buffer_size):
+                if stage == 0:
+                    bucket.pack(META)
+    return phases
+
+
+def _trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:
+    rank = RankShape(config, Workload(max(lengths), sum(lengths)))
+    with _become_rank(config, rank, 0) as device:
+        groups = trainer_module.initialize_groups(config)
+        mixer = _build_on_device(_as_on_a_gpu(config, rank), groups).decoder.layers[0].linear_attn
+        pack = common.Pack(layout=SequenceLayout(lengths, groups.cp, multiple=token_multiple(config)), rotary=None)
+        shape = (rank.own_tokens, 1, config.architecture.hidden_size)
+        hidden = torch.empty(shape, dtype=getattr(torch, config.dtype), device=META, requires_grad=True)
+        live, exchanged = device.live, device.exchanged
+        output = mixer(hidden, pack)
+        saved = device.live - live
+        output.backward(torch.empty_like(output))
+    return LayerTrace(saved, device.exchanged - exchanged)
+
+
+def _become_rank(config: Config, rank: RankShape, stage: int) -> CountingDevice:
+    """A stage's first rank holds the last block of the context, whose queries see every key."""
+    first_rank = stage * config.world_size // len(config.stage_layers)
+    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=first_rank, world_size=config.world_size)
+    warnings.simplefilter("ignore")  # Megatron's advice on speed
+    _replace_the_outside_world(config, rank)
+    device = CountingDevice()
+    for module, names in _FUSED.items():
+        for name in names:
+            setattr(module, name, device.fused(getattr(module, name)))
+    return device
+
+
+def _as_on_a_gpu(config: Config, rank: RankShape) -> Config:
+    """The settings that a GPU would choose by itself, spelled out for a process that has none."""
+    return replace(
+        config,
+        device="cpu",
+        model=replace(config.model, gdn_backend="triton"),
+        parallel=replace(config.parallel, log_probs_chunk_size=rank.head_chunk),
+        tracking=replace(config.tracking, use_rollout_entropy=True),  # so that the old-policy pass runs
+    )
+
+
+def _step(config: Config, work: Workload, micro_batches: int) -> TrainStep:
+    """Full micro-batches of the longest samples, with every token but the first scored."""
+    whole, rest = divmod(work.micro_batch_tokens, work.context_len)
+    lengths = [rest] * (rest > 1) + [work.context_len] * whole
+    batch = MicroBatch(
+        tuple(TrainSequence(np.zeros(n, np.int32), np.ones(n - 1, np.bool_), n - 1, reward=1.0) for n in lengths)
+    )
+    return TrainStep((batch,) * micro_batches, config.rollout.global_batch_size, work.micro_batch_tokens)
+
+
+def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
+    """Files, other ranks and the router's choices."""
+    source = WeightSource(Format.HUGGING_FACE, config.model_dir)
+    start = StartPoint(source, source if config.algorithm.needs_reference else None, None, 0)
+    stream = [rank.own_tokens, 1, config.architecture.hidden_size]
+    replacements = [
+        (torch.cuda, "current_device", lambda: META),
+        (dist, "new_group", lambda ranks=None, *_, new_group=dist.new_group, **__: new_group(ranks)),  # no gloo groups
+        (torch.Tensor, "type", _cuda_type_name),
+        (torch, "Generator", lambda _, generator=torch.Generator: generator()),
+        (trainer_module, "find_start", lambda _: start),
+        (trainer_module, "build_model", _build_on_device),
+        (trainer_module, "load_weights", lambda *_: None),
+        (trainer_module, "reading_metrics", lambda _: {}),
+        (trainer_module, "WeightGatherer", _Gatherer),
+        (p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream, stream)),
+        (p2p_communication, "_batched_p2p_ops", lambda **_: []),
+        (MoEAlltoAllTokenDispatcher, "preprocess", _route_evenly),
+    ]
+    for owner, name, value in replacements:
+        mock.patch.object(owner, name, value).start()
+
+
+def _build_on_device(*args: Any, build: Callable = trainer_module.build_model) -> Any:
+    with META:  # Megatron makes routers on the host, and a parameter cannot move from there to this device
+        return build(*args)
+
+
+def _cuda_type_name(tensor: torch.Tensor, *args: Any, type_name: Callable = torch.Tensor.type) -> Any:
+    """Megatron's optimizer sorts parameters by these names."""
+    return type_name(tensor, *args) if args else type_name(tensor).replace(".meta", "")
+
+
+def _route_evenly(dispatcher: MoEAlltoAllTokenDispatcher, routing_map: torch.Tensor) -> torch.Tensor:
+    """Every expert gets the same share, but under expert parallelism this rank's get the planner's surplus."""
+    ranks, experts = dispatcher.ep_size, dispatcher.num_local_experts
+    dispatcher.num_out_tokens = sent = len(routing_map) * dispatcher.config.moe_router_topk
+    received = int(sent * (ROUTING_IMBALANCE if ranks > 1 else 1))
+    counts = torch.linspace(0, received, ranks * experts + 1, dtype=torch.float64).long().diff().view(ranks, experts)
+    if ranks > 1:
+        dispatcher.input_splits, dispatcher.output_splits = torch.full((ranks,), sent // ranks), counts.sum(1)
+    dispatcher.num_global_tokens_per_local_expert = counts
+    dispatcher.cuda_sync_point = "no_sync"
+    return counts.sum(0)
+
+
+class _Gatherer(shards.WeightGatherer):
+    """Real ranks tell each other who sends which cut. This one receives them all, which is the worst case."""
+
+    def __init__(self, table: Any, own: Any, device: torch.device) -> None:
+        super().__init__(table, own, device)
+        tp = parallel_state.get_tensor_model_parallel_world_size()
+        cuts = {Split.NONE: 1, Split.EXPERTS: parallel_state.get_expert_model_parallel_world_size()}
+        sender = (dist.get_rank() + 1) % dist.get_world_size()
+        for index, entry in enumerate(table):
+            self._holders[index] = shards._Holders(own[0].parameter.dtype, [[sender]] * cuts.get(entry.split, tp))

@@ -1,0 +1,38 @@
+import json
+
+import pytest
+
+from slimecp.config import parse_config
+from tests.support.shapes import qwen35_shapes
+
+_LLAMA_3B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+
+
+@pytest.fixture
+def flags_for(tmp_path):
+    """`flags_for(size, *flags, layers=None)`: a command line for a released model. A flag may hold several words."""
+
+    def build(size, *flags, layers=None):
+        parent, overrides = tmp_path / str(layers), {"num_hidden_layers": layers} if layers else {}
+        if size == "llama-3B":
+            (folder := parent / size).mkdir(parents=True, exist_ok=True)
+            (folder / "config.json").write_text(json.dumps(_LLAMA_3B | overrides))
+        else:
+            folder = qwen35_shapes(parent, size, **overrides)
+        return ["--hf-checkpoint", str(folder), *(word for flag in flags for word in str(flag).split())]
+
+    return build
+
+
+@pytest.fixture
+def config_for(flags_for):
+    return lambda *args, **options: parse_config(flags_for(*args, **options), "plan")

@@ -1,0 +1,86 @@
+import random
+
+import pytest
+
+from slimecp.config import parse_config
+from slimecp.errors import UsageError
+from slimecp.memory.plan import make_plan
+from tests.support.training import layout_flags
+
+CHOICES = [
+    ["", "--sequence-parallel"],
+    [
+        *("", "--recompute-method block --recompute-num-layers 3", "--recompute-granularity selective"),
+        *(
+            f"--recompute-granularity full {more}"
+            for more in ("", "--recompute-num-layers 4", "--recompute-method block")
+        ),
+    ],
+    ["", "--micro-batch-size 6", *(f"--use-dynamic-batch-size --max-tokens-per-gpu {n}" for n in (4000, 100_000))],
+    ["", "--rollout-max-context-len 131072", "--rollout-max-context-len 1000000", "--rollout-max-response-len 8192"],
+    ["", "--rollout-batch-size 48", "--rollout-batch-size 24 --n-samples-per-prompt 4 --global-batch-size 48"],
+    ["", "--use-precision-aware-optimizer", "--optimizer-cpu-offload", "--exp-avg-dtype fp32"],
+    ["", "", "--colocate", "--colocate --no-offload-train", "--colocate --no-offload-rollout"],
+    ["", "", "--decoder-last-pipeline-num-layers 6", "--loss-type custom_loss --custom-loss-function-path a.b"],
+    ["", "--gpu-memory-gib 40", "--gpu-memory-gib 141", "--log-probs-chunk-size 65536", "--use-kl-loss"],
+]
+
+
+def plan_of(*flags):
+    return make_plan(parse_config(flags, "plan"))
+
+
+def test_every_suggestion_parses_and_is_enough_for_the_same_job(flags_for):
+    draw, checked = random.Random(0), 0
+    while checked < 60:
+        size = draw.choice(["0.8B", "4B", "9B", "27B", "35B-A3B", "llama-3B"])
+        sizes = [draw.choice([1, 1, 2, 4]) for _ in range(4)] + [draw.choice([1, 4]) if size == "35B-A3B" else 1]
+        flags = flags_for(size, *layout_flags(*sizes), *map(draw.choice, CHOICES))
+        try:
+            plan = plan_of(*flags)
+        except UsageError:
+            continue
+        for suggestion in plan.suggestions:
+            changed = plan_of(*flags, *suggestion.flags.split())
+            assert changed.fits, (flags, suggestion)
+            assert changed.peak == pytest.approx(suggestion.peak, rel=0.01), (flags, suggestion)
+            assert changed.context.length >= plan.context.length
+            if "--rollout-batch-size" in flags:
+                assert changed.config.rollout.global_batch_size == plan.config.rollout.global_batch_size
+            checked += 1
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "first"),
+    [
+        (
+            "4B",
+            "--rollout-max-context-len 4096 --use-dynamic-batch-size --max-tokens-per-gpu 16384",
+            "--max-tokens-per-gpu 8192",
+        ),
+        (
+            "27B",
+            "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 "
+            "--context-parallel-size 8 --recompute-granularity full --rollout-max-context-len 1048576",
+            "--sequence-parallel",
+        ),
+        (
+            "4B",
+            "--context-parallel-size 8 --rollout-max-context-len 262144",
+            "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
+        ),
+    ],
+)
+def test_the_cheapest_change_comes_first(flags_for, size, flags, first):
+    assert plan_of(*flags_for(size, flags)).suggestions[0].flags == first
+
+
+def test_more_gpus_are_asked_for_when_nothing_else_helps(flags_for):
+    suggestions = plan_of(*flags_for("27B", *layout_flags(), "--rollout-max-context-len 4096")).suggestions
+    assert suggestions
+    assert all("--actor-num-gpus-per-node" in suggestion.flags for suggestion in suggestions)
+
+
+def test_nothing_is_suggested_when_nothing_would_fit(flags_for):
+    plan = plan_of(*flags_for("0.8B", "--gpu-memory-gib 1"))
+    assert (plan.fits, plan.longest_context, plan.suggestions) == (False, 0, [])
