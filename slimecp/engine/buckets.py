@@ -2,18 +2,28 @@
 
 import base64
 import contextlib
+import io
 import os
 import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 _IPC_DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
+
+
+def _load_from_bytes(data: bytes) -> Any:
+    """Pickled by name only, under that of torch's own loader."""
+    return torch.load(io.BytesIO(data), weights_only=True)
+
+
+_load_from_bytes.__module__ = "torch.storage"
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,9 @@ class Bucket:
     def serialize(self, buffer: Tensor) -> str:
         """The payload for one engine rank: a handle to the packed buffer on a GPU, or a copy of it on a CPU."""
         content = {"flattened_tensor": _IpcHandle(buffer) if buffer.is_cuda else buffer, "metadata": self._entries()}
-        return base64.b64encode(pickle.dumps(content)).decode()
+        # Megatron swaps in a loader of its own, which the pickle would then name and SGLang would refuse.
+        with mock.patch.object(torch.storage, "_load_from_bytes", _load_from_bytes):
+            return base64.b64encode(pickle.dumps(content)).decode()
 
     def _entries(self) -> list[SimpleNamespace]:
         # SGLang reads these by attribute, which spares the trainer from importing it.

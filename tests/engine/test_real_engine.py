@@ -58,6 +58,7 @@ class Served:
                 yield item
 
         def send(receivers, version):
+            torch.storage._load_from_bytes = lambda data: None  # importing Megatron replaces it too
             sender = WeightSender(config, torch.distributed.get_rank(), LOOPBACK)
             return sender.send(named_weights(), receivers, version)
 
