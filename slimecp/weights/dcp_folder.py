@@ -76,11 +76,11 @@ class ChunkedTensor:
         """Indexed, because stacked layers of stacked experts make tens of thousands of chunks."""
         axes = len(leading)
         if axes not in self._by_leading:
-            self._by_leading[axes] = found = defaultdict(list)
+            self._by_leading[axes] = defaultdict(list)
             for chunk in self._chunks:
                 spans = (range(chunk.corner[axis], chunk.corner[axis] + chunk.shape[axis]) for axis in range(axes))
                 for index in itertools.product(*spans):
-                    found[index].append(chunk)
+                    self._by_leading[axes][index].append(chunk)
         return self._by_leading[axes][leading]
 
 

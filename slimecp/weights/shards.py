@@ -66,7 +66,9 @@ class WeightGatherer:
                 matrix = self._fetch(index, cut, stand_ins or {})
                 for block in entry.blocks(cut, len(holders.by_cut)):
                     tensor = block.tensor
-                    whole, filled = unfinished.pop(tensor, None) or (matrix.new_empty(matrix_shape(tensor.shape)), 0)
+                    if tensor not in unfinished:
+                        unfinished[tensor] = matrix.new_empty(matrix_shape(tensor.shape)), 0
+                    whole, filled = unfinished.pop(tensor)
                     whole[block.in_tensor] = matrix[block.in_parameter]
                     filled += block.height * block.width
                     if filled == math.prod(tensor.shape):

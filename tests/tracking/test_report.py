@@ -167,7 +167,7 @@ def test_every_point_falls_inside_its_chart(values, logarithmic):
     figure = line_chart("t", "m", {0: Curve(points=list(enumerate(values)))}, logarithmic)
     dots = re.findall('cx="(.*?)" cy="(.*?)"', figure)
     assert len(dots) == sum(value is not None for value in values)
-    assert all(58 <= float(x) <= 364 and 8 <= float(y) <= 168 for x, y in dots)
+    assert all(58 <= float(x) <= 324 and 8 <= float(y) <= 168 for x, y in dots)
     labels = re.findall('class="y".*?>(.*?)<', figure)
     assert 2 <= len(set(labels)) == len(labels) <= 8
 

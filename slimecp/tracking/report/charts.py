@@ -8,8 +8,8 @@ from statistics import fmean
 from slimecp.tracking.report.runs import Curve, Point
 from slimecp.tracking.report.scales import Scale, short, step_scale, value_scale
 
-_WIDTH, _HEIGHT = 380, 205
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 364, 8, 168
+_WIDTH, _HEIGHT = 340, 205
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 324, 8, 168
 _MOST_POINTS = 150  # beyond this, a curve is drawn as the mean and the range of neighbouring points
 _MOST_DOTS = 50
 _COLOURS = 8
@@ -110,7 +110,9 @@ def _summarised(points: Sequence[tuple[float, float]], place: _Placer) -> Iterat
 
 def _statistics(curve: Curve) -> str:
     values = curve.values
-    parts = [f"last <b>{short(values[-1])}</b>", f"{short(min(values))} to {short(max(values))}"] if values else []
+    parts = [f"last <b>{short(values[-1])}</b>"] if values else []
+    if values and (low := short(min(values))) != (high := short(max(values))):
+        parts.append(f"{low} to {high}")
     if missing := len(curve.points) - len(values):
         parts.append(f"<em>{missing:,} not finite</em>")
     return " · ".join(parts)

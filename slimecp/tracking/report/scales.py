@@ -26,8 +26,7 @@ class Scale:
 
 
 def step_scale(low: float, high: float) -> Scale:
-    if high - low < 1:
-        low, high = low - 1, high + 1
+    high = max(high, low + 1)
     spacing = max(1, _round_spacing(high - low))
     ticks = range(math.ceil(low / spacing), math.floor(high / spacing) + 1)
     return Scale(low, high, [tick * spacing for tick in ticks])
