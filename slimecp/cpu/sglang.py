@@ -26,8 +26,8 @@ def install() -> None:
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * 256)
     # Its debugging tools import Megatron when it is installed, and that loads a CUDA library.
     sys.modules["megatron"] = None  # type: ignore[assignment]
-    # Releasing memory ends with a CUDA synchronisation, whatever the device.
-    torch.cuda.synchronize = lambda device=None: None
+    # Qwen3-Next and the release of memory ask for "the device", which in a CUDA build of torch is always CUDA.
+    torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]
     _replace_compiled_kernels()
     _skip_other_models()
     _replace_triton_kernels()

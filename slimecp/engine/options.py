@@ -34,17 +34,21 @@ _REFUSED = {
     f"sglang_{name}": _PLACED_BY_THE_JOB
     for name in ("host", "port", "nccl_port", "dist_init_addr", "nnodes", "node_rank", "base_gpu_id", "device")
 }
-# Choices between GPU kernels, and speculative decoding, which leaves the distribution of samples as it is.
+# GPU kernels and layouts, and speculative decoding. None of them changes the distribution of samples.
 _GPU_ONLY = (
     "sglang_attention_backend",
+    "sglang_attn_dp_size",
     "sglang_cuda_graph_",
     "sglang_decode_attention_backend",
     "sglang_deepep_",
+    "sglang_dp_size",
+    "sglang_enable_dp_",
     "sglang_enable_memory_saver",
     "sglang_linear_attn_",
     "sglang_mamba_radix_cache_strategy",
     "sglang_mem_fraction_static",
     "sglang_moe_a2a_backend",
+    "sglang_moe_dense_tp_size",
     "sglang_moe_runner_backend",
     "sglang_page_size",
     "sglang_prefill_attention_backend",
