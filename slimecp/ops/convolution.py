@@ -129,8 +129,9 @@ def _conv_bwd(
     spread, taps, total = _convolve(x, halo, weight, layout)
     reach = len(taps) - 1
     rows = _spread_rows(layout, reach, x.device)
-    d_total = torch.zeros_like(total).index_copy_(0, rows, d_out.to(total.dtype))
-    torch.ops.aten.silu_backward(d_total, total, grad_input=d_total)
+    d_rows = total.index_select(0, rows)
+    torch.ops.aten.silu_backward(d_out.to(total.dtype), d_rows, grad_input=d_rows)
+    d_total = torch.zeros_like(total).index_copy_(0, rows, d_rows)
     windows = [spread[tap : tap + len(total)] for tap in range(len(taps))]
     d_weight = torch.stack([torch.mul(window, d_total, out=total).sum(0) for window in windows], dim=1)
     d_spread = spread.zero_()
@@ -139,6 +140,6 @@ def _conv_bwd(
     d_halo = None
     if halo is not None:
         d_halo = torch.zeros_like(halo, dtype=total.dtype)
-        for d_rows, (source, target) in zip(d_halo, _halo_slices(layout, reach), strict=True):
-            d_rows[source] = d_spread[target]
-    return d_spread[reach:].index_select(0, rows).to(x.dtype), d_halo, d_weight
+        for d_block, (source, target) in zip(d_halo, _halo_slices(layout, reach), strict=True):
+            d_block[source] = d_spread[target]
+    return torch.index_select(d_spread[reach:], 0, rows, out=d_rows).to(x.dtype), d_halo, d_weight

@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +20,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch._guards import detect_fake_mode
 
-# torch 2.14 renamed both.
+T = TypeVar("T")
+
+# Newer releases of torch rename both.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
@@ -123,7 +125,7 @@ class SequenceLayout:
         offsets = np.array([piece.before - piece.start for piece in self.pieces], dtype=np.int64)
         return np.arange(self.local_tokens) + np.repeat(offsets, [piece.length for piece in self.pieces])
 
-    def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """Metadata is built by the first layer that asks for it."""
         if key not in self._cache:
             self._cache[key] = build()

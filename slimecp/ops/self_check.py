@@ -15,7 +15,7 @@ from slimecp.ops.delta_rule import gated_delta_rule
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.norm import gated_rms_norm
 
-# Of a tensor's norm. Rounding accounts for about a fifth of each.
+# Of a tensor's norm. Well above rounding, and well below the effect of a lost term.
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 # The long sample is split into spans on a GPU, which brings in the summaries. The interpreter gets a short pack.
 _GPU_LENGTHS, _CPU_LENGTHS = (1700, 1, 63, 130), (67, 2)

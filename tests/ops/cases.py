@@ -51,9 +51,9 @@ class Case:
         return dict(zip(["out", *self.tokens, *self.weights], results, strict=True))
 
     def errors(self, results):
-        """Per tensor, the largest difference as a share of the largest expected value."""
+        """Per tensor, the largest difference as a share of the largest expected value, unless that is zero."""
         return {
-            name: float((results[name].to(want.device) - want).abs().max() / want.abs().max().clamp(min=1e-6))
+            name: float((results[name].to(want.device) - want).abs().max() / (want.abs().max() or 1))
             for name, want in self.expected.items()
         }
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -33,7 +33,7 @@ class Launch:
     tensor_memory_columns: int
     products: int  # matrix products in the source
     scalar_products: int  # those that did not become tensor-core instructions
-    binary: object
+    binary: object = field(repr=False)
 
 
 def describe(binary, grid):
@@ -105,10 +105,11 @@ def run_layer_ops(layout, key_heads=4, value_heads=12, dim=128, dtype=torch.bflo
     def leaf(*shape, dtype=dtype):
         return torch.zeros(*shape, dtype=dtype, device=device, requires_grad=True)
 
-    tokens, sizes = layout.local_tokens, [key_heads * dim, key_heads * dim, value_heads * dim]
-    mixed = ops.causal_conv1d(leaf(tokens, sum(sizes)), leaf(sum(sizes), 4), layout, backend)
+    sizes = [key_heads * dim, key_heads * dim, value_heads * dim]
+    widths = [sum(sizes), value_heads * dim, value_heads, value_heads]
+    qkv, z, b, a = leaf(layout.local_tokens, sum(widths)).split(widths, dim=1)
+    mixed = ops.causal_conv1d(qkv, leaf(sum(sizes), 4), layout, backend)
     q, k, v = (x.unflatten(1, (-1, dim)) for x in mixed.split(sizes, dim=1))
-    g, beta = (leaf(tokens, value_heads, dtype=torch.float32) for _ in range(2))
-    out = ops.gated_delta_rule(q, k, v, g, beta, layout, backend)
-    out = ops.gated_rms_norm(out, leaf(*out.shape), leaf(dim, dtype=torch.float32), 1e-6, backend)
+    out = ops.gated_delta_rule(q, k, v, -a.float().exp(), b.sigmoid(), layout, backend)
+    out = ops.gated_rms_norm(out, z.view(out.shape), leaf(dim, dtype=torch.float32), 1e-6, backend)
     out.backward(torch.zeros_like(out))

@@ -17,7 +17,7 @@ class RankTraceback(Exception):
     """Carries a rank's traceback as the cause of its re-raised error."""
 
 
-def run_ranks(world_size, fn, *args, timeout=300.0, start_method="fork"):
+def run_ranks(world_size, fn, *args, timeout=300.0, start_method="fork", backend="gloo"):
     """Return `fn(*args)` of every rank, in rank order. The first error is re-raised and ends the other ranks.
 
     Ranks that use a GPU need `start_method="spawn"`, and so an importable `fn`.
@@ -29,7 +29,7 @@ def run_ranks(world_size, fn, *args, timeout=300.0, start_method="fork"):
             for rank in range(world_size):
                 receiver, sender = context.Pipe(duplex=False)
                 process = context.Process(
-                    target=_rank_main, args=(rank, world_size, f"{folder}/store", timeout, sender, fn, args)
+                    target=_rank_main, args=(rank, world_size, f"{folder}/store", backend, timeout, sender, fn, args)
                 )
                 process.start()
                 sender.close()
@@ -62,11 +62,13 @@ def _receive(receiver, rank):
     return value
 
 
-def _rank_main(rank, world_size, store, timeout, sender, fn, args):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(world_size))
+def _rank_main(rank, world_size, store, backend, timeout, sender, fn, args):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)  # an OpenMP pool does not survive a fork
     try:
-        dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=timeout), world_size=world_size, rank=rank)
+        dist.init_process_group(
+            backend, f"file://{store}", timedelta(seconds=timeout), world_size=world_size, rank=rank
+        )
         message = pickle.dumps((fn(*args), None))
     except BaseException as error:
         message = pickle.dumps((_portable(error), traceback.format_exc()))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slimecp.ops.layout import Block, SequenceLayout, upload
 
-type Gradients = tuple[Tensor, Tensor, Tensor]
+Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)

@@ -57,16 +57,16 @@ class _DeltaRule(torch.autograd.Function):
         scan.summarise_fwd(summaries)
         out = scan.outputs(summaries, layout.all_gather(summaries[: plan.shared_slots]))
         # Other ranks' transitions travel again in backward: saving them would grow with the group.
-        ctx.save_for_backward(*inputs, summaries, *scan.saved)
+        ctx.save_for_backward(*inputs, scan.keep(summaries), *scan.saved)
         ctx.scan_type, ctx.plan, ctx.layout = scan_type, plan, layout
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, g, beta, summaries, *saved = ctx.saved_tensors
-        summaries = summaries.data  # B is spent, so overwriting it must not forbid a second backward
+        q, k, v, g, beta, kept, *saved = ctx.saved_tensors
         scan = ctx.scan_type(Inputs(q, k, v, g, beta), ctx.plan, tuple(saved))
+        summaries = scan.restore(kept)
         scan.summarise_bwd(d_out, summaries)
         gathered = ctx.layout.start_all_gather(summaries[: ctx.plan.shared_slots])
         scan.recompute()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from slimecp.ops.backend import accumulator_dtype
@@ -43,6 +44,13 @@ class Scan(ABC):
 
     @abstractmethod
     def outputs(self, summaries: Tensor, gathered: Tensor) -> Tensor: ...
+
+    def keep(self, summaries: Tensor) -> Tensor:
+        """What backward needs of the summaries: the transitions."""
+        return summaries[..., self.value_dim :].clone()
+
+    def restore(self, kept: Tensor) -> Tensor:
+        return F.pad(kept, (self.value_dim, 0))
 
     @abstractmethod
     def summarise_bwd(self, d_out: Tensor, summaries: Tensor) -> None: ...

@@ -124,6 +124,12 @@ class TritonScan(Scan):
         self._scan_fwd(OUTPUTS, summaries, gathered, out, out)
         return out
 
+    def keep(self, summaries: Tensor) -> Tensor:
+        return summaries  # backward overwrites B in place, which spares two copies
+
+    def restore(self, kept: Tensor) -> Tensor:
+        return kept
+
     def summarise_bwd(self, d_out: Tensor, summaries: Tensor) -> None:
         if self.linked:
             self._scan_bwd(SUMMARY, dense_rows(d_out), summaries, summaries, d_out, d_out)

@@ -36,7 +36,7 @@ def _convolve(x, halo, weight, stride, rows, columns, positions, CHANNELS: tl.co
 
 @triton.jit(do_not_specialize=["block_tokens"])
 def conv_fwd_kernel(
-    x, halo, weight, token_positions, out, stride, block_tokens,
+    x, halo, weight, token_positions, out, stride: tl.constexpr, block_tokens,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -53,7 +53,8 @@ def conv_fwd_kernel(
 
 @triton.jit(do_not_specialize=["block_tokens"])
 def conv_bwd_kernel(
-    d_out, x, halo, weight, token_positions, d_x, d_halo, d_weight, d_out_stride, stride, block_tokens,
+    d_out, x, halo, weight, token_positions, d_x, d_halo, d_weight,
+    d_out_stride: tl.constexpr, stride: tl.constexpr, block_tokens,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HALO: tl.constexpr,
 ):  # fmt: skip
     """A row's gradient needs the W - 1 rows after it, so tiles overlap and each owns all but its last W - 1 rows."""

@@ -24,7 +24,7 @@ def _without_component(gradient, x, inverse_norm):
 @triton.jit
 def gradients_kernel(
     q, k, beta, d_out, d_v, errors, states, d_states, factors, chunks, d_q, d_k, d_g, d_beta,
-    q_stride, k_stride, beta_stride, d_out_stride,
+    q_stride: tl.constexpr, k_stride: tl.constexpr, beta_stride: tl.constexpr, d_out_stride: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr,
     BV: tl.constexpr, BG: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -34,7 +34,7 @@ def gradients_kernel(
     slices: tl.constexpr = (DV + BV - 1) // BV
     first_head = key_head * GROUP
     entry = chunk * HEADS + first_head
-    beta += start * beta_stride + first_head
+    beta += (start + tokens) * beta_stride + first_head
     d_out += start * d_out_stride + first_head * DV
     d_v += (start * HEADS + first_head) * DV
     errors += (start * HEADS + first_head) * DV
@@ -53,7 +53,7 @@ def gradients_kernel(
     as_reader, as_writer, as_self = no_rows, no_rows, no_rows
     for step in tl.range(0, GROUP * slices, num_stages=STAGES):
         head, value_dims = step // slices, step % slices * BV + tl.arange(0, BV)
-        strength = tl.load(beta + tokens * beta_stride + head, tokens < length, 0.0).to(tl.float32)[None, :]
+        strength = tl.load(beta + head, tokens < length, 0.0).to(tl.float32)[None, :]
         decay = pair_decay(tl.load(factor(factors, entry + head, LOG_DECAY) + tokens))
         error = tl.trans(load_tile(errors + head * DV, HEADS * DV, tokens, length, value_dims, DV))
         via_q = dot(load_tile(d_out + head * DV, d_out_stride, tokens, length, value_dims, DV), error) * decay
@@ -92,7 +92,7 @@ def gradients_kernel(
         as_reader = _add_row(as_reader, head, read * from_start)
         part = dot(load_tile(errors + head * DV, HEADS * DV, tokens, length, value_dims, DV), d_after)
         to_state = _add_row(to_state, head, tl.sum(part * keys, 1) * k_scale * to_end)
-        d_keys += part * (to_end * tl.load(beta + tokens * beta_stride + head, tokens < length, 0.0))[:, None]
+        d_keys += part * (to_end * tl.load(beta + head, tokens < length, 0.0))[:, None]
 
     # Through the normalisation. Scaling each product apart stops Triton from chaining them in one warp group.
     stride: tl.constexpr = HEADS // GROUP * DK
@@ -105,7 +105,7 @@ def gradients_kernel(
 
     # A token's decay scales what is read from it onwards, what was written before it, and the carried state.
     real = (members < GROUP)[:, None] & (tokens < length)[None, :]
-    strengths = tl.load(beta + tokens[None, :] * beta_stride + members[:, None], real, 0.0).to(tl.float32)
+    strengths = tl.load(beta[None, :] + members[:, None], real, 0.0).to(tl.float32)
     written = tl.where(tokens[None, :] < length - 1, to_state * strengths, 0.0)
     d_decays = tl.cumsum(as_reader - as_writer * strengths, 1, reverse=True) + (tl.cumsum(written, 1) - written)
     offsets = (start + tokens[None, :]) * HEADS + first_head + members[:, None]

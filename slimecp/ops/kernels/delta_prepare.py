@@ -44,7 +44,8 @@ def _invert(lower, OPERAND: tl.constexpr):
 
 @triton.jit
 def prepare_kernel(
-    q, k, g, beta, chunks, inverses, scores, factors, q_stride, k_stride, g_stride, beta_stride,
+    q, k, g, beta, chunks, inverses, scores, factors,
+    q_stride: tl.constexpr, k_stride: tl.constexpr, g_stride: tl.constexpr, beta_stride: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     chunk, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)

@@ -84,7 +84,7 @@ def merge_kernel(
 @triton.jit
 def scan_fwd_kernel(
     q, k, v, inverses, scores, factors, spans, links, summaries, gathered, incoming, out, states,
-    q_stride, k_stride, v_stride,
+    q_stride: tl.constexpr, k_stride: tl.constexpr, v_stride: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr,
     MODE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -139,7 +139,7 @@ def scan_fwd_kernel(
 @triton.jit
 def scan_bwd_kernel(
     q, k, d_out, inverses, scores, factors, spans, links, summaries, gathered, d_v, d_states,
-    q_stride, k_stride, d_out_stride,
+    q_stride: tl.constexpr, k_stride: tl.constexpr, d_out_stride: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr,
     MODE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip

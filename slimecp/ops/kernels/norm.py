@@ -20,7 +20,7 @@ def _load_rows(x, stride, rows, columns, mask, HEADS: tl.constexpr, DIM: tl.cons
 
 @triton.jit(do_not_specialize=["count"])
 def norm_fwd_kernel(
-    x, gate, weight, out, x_stride, gate_stride, count, eps,
+    x, gate, weight, out, x_stride: tl.constexpr, gate_stride: tl.constexpr, count, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
@@ -34,7 +34,8 @@ def norm_fwd_kernel(
 
 @triton.jit(do_not_specialize=["count"])
 def norm_bwd_kernel(
-    d_out, x, gate, weight, d_x, d_gate, d_weight, d_out_stride, x_stride, gate_stride, count, eps,
+    d_out, x, gate, weight, d_x, d_gate, d_weight,
+    d_out_stride: tl.constexpr, x_stride: tl.constexpr, gate_stride: tl.constexpr, count, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)

@@ -1,0 +1,18 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check.sh"
+
+
+def test_the_gpu_check_runs_at_toy_sizes(tmp_path):
+    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run(["bash", SCRIPT, "out"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads((tmp_path / "out" / "results.json").read_text())
+    passed = {check["check"].partition("[")[0] for check in report["checks"] if check["result"] == "passed"}
+    assert passed >= {"test_parity", "test_ranks_sharing_the_card", "test_offsets_past_2_to_the_31", "test_one_update"}
+    assert [row["samples"] for row in report["timings"] if row["total_ms"]] == [1, 2]
+    assert "| FLA |" in (tmp_path / "out" / "results.md").read_text()
