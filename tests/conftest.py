@@ -2,9 +2,12 @@ import os
 
 import pytest
 
+from slimecp.cpu.scheduling import avoid_preemption_on_wakeup
+
 # Ranks are forked from this process, and a thread pool does not survive a fork.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+avoid_preemption_on_wakeup()
 
 
 @pytest.fixture(scope="session")

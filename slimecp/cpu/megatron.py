@@ -25,6 +25,7 @@ def install() -> None:
         return
     # Megatron's small fused functions would each be compiled by a C++ compiler, which takes longer than they run.
     torch.compiler.set_stance("force_eager")
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
     _import_megatron_without(_GPU_ONLY_PACKAGES)
     _redirect_tensors()
     _redirect_streams()

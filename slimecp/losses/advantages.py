@@ -29,7 +29,7 @@ def assign_advantages(responses: Sequence[Response], algorithm: AlgorithmConfig)
         elif algorithm.advantage_estimator == "reinforce_plus_plus_baseline":
             advantages = reward - penalty
         else:
-            advantages = torch.full((len(response.mask),), reward)
+            advantages = torch.tensor([float(reward)]).expand(len(response.mask))
         response.advantages = response.returns = advantages
 
 

@@ -46,6 +46,7 @@ class Head:
                 logits /= self.temperature
             logits[:, real_columns:] = _NEVER
             yield rows, logits
+            del logits  # before the next chunk is allocated
 
     def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's column on this rank, [N, 1], and whether this rank has it at all, [N]."""
@@ -66,7 +67,7 @@ class _Score(torch.autograd.Function):
             total = exponentials.sum(1)
             local[0, rows] = peak + total.log()
             local[1, rows] = peak + exponentials.mul_(logits).sum(1) / total
-            del logits, exponentials  # before the next chunk is allocated
+            del logits, exponentials
         local[2] *= here
         normalizers, means, target_logits = _from_all_ranks(local, head.group).unbind(1)
         normalizer = normalizers.logsumexp(0)

@@ -4,6 +4,7 @@ Losses always see whole responses. The ranks of a context-parallel group exchang
 token, so every formula here is the same at every CP size.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,7 +30,10 @@ class Response:
     @classmethod
     def of(cls, sequence: TrainSequence) -> "Response":
         engine = sequence.rollout_log_probs
-        return cls(sequence, torch.tensor(sequence.loss_mask), None if engine is None else torch.tensor(engine))
+        # Views of Ray's one read-only copy, which nothing here writes to.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            mask = torch.from_numpy(sequence.loss_mask)
+            return cls(sequence, mask, None if engine is None else torch.from_numpy(engine))
 
     def masked_mean(self, values: Tensor) -> float:
         return float(values[self.mask].sum(dtype=torch.float64)) / max(1, self.sequence.mask_total)

@@ -3,10 +3,12 @@
 import logging
 import threading
 from argparse import Namespace
+from pathlib import Path
 
 from slimecp.generation.data_state import state_path, write_state
 from slimecp.plugins.data_source import DataSource, RolloutDataSource
 from slimecp.plugins.hooks import Hook
+from slimecp.weights.checkpoint_folder import saved_ids
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +47,18 @@ class DataCheckpoints:
     def save(self, rollout_id: int) -> None:
         with self._lock:
             if state := self._copies.get(rollout_id):
+                self._remove_states_without_checkpoint(rollout_id)
                 write_state(state_path(self._args.save, rollout_id), state)
             elif rollout_id not in self._saved:
                 if self._started is not None and self._started > rollout_id:
                     logger.warning("%s is past rollout %d, so resuming will skip prompts", self._save.name, rollout_id)
                 self._save(rollout_id)
                 self._saved.add(rollout_id)
+
+    def _remove_states_without_checkpoint(self, rollout_id: int) -> None:
+        """A state holds the partial-rollout buffer, so it is not kept once its checkpoint has been deleted."""
+        if self._args.keep_last_checkpoints:
+            oldest = min(saved_ids(Path(self._args.save)), default=0)
+            for path in state_path(self._args.save, rollout_id).parent.glob("*.msgpack"):
+                if path < state_path(self._args.save, oldest):
+                    path.unlink()

@@ -4,10 +4,12 @@ import warnings
 
 from slimecp.cpu import megatron
 
-with warnings.catch_warnings():
-    # Megatron announces each optional package that it does not find; none of them is needed.
-    warnings.simplefilter("ignore")
-    megatron.install()
-    from slimecp.trainer.trainer import Trainer
+# Megatron announces each optional package that it does not find and each feature that it plans to change, and it
+# calls collectives that torch has renamed. None of that is anything a user could act on.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"megatron\.")
+warnings.filterwarnings("ignore", category=FutureWarning, message=r"`torch\.distributed\.\w+` is deprecated")
+megatron.install()
+
+from slimecp.trainer.trainer import Trainer  # noqa: E402
 
 __all__ = ["Trainer"]

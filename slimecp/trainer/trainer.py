@@ -16,6 +16,7 @@ from torch import Tensor
 
 from slimecp.batch import TrainReport, TrainSequence, TrainStep
 from slimecp.config import Config
+from slimecp.cpu.scheduling import avoid_preemption_on_wakeup
 from slimecp.errors import JobError
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.responses import Response, ResponseBatch
@@ -23,6 +24,7 @@ from slimecp.memory.cache import release_cache, release_cache_if_due
 from slimecp.memory.meter import Meter, reading_metrics
 from slimecp.models.build import build_model, local_shards
 from slimecp.models.tables import weight_table
+from slimecp.ops import check_backend
 from slimecp.trainer.checkpoints import Checkpoints
 from slimecp.trainer.diagnostics import dump_responses, traced
 from slimecp.trainer.host_weights import ParkedModel, ReferenceWeights
@@ -45,6 +47,7 @@ class Trainer:
     """Every method is collective, and returns the same on every rank."""
 
     def __init__(self, config: Config, hooks: LossHooks = _NO_HOOKS) -> None:
+        gc.freeze()  # later collections need not walk the objects of Megatron's and torch's imports
         self._config, self._hooks = config, hooks
         self._device = (
             torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
@@ -52,6 +55,7 @@ class Trainer:
         self._groups = groups = initialize_groups(config)
         self._meter = Meter(config)
         start = find_start(config)
+        _check_kernels(config, self._device)
 
         model = build_model(config, groups)
         table = weight_table(config.architecture, groups.tp.size())
@@ -77,7 +81,6 @@ class Trainer:
         self._steps_done = self._skips_in_a_row = 0
         self._traced_rollout = min(start.first_rollout_id + 1, config.rollout.num_rollout - 1)  # the first warms up
         release_cache()
-        gc.freeze()  # later collections need not walk the objects of Megatron's and torch's imports
 
     @property
     def data_parallel_rank(self) -> int:
@@ -228,6 +231,8 @@ class Trainer:
 
 def initialize_groups(config: Config) -> ProcessGroupCollection:
     parallel = config.parallel
+    if config.device == "cpu":
+        avoid_preemption_on_wakeup()
     logging.getLogger("megatron").setLevel(logging.WARNING)
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tensor_model_parallel_size,
@@ -239,6 +244,18 @@ def initialize_groups(config: Config) -> ProcessGroupCollection:
     )
     tensor_parallel.model_parallel_cuda_manual_seed(config.rollout.seed)
     return ProcessGroupCollection.use_mpu_process_groups()
+
+
+def _check_kernels(config: Config, device: torch.device) -> None:
+    """Compares the chosen kernels with the torch back end, on this device and at this model's head shapes."""
+    if (gdn := config.architecture.gdn) is None:
+        return
+    ranks = config.parallel.tensor_model_parallel_size
+    heads = (gdn.key_heads // ranks, gdn.value_heads // ranks, gdn.key_dim, gdn.value_dim)
+    try:
+        check_backend(config.model.gdn_backend, *heads, gdn.conv_width, getattr(torch, config.dtype), device)
+    except RuntimeError as error:
+        raise JobError(f"--gdn-backend {config.model.gdn_backend}: {error}") from None
 
 
 def _from_all_ranks[Value](value: Value) -> list[Value]:

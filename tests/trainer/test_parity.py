@@ -45,6 +45,12 @@ def check(folder, reference, flags, run=update):
         assert all(torch.equal(weights[name], others[name]) for name in weights)
 
 
+def short_name(value):
+    if isinstance(value, dict):
+        return "".join(f"{key}{size:d}" for key, size in value.items() if len(key) == 2)
+    return value if isinstance(value, str) else ""
+
+
 @pytest.mark.parametrize(
     ("family", "options", "layout", "flags"),
     [
@@ -64,11 +70,7 @@ def check(folder, reference, flags, run=update):
         ("qwen3_5_moe", {}, {"tp": 2, "dp": 2, "ep": 4}, ()),
         ("qwen3_5_moe", {}, {"pp": 2, "dp": 2, "ep": 2}, ()),
     ],
-    ids=lambda value: (
-        value
-        if isinstance(value, str)
-        else "".join(f"{k}{value[k]}" for k in value if len(str(k)) == 2 and isinstance(value, dict))
-    ),
+    ids=short_name,
 )
 def test_update_matches_transformers(checkpoint, family, options, layout, flags):
     check(checkpoint(family, **options), checkpoint(family, seed=1, **options), (*layout_flags(**layout), *flags))

@@ -1,0 +1,37 @@
+"""Plugins as a slime user would have written them."""
+
+import json
+from pathlib import Path
+
+from slime.rollout.sglang_rollout import GenerateState
+from slime.utils.http_utils import post
+from slime.utils.types import Sample
+
+
+def replay(args, rollout_id, data_source, evaluation=False):
+    return [[Sample(**fields) for fields in group] for group in json.loads(Path("samples.json").read_text())]
+
+
+async def converse(args, sample, sampling_params):
+    """Several turns, with an observation between them that is not trained on."""
+    tokenizer = GenerateState(args).tokenizer
+    url = f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate"
+    sample.tokens = sample.tokens or tokenizer.encode(sample.prompt, add_special_tokens=False)
+    while sample.metadata.setdefault("round_number", 0) < args.max_turns:
+        if sample.response_length:
+            sample.append_response_tokens(args, tokens=tokenizer.encode("ok"), text="ok", trainable=False)
+        request = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
+        reply = await post(url, request)
+        scored = reply["meta_info"].get("output_token_logprobs") or []
+        tokens, log_probs = [entry[1] for entry in scored], [entry[0] for entry in scored]
+        sample.append_response_tokens(
+            args, tokens=tokens, log_probs=log_probs, text=reply["text"], meta_info=reply["meta_info"]
+        )
+        if sample.status is Sample.Status.ABORTED:
+            break
+        sample.metadata["round_number"] += 1
+    return sample
+
+
+async def odd_share(args, samples, **kwargs):
+    return [sum(token % 2 for token in each.tokens[-each.response_length :]) / each.response_length for each in samples]

@@ -1,0 +1,60 @@
+"""One GRPO update through train.py and Ray, against transformers and torch.optim.AdamW."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.end_to_end.jobs import GAP, PLUGINS, TRAIN, run, series
+from tests.support import oracle
+from tests.support.models import load_reference
+from tests.support.training import layout_flags, random_sequences
+
+REWARDS = np.array([[1, 0, 0.5, 0], [0, 1, 1, 0.25]])
+ENGINE_ERROR = 0.05
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param({"cp": 4}, id="cp4", marks=pytest.mark.slow),
+        pytest.param({"tp": 2, "cp": 2}, id="tp2-cp2", marks=pytest.mark.slow),
+        pytest.param({"pp": 2, "dp": 2}, id="pp2-dp2", marks=pytest.mark.slow),
+        pytest.param({"tp": 2, "pp": 2, "cp": 2, "sp": True}, id="tp2-pp2-cp2"),  # TP x CP exceeds the 2 key heads
+    ],
+)
+def test_one_update_matches_transformers(checkpoint, tmp_path, layout):
+    folder, reference = checkpoint("qwen3_5"), checkpoint("qwen3_5", seed=1)
+    advantages = (REWARDS - REWARDS.mean(1, keepdims=True)) / (REWARDS.std(1, ddof=1, keepdims=True) + 1e-6)
+    sequences = [replace(s, reward=float(a)) for s, a in zip(random_sequences(), advantages.flat, strict=True)]
+    model = load_reference(folder)
+    samples = [
+        {
+            "index": each.index,
+            "group_index": each.index // 4,
+            "tokens": each.tokens.tolist(),
+            "response_length": each.response_length,
+            "loss_mask": each.loss_mask.astype(int).tolist(),
+            "rollout_log_probs": (oracle.score(model, each.tokens, each.response_length)[0] - ENGINE_ERROR).tolist(),
+            "reward": reward,
+        }
+        for each, reward in zip(sequences, REWARDS.flat, strict=True)
+    ]
+    (tmp_path / "samples.json").write_text(json.dumps([samples[:4], samples[4:]]))
+
+    output = run(
+        *(tmp_path, *TRAIN, *oracle.FLAGS, *layout_flags(**layout), "--device", "cpu"),
+        *("--hf-checkpoint", folder, "--load", folder, "--ref-load", reference, "--save-hf", "out/{rollout_id}"),
+        *("--debug-train-only", "--disable-rollout-global-dataset", "--rollout-function-path", f"{PLUGINS}.replay"),
+        *("--num-rollout", 1, "--rollout-batch-size", 2, "--n-samples-per-prompt", 4, "--global-batch-size", 8),
+        *("--use-dynamic-batch-size", "--max-tokens-per-gpu", 70, "--balance-data", "--recompute-granularity", "full"),
+        *("--metrics-file", "metrics.jsonl"),
+    )
+
+    expected, metrics = oracle.grpo(folder, reference, [sequences]), tmp_path / "metrics.jsonl"
+    assert series(metrics, "train/grad_norm") == pytest.approx(expected.grad_norms, rel=2e-4)
+    assert series(metrics, "train/loss") == pytest.approx(expected.losses, abs=1e-4)
+    oracle.assert_same_update(folder, oracle.text_weights(load_reference(tmp_path / "out/0")), expected.weights)
+    assert series(metrics, GAP) == pytest.approx([ENGINE_ERROR * 7 / 8], abs=1e-4)  # one sample is fully masked
+    assert "THE TRAINER AND THE ENGINES DISAGREE" in output

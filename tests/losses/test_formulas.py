@@ -1,0 +1,139 @@
+"""Every estimator and loss option against a formula written sample by sample, in value and in gradient."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from slimecp.losses.advantages import assign_advantages, whiten_advantages
+from slimecp.losses.hooks import LossHooks
+from slimecp.losses.policy import LOG_PROB_GAP, policy_loss
+from slimecp.losses.responses import Response, ResponseBatch
+from tests.support.algorithms import ALGORITHMS
+from tests.support.training import random_sequences, trainer_config
+
+CPU = torch.device("cpu")
+
+
+def make_samples(options):
+    generator = torch.Generator().manual_seed(0)
+    samples = []
+    for sequence in random_sequences():
+        noise = torch.randn(5, sequence.response_length, generator=generator)
+        new = -2 + 0.3 * noise[0]
+        engine = new + 0.3 * noise[3]
+        samples.append(
+            SimpleNamespace(
+                sequence=sequence,
+                mask=torch.tensor(sequence.loss_mask),
+                new=new.clone().requires_grad_(),
+                old=engine if options.use_rollout_logprobs else new + 0.3 * noise[1],
+                ref=new + 1.5 * noise[2],
+                engine=engine,
+                entropy=noise[4].abs().requires_grad_(),
+            )
+        )
+    return samples
+
+
+def kl(difference, kind, weight=1):
+    k3 = (-difference).exp() - 1 + difference
+    value = weight * {"k1": difference, "k2": difference**2 / 2, "k3": k3, "low_var_kl": k3}[kind]
+    return value.clamp(-10, 10) if kind == "low_var_kl" else value
+
+
+def advantages_by_formula(samples, options):
+    result = []
+    for s in samples:
+        penalty = options.kl_coef * kl(s.old - s.ref, options.kl_loss_type) * s.mask
+        values = torch.full_like(penalty, s.sequence.reward)
+        if options.advantage_estimator == "reinforce_plus_plus_baseline":
+            values -= penalty
+        if options.advantage_estimator == "reinforce_plus_plus":
+            last = max((t for t in range(len(values)) if s.mask[t]), default=None)
+            running = 0
+            for t in reversed(range(len(values))):
+                values[t] = running = (t == last) * s.sequence.reward - penalty[t] + options.gamma * running
+        result.append(values)
+    if options.normalize_advantages:
+        kept = torch.cat([values[s.mask] for values, s in zip(result, samples, strict=True)])
+        result = [(values - kept.mean()) / (kept.var() + 1e-8).sqrt() for values in result]
+    return result
+
+
+def loss_by_formula(samples, options):
+    total = 0
+    for s, advantage in zip(samples, advantages_by_formula(samples, options), strict=True):
+        count = max(1, int(s.mask.sum()))
+        mean_log_ratio = ((s.new - s.old) * s.mask).sum() / count
+        ratio = (mean_log_ratio if options.advantage_estimator == "gspo" else s.new - s.old).exp()
+        clipped = ratio.clamp(1 - options.eps_clip, 1 + options.eps_clip_high)
+        loss = -torch.min(ratio * advantage, clipped * advantage)
+        if options.eps_clip_c:
+            loss = torch.where((advantage < 0) & (ratio > options.eps_clip_c), -options.eps_clip_c * advantage, loss)
+        if options.advantage_estimator == "cispo":
+            loss = -clipped.detach() * advantage * s.new
+        if options.use_opsm and -mean_log_ratio > options.opsm_delta:
+            loss = loss * (advantage >= 0)
+        if options.use_tis:
+            loss = loss * (s.old - s.engine).exp().clamp(options.tis_clip_low, options.tis_clip)
+        weight = (s.new - s.old).exp() if options.use_unbiased_kl else 1
+        loss = loss - options.entropy_coef * s.entropy
+        loss = loss + options.kl_loss_coef * kl(s.new - s.ref, options.kl_loss_type, weight)
+        total = total + (loss * s.mask).sum() / (1 if options.calculate_per_token_loss else count)
+    return total
+
+
+def our_loss(samples, options):
+    responses = [Response(s.sequence, s.mask, s.engine, s.old, s.ref) for s in samples]
+    assign_advantages(responses, options)
+    if options.normalize_advantages:
+        whiten_advantages(responses, None, CPU)
+    batch = ResponseBatch(responses, options.calculate_per_token_loss, CPU)
+    log_probs, entropy = torch.cat([s.new for s in samples]), torch.cat([s.entropy for s in samples])
+    return policy_loss(batch, log_probs, entropy, options, LossHooks())
+
+
+def gradients(loss, samples):
+    leaves = [leaf for s in samples for leaf in (s.new, s.entropy)]
+    return torch.cat(torch.autograd.grad(loss, leaves, materialize_grads=True))
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_value_and_gradient(checkpoint, name):
+    options = trainer_config(checkpoint("qwen3_5"), *ALGORITHMS[name].split()).algorithm
+    samples = make_samples(options)
+    loss, expected = our_loss(samples, options)[0], loss_by_formula(samples, options)
+    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(gradients(loss, samples), gradients(expected, samples), rtol=1e-5, atol=1e-5)
+
+    plain = trainer_config(checkpoint("qwen3_5")).algorithm
+    assert abs(loss - loss_by_formula(make_samples(plain), plain)) > 1e-3, "the option made no difference"
+
+
+def test_metrics_use_the_same_reduction(checkpoint):
+    options = trainer_config(checkpoint("qwen3_5")).algorithm
+    samples = make_samples(options)
+    metrics = our_loss(samples, options)[1]
+    kept = [s for s in samples if s.mask.any()]
+    torch.testing.assert_close(metrics[LOG_PROB_GAP], sum((s.old - s.engine).abs()[s.mask].mean() for s in kept))
+    torch.testing.assert_close(metrics["ppo_kl"], sum((s.old - s.new)[s.mask].mean() for s in kept))
+    torch.testing.assert_close(metrics["entropy_loss"], sum(s.entropy[s.mask].mean() for s in kept))
+
+
+def test_masked_tokens_may_hold_anything(checkpoint):
+    options = trainer_config(checkpoint("qwen3_5"), "--use-rollout-logprobs").algorithm
+    samples = make_samples(options)
+    expected = our_loss(samples, options)[0]
+    for s in samples:
+        s.engine[~s.mask] = -torch.inf
+    loss = our_loss(samples, options)[0]
+    assert loss == expected
+    assert gradients(loss, samples).isfinite().all()
+
+
+def test_siblings_share_one_mean():
+    first, second = (replace(each, mask_total=10) for each in random_sequences(shapes=[(1, 2), (1, 1)]))
+    batch = ResponseBatch([Response.of(first), Response.of(second)], False, CPU)
+    assert batch.total(torch.tensor([1.0, 2.0, 3.0])) == pytest.approx(0.6)
