@@ -48,23 +48,23 @@ def check_backend(
     def normal(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    tokens, channels = layout.local_tokens, 2 * key_heads * key_dim + value_heads * value_dim
+    # Slices of fused tensors, as in the model: strides are compiled in, so these are the binaries that will train.
+    tokens, sizes = layout.local_tokens, [key_heads * key_dim, key_heads * key_dim, value_heads * value_dim]
+    widths = [sum(sizes), sizes[2], value_heads, value_heads]
+    x, gate, b, a = normal(tokens, sum(widths)).split(widths, dim=1)
+    q, k, v = normal(tokens, sum(sizes)).split(sizes, dim=1)
     keys, values = (tokens, key_heads, key_dim), (tokens, value_heads, value_dim)
     # Slow decay and weak writes, because a state that is soon forgotten can be lost unnoticed.
-    g = -0.004 * normal(tokens, value_heads, dtype=torch.float32).sigmoid()
-    beta = (2 * normal(tokens, value_heads, dtype=torch.float32) - 3).sigmoid()
+    g, beta = -0.004 * a.float().sigmoid(), (2 * b - 3).sigmoid()
     checks: dict[str, tuple[Callable[..., Tensor], dict[str, Tensor]]] = {
         "delta rule": (
             partial(gated_delta_rule, layout=layout),
-            {"q": normal(*keys), "k": normal(*keys), "v": normal(*values), "g": g, "beta": beta},
+            {"q": q.view(keys), "k": k.view(keys), "v": v.view(values), "g": g, "beta": beta},
         ),
-        "convolution": (
-            partial(causal_conv1d, layout=layout),
-            {"x": normal(tokens, channels), "weight": normal(channels, conv_width)},
-        ),
+        "convolution": (partial(causal_conv1d, layout=layout), {"x": x, "weight": normal(sum(sizes), conv_width)}),
         "gated norm": (
             partial(gated_rms_norm, eps=1e-6),
-            {"x": normal(*values), "gate": normal(*values), "weight": normal(value_dim, dtype=torch.float32)},
+            {"x": normal(*values), "gate": gate.view(values), "weight": normal(value_dim, dtype=torch.float32)},
         ),
     }
     advice = f"Use --gdn-backend {'triton' if backend == 'fla' else 'fla'} or torch, or another Triton version."

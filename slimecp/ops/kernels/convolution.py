@@ -13,47 +13,51 @@ _COLUMNS = 64
 
 
 @triton.jit
-def _load_rows(x, halo, stride, rows, columns, mask, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
-    starts = tl.where(rows >= 0, x + rows * stride, halo + (rows + (WIDTH - 1)) * CHANNELS)
-    return tl.load(starts[:, None] + columns[None, :], mask[:, None] & (columns < CHANNELS)[None, :], 0.0).to(
-        tl.float32
-    )
+def _load_rows(x, halo, stride, rows, columns, mask, CHANNELS: tl.constexpr, HALO: tl.constexpr):
+    in_columns = (columns < CHANNELS)[None, :]
+    values = tl.load(x + (rows * stride)[:, None] + columns[None, :], (mask & (rows >= 0))[:, None] & in_columns, 0.0)
+    if HALO > 0 and tl.program_id(0) == 0:
+        offsets = ((rows + HALO) * CHANNELS)[:, None] + columns[None, :]
+        values += tl.load(halo + offsets, (mask & (rows < 0))[:, None] & in_columns, 0.0)
+    return values.to(tl.float32)
 
 
 @triton.jit
-def _load_tap(weight, columns, back, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
-    return tl.load(weight + columns * WIDTH + (WIDTH - 1 - back), columns < CHANNELS, 0.0).to(tl.float32)[None, :]
+def _load_tap(taps, columns, back, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
+    return tl.load(taps + (WIDTH - 1 - back) * CHANNELS + columns, columns < CHANNELS, 0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
-def _convolve(x, halo, weight, stride, rows, columns, positions, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
+def _convolve(
+    x, halo, taps, stride, rows, columns, positions, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HALO: tl.constexpr
+):
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for back in tl.static_range(WIDTH):
-        earlier = _load_rows(x, halo, stride, rows - back, columns, positions >= back, CHANNELS, WIDTH)
-        total += earlier * _load_tap(weight, columns, back, CHANNELS, WIDTH)
+        earlier = _load_rows(x, halo, stride, rows - back, columns, positions >= back, CHANNELS, HALO)
+        total += earlier * _load_tap(taps, columns, back, CHANNELS, WIDTH)
     return total
 
 
 @triton.jit(do_not_specialize=["block_tokens"])
 def conv_fwd_kernel(
-    x, halo, weight, token_positions, out, stride: tl.constexpr, block_tokens,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, halo, taps, token_positions, out, stride: tl.constexpr, block_tokens,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HALO: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     block = tl.program_id(2).to(tl.int64)
     first = block * block_tokens
     x += first * stride
-    halo += block * ((WIDTH - 1) * CHANNELS)
+    halo += block * (HALO * CHANNELS)
     positions = tl.load(token_positions + first + rows, rows < block_tokens, -1)
-    total = _convolve(x, halo, weight, stride, rows, columns, positions, CHANNELS, WIDTH)
+    total = _convolve(x, halo, taps, stride, rows, columns, positions, CHANNELS, WIDTH, HALO)
     mask = (rows < block_tokens)[:, None] & (columns < CHANNELS)[None, :]
     tl.store(out + (first + rows)[:, None] * CHANNELS + columns[None, :], total * tl.sigmoid(total), mask)
 
 
 @triton.jit(do_not_specialize=["block_tokens"])
 def conv_bwd_kernel(
-    d_out, x, halo, weight, token_positions, d_x, d_halo, d_weight,
+    d_out, x, halo, taps, token_positions, d_x, d_halo, d_weight,
     d_out_stride: tl.constexpr, stride: tl.constexpr, block_tokens,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HALO: tl.constexpr,
 ):  # fmt: skip
@@ -62,19 +66,19 @@ def conv_bwd_kernel(
     rows = tile * (ROWS - WIDTH + 1) - HALO + within
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     block = tl.program_id(2).to(tl.int64)
-    first, halo_start = block * block_tokens, block * ((WIDTH - 1) * CHANNELS)
+    first, halo_start = block * block_tokens, block * (HALO * CHANNELS)
     x += first * stride
     halo += halo_start
     inside, in_columns = (rows >= 0) & (rows < block_tokens), (columns < CHANNELS)[None, :]
 
     positions = tl.load(token_positions + first + rows, inside, -1)
-    total = _convolve(x, halo, weight, stride, rows, columns, positions, CHANNELS, WIDTH)
+    total = _convolve(x, halo, taps, stride, rows, columns, positions, CHANNELS, WIDTH, HALO)
     d_y = tl.load(d_out + (first + rows)[:, None] * d_out_stride + columns[None, :], inside[:, None] & in_columns, 0.0)
     opening = tl.sigmoid(total)
     d_total = d_y.to(tl.float32) * opening * (1 + total * (1 - opening))
 
     owned = (within < ROWS - WIDTH + 1) & (rows < block_tokens)
-    values = _load_rows(x, halo, stride, rows, columns, owned, CHANNELS, WIDTH)
+    values = _load_rows(x, halo, stride, rows, columns, owned, CHANNELS, HALO)
     d_weight += (block * tl.num_programs(0) + tile) * (WIDTH * CHANNELS)
     d_values = tl.zeros((ROWS, COLUMNS), tl.float32)
     for back in tl.static_range(WIDTH):
@@ -84,7 +88,7 @@ def conv_bwd_kernel(
             reader = rows + back
             reaches = tl.load(token_positions + first + reader, (reader >= 0) & (reader < block_tokens), -1) >= back
             later = tl.where(reaches[:, None], tl.gather(d_total, source, 0), 0.0)
-        d_values += later * _load_tap(weight, columns, back, CHANNELS, WIDTH)
+        d_values += later * _load_tap(taps, columns, back, CHANNELS, WIDTH)
         tl.store(d_weight + (WIDTH - 1 - back) * CHANNELS + columns, tl.sum(later * values, 0), columns < CHANNELS)
 
     tl.store(
@@ -95,16 +99,17 @@ def conv_bwd_kernel(
         tl.store(d_halo + offsets, d_values, (rows < 0)[:, None] & in_columns)
 
 
-def _constants(weight: Tensor) -> dict[str, int]:
+def _constants(weight: Tensor, halo: Tensor | None) -> dict[str, int]:
     channels, width = weight.shape
-    return {"CHANNELS": channels, "WIDTH": width, "ROWS": max(64, tile_size(2 * width)), "COLUMNS": _COLUMNS}
+    rows, halo_rows = max(64, tile_size(4 * width)), 0 if halo is None else width - 1  # only tile 0 sees the halo
+    return {"CHANNELS": channels, "WIDTH": width, "ROWS": rows, "COLUMNS": _COLUMNS, "HALO": halo_rows}
 
 
 def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout) -> Tensor:
-    x, out, constants = dense_rows(x), x.new_empty(x.shape), _constants(weight)
+    x, out, constants = dense_rows(x), x.new_empty(x.shape), _constants(weight, halo)
     grid = (triton.cdiv(layout.block_tokens, constants["ROWS"]), triton.cdiv(len(weight), _COLUMNS), len(layout.blocks))
     launch(
-        conv_fwd_kernel, grid, x, x if halo is None else halo, weight.contiguous(), layout.positions(x.device), out,
+        conv_fwd_kernel, grid, x, x if halo is None else halo, weight.T.contiguous(), layout.positions(x.device), out,
         x.stride(0), layout.block_tokens, **constants, num_warps=8, maxnreg=128,
     )  # fmt: skip
     return out
@@ -113,16 +118,17 @@ def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLay
 def conv_bwd(
     d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    d_out, x, constants = dense_rows(d_out), dense_rows(x), _constants(weight)
+    d_out, x, constants = dense_rows(d_out), dense_rows(x), _constants(weight, halo)
     channels, width = weight.shape
-    halo_rows = 0 if halo is None else width - 1
+    halo_rows = constants["HALO"]
     tiles = triton.cdiv(layout.block_tokens + halo_rows, constants["ROWS"] - width + 1)
     d_x = x.new_empty(x.shape)
     d_halo = x.new_empty(len(layout.blocks), halo_rows, channels, dtype=torch.float32)
     d_weights = x.new_empty(len(layout.blocks) * tiles, width, channels, dtype=torch.float32)
     launch(
         conv_bwd_kernel, (tiles, triton.cdiv(channels, _COLUMNS), len(layout.blocks)),
-        d_out, x, x if halo is None else halo, weight.contiguous(), layout.positions(x.device), d_x, d_halo, d_weights,
-        d_out.stride(0), x.stride(0), layout.block_tokens, **constants, HALO=halo_rows, num_warps=8, maxnreg=128,
+        d_out, x, x if halo is None else halo, weight.T.contiguous(), layout.positions(x.device),
+        d_x, d_halo, d_weights, d_out.stride(0), x.stride(0), layout.block_tokens, **constants,
+        num_warps=8, maxnreg=128,
     )  # fmt: skip
     return d_x, None if halo is None else d_halo, d_weights.sum(0).T.contiguous()
