@@ -112,12 +112,12 @@ def _batch_attention() -> None:
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 
     def extend(_: Any, *tensors: Any, scaling: float, **__: Any) -> None:
-        *shared, _prefix_lengths, query_lengths, _encoder_lengths = tensors
-        cached_attention(*shared, query_lengths=query_lengths, scale=scaling)
+        query, output, keys, values, table, rows, lengths, _prefix_lengths, query_lengths, _encoder_lengths = tensors
+        cached_attention(query, output, keys, values, table, rows, lengths, query_lengths, scaling)
 
     def decode(_: Any, *tensors: Any, scaling: float, **__: Any) -> None:
-        *shared, _encoder_lengths = tensors
-        cached_attention(*shared, query_lengths=torch.ones_like(shared[-1]), scale=scaling)
+        query, output, keys, values, table, rows, lengths, _encoder_lengths = tensors
+        cached_attention(query, output, keys, values, table, rows, lengths, torch.ones_like(lengths), scaling)
 
     TorchNativeAttnBackend._run_sdpa_forward_extend = extend
     TorchNativeAttnBackend._run_sdpa_forward_decode = decode

@@ -1,5 +1,6 @@
 """The command line of an SGLang server: our defaults, then the user's flags, which win."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from slimecp.config import Config
@@ -20,7 +21,7 @@ class ServerAddress:
 
 
 def server_arguments(config: Config, address: ServerAddress, nodes: int, node_rank: int, seed: int) -> list[str]:
-    defaults = {
+    defaults: dict[str, object] = {
         "--model-path": config.model_dir,
         "--dtype": config.dtype,
         "--random-seed": seed,
@@ -57,7 +58,7 @@ def server_environment(config: Config) -> dict[str, str]:
     }
 
 
-def flag_list(flags: dict[str, object]) -> list[str]:
+def flag_list(flags: Mapping[str, object]) -> list[str]:
     return [text for flag, value in flags.items() for text in (flag, str(value))]
 
 

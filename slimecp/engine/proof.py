@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 
@@ -43,7 +44,7 @@ def prove_complete(engines: Sequence[EngineClient], send: Callable[[], None]) ->
 
 def check_names(sent: Iterable[str], model_dir: Path) -> None:
     """Raises `JobError` for a name that the checkpoint, and so the engine, does not have."""
-    known = set()
+    known: set[str] = set()
     for path in model_dir.glob("*.safetensors"):
         with safe_open(path, framework="numpy") as shard:
             known.update(map(_plain_name, shard.keys()))
@@ -60,7 +61,7 @@ def _checksums(engine: EngineClient) -> Checksums:
     return [rank["checksums"] for rank in _check(engine, "checksum")["ranks"]]
 
 
-def _check(engine: EngineClient, action: str, **fields: object) -> dict:
+def _check(engine: EngineClient, action: str, **fields: object) -> dict[str, Any]:
     return dict(engine.post("/weights_checker", action=action, selector="target", **fields))
 
 

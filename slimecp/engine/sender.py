@@ -33,7 +33,7 @@ class WeightSender:
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
         on_gpu = config.device == "cuda"
         self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        self._handle_group = None
+        self._handle_group: Any = None
         if on_gpu and self._colocated:
             self._handle_group = dist.new_group(backend="gloo", timeout=self._timeout)
         self._broadcast_group: _BroadcastGroup | None = None

@@ -162,7 +162,7 @@ class ManagedEngine(Engine):
         if sum(now - moment < 3600 for moment in self._restart_times) >= _MAX_RESTARTS_PER_HOUR:
             raise JobError(f"{cause}, after {_MAX_RESTARTS_PER_HOUR} restarts within an hour. {self._log_tail()}")
         self._restart_times.append(now)
-        logger.warning("Restarting %s: %s. %s", self.name, cause, self._log_tail())
+        logger.warning("%s, and will be restarted. %s", cause, self._log_tail())
         self.stop()
         self._paused, self._released = False, set()
 
