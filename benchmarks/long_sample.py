@@ -22,7 +22,7 @@ MODEL = {
     "num_key_value_heads": 1,
 }
 SFT = ("--loss-type", "sft_loss", "--disable-compute-advantages-and-returns")
-TOLERANCE = 1e-4
+TOLERANCE = 1e-6
 
 
 def step(config: Config) -> tuple[float, float, float]:

@@ -161,7 +161,7 @@ def _step(config: Config, work: Workload, micro_batches: int) -> TrainStep:
 
 
 def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
-    """Files, other ranks and the router's choices."""
+    """Files, other ranks, and whatever needs values: the kernels' self-check and the router's choices."""
     source = WeightSource(Format.HUGGING_FACE, config.model_dir)
     start = StartPoint(source, source if config.algorithm.needs_reference else None, None, 0)
     stream = [rank.own_tokens, 1, config.architecture.hidden_size]
@@ -169,9 +169,10 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (torch.cuda, "current_device", lambda: META),
         (dist, "new_group", lambda ranks=None, *_, new_group=dist.new_group, **__: new_group(ranks)),  # no gloo groups
         (torch.Tensor, "type", _cuda_type_name),
-        (torch, "Generator", lambda _, generator=torch.Generator: generator()),
+        (torch, "Generator", lambda *_, generator=torch.Generator: generator()),
         (trainer_module, "find_start", lambda _: start),
         (trainer_module, "build_model", _build_on_device),
+        (trainer_module, "check_backend", lambda *_: None),
         (trainer_module, "load_weights", lambda *_: None),
         (trainer_module, "reading_metrics", lambda _: {}),
         (trainer_module, "WeightGatherer", _Gatherer),

@@ -135,7 +135,7 @@ class Estimator:
         embedding = rank.width * counts.embedding
         bucket = min(cluster.update_weight_buffer_size, rank.width * counts.total)
         # A tensor is put together from its cuts, and the last cut is still there when the next arrives.
-        received = rank.width if rank.config.world_size > 1 else 0
+        received = rank.width if rank.config.world_size > 1 or cluster.offload_train else 0
         vocabulary = embedding + received * min(rank.tp, 2) * counts.embedding // rank.tp
         experts = received * min(rank.ep, 2) * counts.largest_experts // rank.ep
         return max(

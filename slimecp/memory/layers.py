@@ -136,8 +136,7 @@ def head_cost(rank: RankShape) -> Cost:
         saved = 2 * rank.stream + gathered
         return Cost(saved, saved + hidden + 2 * chunk, saved + 4 * logits + weight_gradient)
     logits = min(rank.head_chunk, rank.tokens) * rank.vocabulary
-    # The last chunk's float32 logits are still there when the next chunk's arrive.
-    chunk = logits * (10 if rank.width == 2 and rank.tokens > rank.head_chunk else 8)
+    chunk = 8 * logits  # in float32, with their exponentials or their gradient's factor
     saved = 2 * rank.stream + gathered + hidden
     if rank.width == 4:  # each chunk's product goes straight into the float32 buffer
         weight_gradient = 0

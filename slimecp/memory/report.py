@@ -92,6 +92,10 @@ def _assumptions(plan: Plan) -> list[str]:
         lines.append(f"The busiest rank's experts get {ROUTING_IMBALANCE:g}x an even share of the tokens.")
     if config.algorithm.loss_type == "custom_loss":
         lines.append("A custom loss gets all the logits, and is taken to hold four float32 copies of them.")
+    if config.architecture.gdn and config.model.gdn_backend not in ("auto", "triton"):
+        lines.append(f"GDN layers are planned with the Triton kernels; {config.model.gdn_backend} may need more.")
+    if config.hooks.custom_config_path:
+        lines.append("`slimecp plan` does not read --custom-config-path, so it misses any flag which that overrides.")
     if config.cluster.colocate:
         lines.append(
             f"An engine keeps {estimate.RESTING_ENGINE / GIB:g} GiB at rest, and at work also "

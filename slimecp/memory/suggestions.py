@@ -21,6 +21,7 @@ _MOST_SUGGESTIONS = 4
 _MOST_PER_LAYOUT = 3
 _MOST_DOUBLINGS = 6  # of the number of GPUs
 _MOST_STAGES = 16
+_MOST_CONTEXT_RANKS = 512
 _COST_OF_DOUBLING = {
     "tensor_model_parallel_size": 12,
     "pipeline_model_parallel_size": 16,
@@ -161,11 +162,12 @@ def _layouts(config: Config, doublings: int) -> Iterator[_Change]:
         nodes, per_node = (1, 2 * per_node) if fills_node else (2 * nodes, per_node)
     world = nodes * per_node
     current = {key: getattr(parallel, key) for key in _COST_OF_DOUBLING}
-    now_tp, now_pp, _, now_ep = current.values()
-    for tp in _divisors(world, max(per_node, now_tp)):  # TP is too talkative to leave a node
+    now_tp, now_pp, now_cp, now_ep = current.values()
+    within_node = min(per_node, config.architecture.heads)  # TP is too talkative to leave a node
+    for tp in _divisors(world, max(within_node, now_tp)):
         for pp in _divisors(world // tp, max(_MOST_STAGES, now_pp)):
             expert_splits = _divisors(world // pp, moe.experts) if moe else [1]
-            for cp, ep in product(_divisors(world // tp // pp, world), expert_splits):
+            for cp, ep in product(_divisors(world // tp // pp, max(_MOST_CONTEXT_RANKS, now_cp)), expert_splits):
                 if ep < min(now_ep, expert_splits[-1]):
                     continue
                 sizes = {key: size for key, size in zip(current, (tp, pp, cp, ep), strict=True) if size != current[key]}
@@ -174,7 +176,7 @@ def _layouts(config: Config, doublings: int) -> Iterator[_Change]:
                 values = {key: count for key, count in gpus.items() if count != getattr(cluster, key)} | sizes
                 if tp > 1 and tp != now_tp and not parallel.sequence_parallel:
                     values["sequence_parallel"] = True
-                if (budget := token_budget(config)) and cp != parallel.context_parallel_size:
+                if (budget := token_budget(config)) and cp != now_cp:
                     values["max_tokens_per_gpu"] = -(-budget // cp)  # so that micro-batches stay as they are
                 yield _Change(cost + _COST_OF_TWICE_THE_GPUS * doublings, values)
 

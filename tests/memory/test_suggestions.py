@@ -81,6 +81,10 @@ def test_more_gpus_are_asked_for_when_nothing_else_helps(flags_for):
     assert all("--actor-num-gpus-per-node" in suggestion.flags for suggestion in suggestions)
 
 
+def test_the_search_stays_bounded_for_an_absurd_cluster(flags_for):
+    assert plan_of(*flags_for("27B", "--actor-num-gpus-per-node", 1 << 40)).suggestions
+
+
 def test_nothing_is_suggested_when_nothing_would_fit(flags_for):
     plan = plan_of(*flags_for("0.8B", "--gpu-memory-gib 1"))
     assert (plan.fits, plan.longest_context, plan.suggestions) == (False, 0, [])
