@@ -20,6 +20,8 @@ def install() -> None:
     """Call before anything imports SGLang."""
     # Selects SGLang's CPU code paths.
     os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+    # A few small functions go through torch.compile, which needs a C++ compiler and tens of seconds.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
     # Tensor parallelism would load NCCL, whose library needs the CUDA driver.
     os.environ["SGLANG_NCCL_SO_PATH"] = "none"
     # Without a core list per rank, SGLang allows one rank per NUMA node. It pins threads only when AMX is in use.
