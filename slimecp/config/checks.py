@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,8 @@ def training_problems(config: Config) -> Iterator[str]:
 
 def run_problems(config: Config) -> Iterator[str]:
     """What a real run needs beyond a plan."""
+    if config.model.gdn_backend == "fla" and (config.device == "cpu" or find_spec("fla") is None):
+        yield "--gdn-backend fla needs a GPU and the fla-core package"
     yield from _rollout_problems(config)
     yield from _eval_problems(config)
     yield from _output_problems(config)

@@ -1,5 +1,6 @@
 """Turns a folder or a Hugging Face hub name into a local folder."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -27,9 +28,11 @@ def local_folder(name: str, flag_name: str, files: tuple[str, ...]) -> Path:
 
 def _download(name: str, flag_name: str, files: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and most jobs name a folder
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(files), ignore_patterns=["*/*"]))
+        with contextlib.nullcontext() if files == ALL_FILES else disable_progress_bars():  # only weights take long
+            return Path(snapshot_download(name, allow_patterns=list(files), ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises its own, HTTP and file errors, with no common base
         cause = " ".join(str(error).split()) or type(error).__name__
         raise UsageError(f"{flag_name} {name} is not a folder, and downloading it failed: {cause}") from None

@@ -5,12 +5,13 @@ import logging
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
-# Optional accelerators that megatron-core imports when it finds them. flash_mla fails without libcuda;
+# Optional packages that megatron-core imports when it finds them. flash_mla fails without libcuda;
 # the others only cost seconds and memory in every rank.
-_GPU_ONLY_PACKAGES = ("flash_mla", "flashinfer", "flash_attn", "deep_ep", "cudnn", "cutlass", "quack", "fla")
+_UNUSED_PACKAGES = ("flash_mla", "flashinfer", "flash_attn", "deep_ep", "cudnn", "cutlass", "quack", "fla", "wandb")
 
 
 class _IdleStream(torch.cpu.Stream):
@@ -26,7 +27,9 @@ def install() -> None:
     # Megatron's small fused functions would each be compiled by a C++ compiler, which takes longer than they run.
     torch.compiler.set_stance("force_eager")
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
-    _import_megatron_without(_GPU_ONLY_PACKAGES)
+    # Merely decorating them imports that compiler, which takes seconds in every rank.
+    with mock.patch.object(torch, "compile", _uncompiled):
+        _import_megatron_without(_UNUSED_PACKAGES)
     _redirect_tensors()
     _redirect_streams()
     _redirect_random_state()
@@ -42,6 +45,10 @@ def _import_megatron_without(packages: tuple[str, ...]) -> None:
         for name in hidden:
             if name != "flash_mla":
                 del sys.modules[name]
+
+
+def _uncompiled(function: Callable[..., Any] | None = None, **_: Any) -> Callable[..., Any]:
+    return function or _uncompiled
 
 
 def _redirect_tensors() -> None:

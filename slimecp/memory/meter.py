@@ -37,16 +37,21 @@ class Meter:
         self._tokens = 0
         self._reset_peak()
         start = time.perf_counter()
-        try:
+        with self.explaining_out_of_memory(name):
             yield
-        except torch.OutOfMemoryError as error:
-            raise JobError(self._out_of_memory_message(name, error)) from None
         if self._on_gpu:
             torch.cuda.synchronize()
         self._readings.seconds[name] += time.perf_counter() - start
         peak = torch.cuda.max_memory_allocated() if self._on_gpu else _process_status("VmHWM")
         self._readings.peak_bytes[name] = max(self._readings.peak_bytes[name], peak)
         self._sample_reserved()
+
+    @contextlib.contextmanager
+    def explaining_out_of_memory(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise JobError(self._out_of_memory_message(name, error)) from None
 
     def start_micro_batch(self, tokens: int) -> None:
         self._tokens = tokens

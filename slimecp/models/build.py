@@ -26,7 +26,7 @@ def build_model(config: Config, groups: ProcessGroupCollection) -> HybridModel:
     layer_config.layer_type = DecoderLayer
     layers = [entry for count in config.stage_layers for entry in (*[layer_config] * count, PipelineSplit)][:-1]
     shape = config.architecture
-    return HybridModel(
+    model = HybridModel(
         model_config,
         ModuleSpec(module=HybridStack, submodules=HybridStackSubmodules(final_norm=RMSNorm)),
         vocab_size=padded_vocab_size(shape, groups.tp.size()),
@@ -37,6 +37,9 @@ def build_model(config: Config, groups: ProcessGroupCollection) -> HybridModel:
         share_embeddings_and_output_weights=shape.tied_embeddings,
         pg_collection=groups,
     )
+    if config.device == "cuda" and torch.cuda.is_available():  # the planner traces a GPU job without one
+        model.cuda()  # Megatron creates the router and the shared expert's gate on the host
+    return model
 
 
 def local_shards(model: HybridModel, table: Sequence[Entry], groups: ProcessGroupCollection) -> list[Shard]:

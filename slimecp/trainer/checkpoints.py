@@ -114,7 +114,8 @@ class Checkpoints:
             # Megatron's own entry point is bound to the default process group; this is what it runs.
             dcp.save(
                 mcore_to_pyt_state_dict(by_key),
-                storage_writer=dcp.FileSystemWriter(folder),
+                # Copying ahead would open a CUDA context on the first GPU from the background thread.
+                storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
                 planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
                 process_group=self._group,
             )

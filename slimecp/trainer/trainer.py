@@ -57,17 +57,18 @@ class Trainer:
         start = find_start(config)
         _check_kernels(config, self._device)
 
-        model = build_model(config, groups)
         table = weight_table(config.architecture, groups.tp.size())
-        shards = local_shards(model, table, groups)
-        self._reference = None
-        if start.reference:
-            load_weights(start.reference, config.architecture, table, shards)
-            self._reference = ReferenceWeights(model)
-        if start.actor != start.reference:
-            load_weights(start.actor, config.architecture, table, shards)
-        self._model = with_gradient_buffers(model, groups)
-        self._optimizer = Optimizer(config, self._model, self._device)
+        with self._meter.explaining_out_of_memory("start_up"):
+            model = build_model(config, groups)
+            shards = local_shards(model, table, groups)
+            self._reference = None
+            if start.reference:
+                load_weights(start.reference, config.architecture, table, shards)
+                self._reference = ReferenceWeights(model)
+            if start.actor != start.reference:
+                load_weights(start.actor, config.architecture, table, shards)
+            self._model = with_gradient_buffers(model, groups)
+            self._optimizer = Optimizer(config, self._model, self._device)
         self._checkpoints = Checkpoints(config, shards, self._optimizer, self._reference)
         if start.resumed:
             self._checkpoints.restore(start.actor.folder, start.resumed)
@@ -152,15 +153,17 @@ class Trainer:
     def offload(self) -> None:
         """Gives up the device's memory until `onload`."""
         if self._parked is None:
-            self._optimizer.move_state(torch.device("cpu"))
-            self._parked = ParkedModel(self._model)
-            release_cache()
+            with self._meter.phase("sleep"):
+                self._optimizer.move_state(torch.device("cpu"))
+                self._parked = ParkedModel(self._model)
+                release_cache()
 
     def onload(self) -> None:
         if self._parked is not None:
-            self._parked.restore()
-            self._parked = None
-            self._optimizer.move_state(self._device)
+            with self._meter.phase("wake_up"):
+                self._parked.restore()
+                self._parked = None
+                self._optimizer.move_state(self._device)
 
     def _responses(self, step: TrainStep) -> list[list[Response]]:
         """Ranks that share experts must run equally many micro-batches, so a short share gets fillers."""

@@ -15,6 +15,7 @@ from tests.end_to_end.jobs import TRAIN, run, write_rows
         ("--context-parallel-size 3", "--context-parallel-size"),
         ("--prompt-data absent.jsonl", "absent.jsonl"),
         ("--custom-generate-function-path broken.generate", "no_such_package"),
+        ("--gdn-backend fla", "fla needs a GPU"),
         ("--ref-load incomplete", "model.norm.weight is missing"),
     ],
 )

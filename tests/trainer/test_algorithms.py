@@ -20,7 +20,7 @@ SEQUENCES = [
     replace(each, rollout_log_probs=np.linspace(-6.5, -5.5, each.response_length, dtype=np.float32))
     for each in random_sequences(shapes=SHAPES)
 ]
-OPTIMIZER = ("--lr", 0.02, "--adam-eps", 0.01)
+OPTIMIZER = ("--lr", 0.005, "--adam-eps", 0.01)
 HERE = "tests.trainer.test_algorithms"
 
 
