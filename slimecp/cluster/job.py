@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import secrets
 import tempfile
 import time
@@ -72,7 +71,7 @@ def start_job(config: Config) -> Iterator[Job]:
 
 def _engine_fleet(config: Config, placement: Placement, trainer: TrainerGroup | None) -> EngineFleet:
     save = config.checkpoint.save
-    logs = Path(save, "logs") if save else Path(tempfile.gettempdir(), f"slimecp-logs-{os.getuid()}-{os.getpid()}")
+    logs = Path(save, "logs") if save else Path(tempfile.gettempdir(), f"slimecp-logs-{secrets.token_hex(4)}")
     logger.info("Engine logs are in %s", logs)
     key = None if placement.on_one_node else secrets.token_urlsafe(32)
     engines: list[Engine] = [

@@ -13,7 +13,7 @@ import ray
 from ray._private import ray_constants
 
 from slimecp.cluster.private import PrivateRay
-from slimecp.errors import JobError
+from slimecp.errors import JobError, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +67,8 @@ def ray_session() -> Iterator[bool]:
         return
     with contextlib.ExitStack() as stack:
         address = os.environ.get("RAY_ADDRESS", "local")
+        if address.startswith(("http://", "https://")):
+            raise UsageError(f"RAY_ADDRESS={address} takes submissions: use `ray job submit`, or unset it to run here")
         private = address in ("", "local")
         if private:
             logger.info("Starting a private Ray on this machine")

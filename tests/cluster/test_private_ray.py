@@ -5,7 +5,10 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
+from slimecp.cluster.session import ray_session
+from slimecp.errors import UsageError
 from tests.cluster.light_trainer import TRAIN_ONLY
 from tests.engine.setups import job_flags, shapes_only
 
@@ -33,3 +36,9 @@ def test_two_jobs_run_side_by_side_and_leave_nothing_however_they_are_ended(tmp_
         for driver in drivers.values():
             driver.kill()
             driver.communicate()
+
+
+def test_a_submission_address_is_not_taken_for_a_cluster_to_join(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    with pytest.raises(UsageError, match="ray job submit"), ray_session():
+        pass

@@ -1,10 +1,13 @@
 """Engines that exit, hang or refuse end in recovery or in an error that names them, with no process left."""
 
+import base64
 import json
 import os
+import pickle
 import signal
 import socket
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -230,6 +233,26 @@ def test_trainer_ranks_stay_in_step_when_an_engine_dies_mid_sync(scripted, coloc
         return len(gathered), None
 
     assert run_ranks(2, send, timeout=60) == [(4, True), (4, None)]
+
+
+def test_on_shared_gpus_each_engine_rank_gets_the_bucket_of_its_own_trainer_rank(scripted, monkeypatch):
+    """Follows the GPU path with CPU tensors, which travel as bytes where a GPU's would be handles."""
+    job = scripted()
+    job.fleet.start()
+    config = replace(job_config(job.folder, "--colocate"), device="cuda")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
+
+    def send():
+        rank = torch.distributed.get_rank()
+        sender = WeightSender(config, rank, LOOPBACK)
+        sender._device = torch.device("cpu")
+        weights = [("w", torch.tensor([rank], dtype=torch.uint8))]
+        return sender.send(weights, [Receiver(job.engine.client, gpu_count=2, first_rank=1)], version=1)
+
+    assert run_ranks(4, send, timeout=60) == [["w"], [], [], []]
+    (payloads,) = (body["serialized_named_tensors"] for route, body in job.received() if "from_tensor" in route)
+    assert [pickle.loads(base64.b64decode(text))["flattened_tensor"].item() for text in payloads] == [1, 2]
 
 
 def test_a_lost_external_engine_is_named(scripted):
