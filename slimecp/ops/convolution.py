@@ -17,6 +17,8 @@ from torch.autograd.function import once_differentiable
 from slimecp.ops.backend import accumulator_dtype, resolve_backend
 from slimecp.ops.layout import SequenceLayout
 
+_SLICE_ELEMENTS = 2**19
+
 
 def causal_conv1d(x: Tensor, weight: Tensor, layout: SequenceLayout, backend: str = "auto") -> Tensor:
     """SiLU of the depthwise convolution of x [T, C] with weight [C, W], whose last tap meets the current token.
@@ -103,43 +105,55 @@ def _halo_slices(layout: SequenceLayout, reach: int) -> list[tuple[slice, slice]
     return slices
 
 
-def _convolve(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout) -> tuple[Tensor, Tensor, Tensor]:
+def _convolve(
+    x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout, channels: slice
+) -> tuple[Tensor, Tensor, Tensor]:
     """The spread input, the taps [W, C], and their convolution before SiLU."""
-    dtype, reach = accumulator_dtype(x), weight.shape[1] - 1
+    x, dtype, reach = x[:, channels], accumulator_dtype(x), weight.shape[1] - 1
     spread = x.new_zeros(len(x) + reach * len(layout.pieces), x.shape[1], dtype=dtype)
     spread[reach:].index_copy_(0, _spread_rows(layout, reach, x.device), x.to(dtype))
     if halo is not None:
         for rows, (source, target) in zip(halo, _halo_slices(layout, reach), strict=True):
-            spread[target] = rows[source]
-    taps = weight.to(dtype).T.contiguous()
+            spread[target] = rows[source, channels]
+    taps = weight[channels].to(dtype).T.contiguous()
     total = spread[reach:] * taps[reach]
     for tap in range(reach):
         total.addcmul_(spread[tap : tap + len(total)], taps[tap])
     return spread, taps, total
 
 
+def _channel_slices(x: Tensor) -> list[slice]:
+    """On a CPU, few enough channels at a time that the temporaries stay in the cache."""
+    step = max(64, _SLICE_ELEMENTS // len(x) // 64 * 64) if x.is_cpu else x.shape[1]
+    return [slice(start, start + step) for start in range(0, x.shape[1], step)]
+
+
 def _conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout) -> Tensor:
-    _, taps, total = _convolve(x, halo, weight, layout)
-    return F.silu(total.index_select(0, _spread_rows(layout, len(taps) - 1, x.device)), inplace=True).to(x.dtype)
+    out, rows = x.new_empty(x.shape), _spread_rows(layout, weight.shape[1] - 1, x.device)
+    for channels in _channel_slices(x):
+        _, _, total = _convolve(x, halo, weight, layout, channels)
+        out[:, channels] = F.silu(total.index_select(0, rows), inplace=True)
+    return out
 
 
 def _conv_bwd(
     d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    spread, taps, total = _convolve(x, halo, weight, layout)
-    reach = len(taps) - 1
+    dtype, reach = accumulator_dtype(x), weight.shape[1] - 1
     rows = _spread_rows(layout, reach, x.device)
-    d_rows = total.index_select(0, rows)
-    torch.ops.aten.silu_backward(d_out.to(total.dtype), d_rows, grad_input=d_rows)
-    d_total = torch.zeros_like(total).index_copy_(0, rows, d_rows)
-    windows = [spread[tap : tap + len(total)] for tap in range(len(taps))]
-    d_weight = torch.stack([torch.mul(window, d_total, out=total).sum(0) for window in windows], dim=1)
-    d_spread = spread.zero_()
-    for window, tap in zip(windows, taps, strict=True):
-        window.addcmul_(d_total, tap)
-    d_halo = None
-    if halo is not None:
-        d_halo = torch.zeros_like(halo, dtype=total.dtype)
-        for d_block, (source, target) in zip(d_halo, _halo_slices(layout, reach), strict=True):
-            d_block[source] = d_spread[target]
-    return torch.index_select(d_spread[reach:], 0, rows, out=d_rows).to(x.dtype), d_halo, d_weight
+    d_x, d_weight = x.new_empty(x.shape), weight.new_empty(weight.shape, dtype=dtype)
+    d_halo = None if halo is None else torch.zeros_like(halo, dtype=dtype)
+    for channels in _channel_slices(x):
+        spread, taps, total = _convolve(x, halo, weight, layout, channels)
+        d_rows = torch.ops.aten.silu_backward(d_out[:, channels].to(dtype), total.index_select(0, rows))
+        d_total = torch.zeros_like(total).index_copy_(0, rows, d_rows)
+        windows = [spread[tap : tap + len(total)] for tap in range(len(taps))]
+        d_weight[channels] = torch.stack([torch.mul(window, d_total, out=total).sum(0) for window in windows], dim=1)
+        d_spread = spread.zero_()
+        for window, tap in zip(windows, taps, strict=True):
+            window.addcmul_(d_total, tap)
+        d_x[:, channels] = d_spread[reach:].index_select(0, rows)
+        if d_halo is not None:
+            for d_block, (source, target) in zip(d_halo, _halo_slices(layout, reach), strict=True):
+                d_block[source, channels] = d_spread[target]
+    return d_x, d_halo, d_weight

@@ -149,7 +149,7 @@ class SequenceLayout:
         if self.cp_size == 1:
             return lambda: local
         gathered = local.new_empty(self.cp_size * len(local), *local.shape[1:])
-        work = _all_gather(gathered, local.contiguous(), group=self.group, async_op=True)
+        work: Any = _all_gather(gathered, local.contiguous(), group=self.group, async_op=True)
 
         def finish() -> Tensor:
             work.wait()

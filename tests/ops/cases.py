@@ -51,11 +51,12 @@ class Case:
         return dict(zip(["out", *self.tokens, *self.weights], results, strict=True))
 
     def errors(self, results):
-        """Per tensor, the largest difference as a share of the largest expected value, unless that is zero."""
-        return {
-            name: float((results[name].to(want.device) - want).abs().max() / (want.abs().max() or 1))
-            for name, want in self.expected.items()
-        }
+        """Per tensor, the largest difference as a share of the largest expected value, unless that is nil."""
+        errors = {}
+        for name, want in self.expected.items():
+            scale = float(want.abs().max())
+            errors[name] = float((results[name].to(want.device) - want).abs().max()) / (scale if scale > 1e-9 else 1)
+        return errors
 
     def check(self, results, tolerance=2e-4):
         errors = self.errors(results)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from slimecp.ops import SequenceLayout
+from slimecp.ops import SequenceLayout, convolution
 from slimecp.ops.delta_rule import torch_scan, triton_scan
 from tests.ops.cases import attention_case, convolution_case, delta_rule_case, norm_case
 from tests.ops.fla_stand_in import import_fla, interpreting_fla
@@ -63,6 +63,11 @@ def test_states_carry_across_the_torch_back_ends_batches(monkeypatch, cp):
     check_all(cp, "torch", [delta_rule_case([64, 500, 33, 128], log_decay=-1e-3)])
 
 
+def test_the_torch_convolution_in_slices_of_channels(monkeypatch):
+    monkeypatch.setattr(convolution, "_SLICE_ELEMENTS", 1)
+    check_all(2, "torch", [convolution_case([20, 9], channels=150)])
+
+
 def test_padding_to_a_multiple():
     check_all(3, "torch", [make([30, 41]) for make in (delta_rule_case, convolution_case, attention_case)], multiple=16)
 
@@ -70,7 +75,7 @@ def test_padding_to_a_multiple():
 @pytest.mark.parametrize("tiling", [(128, 128), (64, 32)], ids=["hopper", "ampere"])
 def test_triton_at_the_models_head_size(monkeypatch, tiling):
     rows, columns = tiling
-    monkeypatch.setattr(triton_scan._Tiling, "choose", lambda v: triton_scan._Tiling(rows, 8, 2, columns))
+    monkeypatch.setattr(triton_scan._Tiling, "choose", lambda v, blocks: triton_scan._Tiling(rows, 8, 2, columns))
     check_all(2, "triton", [delta_rule_case([100], 1, 2, 128, 128)])
 
 

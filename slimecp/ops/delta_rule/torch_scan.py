@@ -14,7 +14,7 @@ from slimecp.ops.delta_rule.spans import Span
 from slimecp.ops.delta_rule.torch_chunks import Chunks
 from slimecp.ops.layout import upload
 
-_BATCH_ELEMENTS = 2**19  # of v
+_BATCH_ELEMENTS = 2**18  # of v
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,8 @@ class TorchScan(Scan):
 
     def _batches(self, spans: Iterable[Span]) -> list[_Batch]:
         size = 64 if self.key_dim > 64 else 32
+        if 2 * len(self.inputs.v) <= size * len(self.plan.spans):  # short samples would be mostly padding
+            size //= 2
         tokens = max(4 * self.key_dim, _BATCH_ELEMENTS // (self.value_heads * self.value_dim))
         return _cut(spans, size, -(-tokens // size), self.inputs.v.device)
 

@@ -26,7 +26,7 @@ _REGISTERS = 255  # unless told, ptxas may answer a shortage by using 32 and spi
 
 @dataclass(frozen=True)
 class _Tiling:
-    """Launch settings. They follow from the card, the dtype and the head shapes, never from the length."""
+    """Launch settings. They follow from the card, dtype, head shapes and use of CP, never from the length."""
 
     rows: int  # of the transposed state, per scan program
     warps: int
@@ -34,12 +34,12 @@ class _Tiling:
     columns: int  # of the values, per step of the gradients kernel
 
     @staticmethod
-    def choose(v: Tensor) -> "_Tiling":
+    def choose(v: Tensor, blocks: int) -> "_Tiling":
         card, (_, heads, value_dim) = card_of(v), v.shape
         if v.element_size() == 4 and not v.is_cpu:
             rows, warps, stages, columns = 32, 8, 1, 16
         elif card.capability == 90:  # a warp group per 64 rows; with too many heads to split spans, split those
-            rows = 64 if card.multiprocessors // heads in range(2, _MIN_SPANS) else 128
+            rows = 64 if card.multiprocessors // heads in range(2 * blocks, _MIN_SPANS) else 128
             warps, stages, columns = 8 if min(rows, value_dim) > 64 else 4, 3, 128
         elif card.capability // 10 == 10:  # 128 rows would overflow tensor memory
             rows, warps, stages, columns = 64, 8, 3, 64
@@ -56,7 +56,8 @@ def plan_for_card(layout: SequenceLayout, inputs: Inputs) -> SpanPlan:
             f"the Triton delta rule takes heads of up to {MAX_HEAD_DIM} in fp32, bf16 or fp16, got "
             f"{inputs.k.shape[2]} and {value_dim} in {inputs.v.dtype}; use the torch back end"
         )
-    spans = card_of(inputs.v).multiprocessors // (heads * cdiv(value_dim, _Tiling.choose(inputs.v).rows))
+    tiling = _Tiling.choose(inputs.v, len(layout.blocks))
+    spans = card_of(inputs.v).multiprocessors // (heads * cdiv(value_dim, tiling.rows))
     if spans < _MIN_SPANS:
         return plan_spans(layout)
     per_block = spans // len(layout.blocks)
@@ -102,7 +103,7 @@ class TritonScan(Scan):
         self.linked = any(span.slot >= 0 for span in plan.spans)
         self.shape = {"HEADS": self.value_heads, "DK": self.key_dim, "BK": tile_size(self.key_dim)}
         self.group = self.value_heads // self.key_heads
-        self.tiling = _Tiling.choose(v)
+        self.tiling = _Tiling.choose(v, blocks=max(1, plan.shared_slots))
 
     def summarise_fwd(self, summaries: Tensor) -> None:
         q, k, v, g, beta = self.inputs
