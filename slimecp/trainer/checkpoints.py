@@ -1,5 +1,6 @@
 """Saves and restores the trainer's state. Each rank writes the part that its optimizer owns."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -122,7 +123,12 @@ class Checkpoints:
             self._on_first_rank(commit)
         except (OSError, dcp.CheckpointException) as error:
             cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
-            raise JobError(f"cannot write the checkpoint {folder}: {cause}. Earlier checkpoints are intact") from None
+            # torch reports a full disk as an unexpected position in a file.
+            free = shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
+            raise JobError(
+                f"cannot write the checkpoint {folder}, where {free / 2**30:.1f} GiB are free: {cause}. "
+                "Earlier checkpoints are intact"
+            ) from None
 
     def _on_first_rank(self, action: Callable[[], None]) -> None:
         """All ranks wait for it, and fail with it."""
