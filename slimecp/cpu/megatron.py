@@ -15,7 +15,7 @@ _UNUSED_PACKAGES = ("flash_mla", "flashinfer", "flash_attn", "deep_ep", "cudnn",
 
 
 class _IdleStream(torch.cpu.Stream):
-    def record_event(self) -> torch.cpu.Event:
+    def record_event(self) -> Any:
         return torch.cpu.Event()
 
 

@@ -1,13 +1,13 @@
 """The data position and the partial-rollout buffer, as saved with a checkpoint."""
 
 import logging
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import msgpack
 
+from slimecp.durable import write_durably
 from slimecp.errors import JobError, UsageError
 from slimecp.generation.prompt_stream import Position
 from slimecp.generation.sampler import Group
@@ -35,23 +35,10 @@ def state_path(checkpoint_folder: str | Path, rollout_id: int) -> Path:
 
 
 def write_state(path: Path, encoded: bytes) -> None:
-    """The file appears whole or not at all."""
-    partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(encoded)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        write_durably(path, encoded)
     except OSError as error:
-        if partial.exists():
-            partial.unlink()
         raise JobError(f"cannot save the data position to {path}: {error}") from None
 
 

@@ -114,8 +114,8 @@ class Progress:
             limit += _STALE_GAP_ALLOWANCE
         if not gap <= limit:
             logger.warning(
-                "THE TRAINER AND THE ENGINES DISAGREE: %s is %.3g, above --logprob-gap-warning %g. Training may diverge. "
-                "Likely causes: a plugin that re-tokenises text or misaligns rollout_log_probs, a temperature other "
-                "than --rollout-temperature, or engines with other weights",
+                "THE TRAINER AND THE ENGINES DISAGREE: %s is %.3g, above --logprob-gap-warning %g. "
+                "Training may diverge. Likely causes: a plugin that re-tokenises text or misaligns "
+                "rollout_log_probs, a temperature other than --rollout-temperature, or engines with other weights",
                 *(_GAP, gap, limit),
             )

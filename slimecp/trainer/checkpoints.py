@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import cast
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -35,7 +36,7 @@ class Checkpoints:
         # A reference that never changes is read from its own source again.
         self._reference = reference if config.algorithm.ref_update_interval else None
         # Its own group, so that a write in the background cannot interleave with the collectives of training.
-        self._group = dist.new_group(backend="gloo", timeout=_WRITE_TIMEOUT)
+        self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_WRITE_TIMEOUT))
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
@@ -68,7 +69,7 @@ class Checkpoints:
 
     def restore(self, folder: Path, manifest: Manifest) -> None:
         """Everything but the actor's weights, which are loaded like any others."""
-        wanted = []
+        wanted: list[ShardedTensor] = []
         if self._reference and manifest.has_reference:
             for parameter, values in self._reference.values().items():
                 wanted += rectangles(REFERENCE, self._shards[parameter], values)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ _DUMP_FORMAT_VERSION = 1
 
 def dump_responses(template: str, rollout_id: int, responses: Sequence[Response], group: dist.ProcessGroup) -> None:
     """The first of the data-parallel ranks in `group` writes all their samples, in a file of plain tensors."""
-    samples = [
+    samples: list[dict[str, Any]] = [
         {"index": response.sequence.index, "tokens": torch.tensor(response.sequence.tokens)}
         | {"reward": response.sequence.reward, "raw_reward": response.sequence.raw_reward}
         | {item.name: getattr(response, item.name) for item in fields(response) if item.name != "sequence"}

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ class Passes:
     def __init__(
         self,
         config: Config,
-        model: nn.Module,
+        model: DistributedDataParallel,
         groups: ProcessGroupCollection,
         device: torch.device,
         on_micro_batch: Callable[[int], None],

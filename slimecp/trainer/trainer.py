@@ -1,7 +1,6 @@
 """A trainer rank's life: build, train on rollouts, validate, hand out weights, save."""
 
 import gc
-import logging
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -10,13 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from slimecp.batch import TrainReport, TrainSequence, TrainStep
 from slimecp.config import Config
-from slimecp.cpu.scheduling import avoid_preemption_on_wakeup
 from slimecp.errors import JobError
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.responses import Response, ResponseBatch
@@ -31,12 +27,17 @@ from slimecp.trainer.host_weights import ParkedModel, ReferenceWeights
 from slimecp.trainer.objective import MicroBatches, Objective
 from slimecp.trainer.optimizer import Optimizer, with_gradient_buffers
 from slimecp.trainer.passes import Output, Passes
+from slimecp.trainer.ranks import (
+    from_all_ranks,
+    initialize_groups,
+    speaks_for_replica,
+    speaks_for_stage,
+    sum_over_replicas,
+)
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import WeightGatherer
 from slimecp.weights.start import find_start
-
-logger = logging.getLogger(__name__)
 
 _MOST_SKIPS_IN_A_ROW = 3
 _NO_HOOKS = LossHooks()
@@ -90,12 +91,12 @@ class Trainer:
     def train(self, rollout_id: int, steps: Sequence[TrainStep]) -> TrainReport:
         self._checkpoints.raise_if_failed()
         debug = self._config.debug
-        tracing = debug.profile_dir and rollout_id == self._traced_rollout and self._speaks_for_stage
+        tracing = rollout_id == self._traced_rollout and speaks_for_stage(self._groups)
         with traced(debug.profile_dir, rollout_id) if debug.profile_dir and tracing else nullcontext():
             batches = [self._responses(step) for step in steps]
             micro_batches = [micro_batch for batch in batches for micro_batch in batch]
-            totals = self._sum_over_replicas(self._objective.prepare(rollout_id, micro_batches, len(steps)))
-            if debug.save_debug_train_data and self._speaks_for_replica:
+            totals = sum_over_replicas(self._groups, self._objective.prepare(rollout_id, micro_batches, len(steps)))
+            if debug.save_debug_train_data and speaks_for_replica(self._groups):
                 responses = [response for micro_batch in micro_batches for response in micro_batch]
                 dump_responses(debug.save_debug_train_data, rollout_id, responses, self._groups.dp)
             step_metrics = [self._step(step, batch) for step, batch in zip(steps, batches, strict=True)]
@@ -105,8 +106,8 @@ class Trainer:
         samples = sum(step.global_batch_size for step in steps)
         metrics = {f"rollout/{name}": total / samples for name, total in totals.items()}
         imbalance = max(self._passes.layout(micro_batch).attention_imbalance() for micro_batch in micro_batches)
-        metrics["perf/attention_imbalance"] = max(_from_all_ranks(imbalance))
-        return TrainReport(tuple(step_metrics), metrics | reading_metrics(_from_all_ranks(self._meter.take_readings())))
+        metrics["perf/attention_imbalance"] = max(from_all_ranks(imbalance))
+        return TrainReport(tuple(step_metrics), metrics | reading_metrics(from_all_ranks(self._meter.take_readings())))
 
     def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
         """The supervised loss of held-out sequences. `steps` has every data-parallel rank's share."""
@@ -119,8 +120,10 @@ class Trainer:
 
         with self._meter.phase("validation"):
             sums = sum((part.double().cpu() for part in self._passes.forward(micro_batches, losses)), torch.zeros(3))
-        totals = self._sum_over_replicas(dict(zip(("by_token", "by_sample", "tokens"), sums.tolist(), strict=True)))
-        readings = reading_metrics(_from_all_ranks(self._meter.take_readings()))
+        totals = sum_over_replicas(
+            self._groups, dict(zip(("by_token", "by_sample", "tokens"), sums.tolist(), strict=True))
+        )
+        readings = reading_metrics(from_all_ranks(self._meter.take_readings()))
         return {
             "eval/val_loss": totals["by_token"] / max(totals["tokens"], 1),
             "eval/val_sample_loss": totals["by_sample"] / steps[0].global_batch_size,
@@ -168,7 +171,7 @@ class Trainer:
     def _responses(self, step: TrainStep) -> list[list[Response]]:
         """Ranks that share experts must run equally many micro-batches, so a short share gets fillers."""
         count = len(step.micro_batches)
-        fillers = [(_FILLER,)] * (max(_from_all_ranks(count)) - count)
+        fillers = [(_FILLER,)] * (max(from_all_ranks(count)) - count)
         micro_batches = [micro_batch.sequences for micro_batch in step.micro_batches] + fillers
         return [[Response.of(sequence) for sequence in sequences] for sequences in micro_batches]
 
@@ -184,7 +187,7 @@ class Trainer:
             totals: Counter[str] = Counter()
             for metrics in self._passes.forward_backward(micro_batches, loss):
                 totals.update(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))
-        results = {name: total / divisor for name, total in self._sum_over_replicas(totals).items()}
+        results = {name: total / divisor for name, total in sum_over_replicas(self._groups, totals).items()}
         results |= {f"lr-pg_{index}": rate for index, rate in enumerate(self._optimizer.learning_rates)}
         with self._meter.phase("optimizer"):
             norm = float(self._optimizer.reduce_gradients())
@@ -201,7 +204,7 @@ class Trainer:
         tokens = sum(
             max(1, int(each.mask.sum())) for batch in micro_batches for each in batch if each.sequence is not _FILLER
         )
-        return self._sum_over_replicas({"tokens": tokens})["tokens"]  # the hook may have changed masks
+        return sum_over_replicas(self._groups, {"tokens": tokens})["tokens"]  # the hook may have changed masks
 
     def _count_step(self, applied: bool, loss: float | None, norm: float) -> None:
         self._steps_done += 1
@@ -214,40 +217,6 @@ class Trainer:
                 f"(loss {loss}, gradient norm {norm}). None was applied, and saved checkpoints are intact"
             )
 
-    @property
-    def _speaks_for_stage(self) -> bool:
-        return self._groups.tp.rank() == 0 and self._groups.dp_cp.rank() == 0
-
-    @property
-    def _speaks_for_replica(self) -> bool:
-        """The last stage has the losses, and all its TP and CP ranks have the same ones."""
-        groups = self._groups
-        return groups.pp.rank() == groups.pp.size() - 1 and groups.tp.rank() == 0 and groups.cp.rank() == 0
-
-    def _sum_over_replicas(self, values: dict[str, float]) -> dict[str, float]:
-        totals: dict[str, float] = {}
-        for share in _from_all_ranks(dict(values) if self._speaks_for_replica else {}):
-            for name, value in share.items():
-                totals[name] = totals.get(name, 0.0) + value
-        return totals
-
-
-def initialize_groups(config: Config) -> ProcessGroupCollection:
-    parallel = config.parallel
-    if config.device == "cpu":
-        avoid_preemption_on_wakeup()
-    logging.getLogger("megatron").setLevel(logging.WARNING)
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tensor_model_parallel_size,
-        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
-        context_parallel_size=parallel.context_parallel_size,
-        expert_model_parallel_size=parallel.expert_model_parallel_size,
-        expert_tensor_parallel_size=1 if config.architecture.moe else None,
-        distributed_timeout_minutes=config.cluster.distributed_timeout_minutes,
-    )
-    tensor_parallel.model_parallel_cuda_manual_seed(config.rollout.seed)
-    return ProcessGroupCollection.use_mpu_process_groups()
-
 
 def _check_kernels(config: Config, device: torch.device) -> None:
     """Compares the chosen kernels with the torch back end, on this device and at this model's head shapes."""
@@ -259,9 +228,3 @@ def _check_kernels(config: Config, device: torch.device) -> None:
         check_backend(config.model.gdn_backend, *heads, gdn.conv_width, getattr(torch, config.dtype), device)
     except RuntimeError as error:
         raise JobError(f"--gdn-backend {config.model.gdn_backend}: {error}") from None
-
-
-def _from_all_ranks[Value](value: Value) -> list[Value]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values

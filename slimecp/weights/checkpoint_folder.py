@@ -4,12 +4,12 @@ A checkpoint is written as `iter_N.partial` and renamed once complete, so a fold
 """
 
 import json
-import os
 import re
 import shutil
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from slimecp.durable import write_durably
 from slimecp.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -79,12 +79,12 @@ def commit(root: Path, manifest: Manifest, keep_last: int | None) -> None:
     """Turns the finished partial folder into the latest checkpoint."""
     partial, final = partial_folder(root, manifest.rollout_id), iteration_folder(root, manifest.rollout_id)
     manifest = replace(manifest, file_sizes={path.name: path.stat().st_size for path in sorted(partial.iterdir())})
-    _write_durably(partial / MANIFEST_FILE, json.dumps(asdict(manifest), indent=2))
+    write_durably(partial / MANIFEST_FILE, json.dumps(asdict(manifest), indent=2).encode())
     if final.exists():  # the run was rolled back past it
         spare_names = (final.with_suffix(f".replaced-{number}") for number in range(1, 10_000))
         final.rename(next(name for name in spare_names if not name.exists()))
     partial.rename(final)
-    _write_durably(root / LATEST_FILE, str(manifest.rollout_id))
+    write_durably(root / LATEST_FILE, str(manifest.rollout_id).encode())
     if keep_last:
         ours = (i for i in saved_ids(root) if (iteration_folder(root, i) / MANIFEST_FILE).exists())
         for old in [i for i in ours if i <= manifest.rollout_id][:-keep_last]:
@@ -94,17 +94,3 @@ def commit(root: Path, manifest: Manifest, keep_last: int | None) -> None:
 def remove_partial_folders(root: Path) -> None:
     for folder in root.glob("iter_*.partial"):
         shutil.rmtree(folder)
-
-
-def _write_durably(path: Path, text: str) -> None:
-    temporary = path.with_suffix(".tmp")
-    with temporary.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-    directory = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)

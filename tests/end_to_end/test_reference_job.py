@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 import yaml
@@ -42,7 +43,8 @@ def assert_trained(folder):
 
 
 def test_colocated_with_triton_kernels_through_ray_job_submit(checkpoint, tmp_path):
-    run(tmp_path, "bash", LAUNCHER, *scaled_down(tmp_path, checkpoint("qwen3_5"), "--gdn-backend", "triton"))
+    model = checkpoint("qwen3_5", linear_num_key_heads=1, linear_num_value_heads=1)  # the interpreter is slow
+    run(tmp_path, "bash", LAUNCHER, *scaled_down(tmp_path, model, "--gdn-backend", "triton"))
     assert max(assert_trained(tmp_path)) <= 1e-3
 
 
@@ -59,3 +61,11 @@ def test_asynchronous_with_partial_rollouts_and_two_engines(checkpoint, tmp_path
     run(tmp_path, *TRAIN_ASYNC, *flags, "--partial-rollout", "--rollout-num-gpus", 2)
     first, *later = assert_trained(tmp_path)
     assert first <= 1e-3 < min(later)  # each later rollout was generated one update ago
+
+
+@pytest.mark.slow
+def test_a_context_parallel_group_across_two_ray_nodes(checkpoint, tmp_path):
+    nodes = ("--actor-num-nodes", "2", "--actor-num-gpus-per-node", "1")
+    flags = separate_gpus(scaled_down(tmp_path, checkpoint("qwen3_5"), *nodes))
+    run(tmp_path, sys.executable, "-m", "slimecp.cluster.head", "--num-nodes", 2, "--", *TRAIN, *flags)
+    assert max(assert_trained(tmp_path)) <= 1e-3
