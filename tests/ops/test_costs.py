@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from slimecp import ops
+from slimecp.ops import convolution
 from slimecp.ops.delta_rule import torch_scan
 from tests.ops.cases import attention_case, convolution_case, delta_rule_case
 from tests.ops.compiler import one_rank_of, run_layer_ops
@@ -21,9 +22,11 @@ def trace(lengths, cp, backend, **shape):
     return meter, saved.total
 
 
-@pytest.mark.parametrize(("backend", "tokens", "dim"), [("triton", 131072, 128), ("torch", 2048, 16)])
+@pytest.mark.parametrize(("backend", "tokens", "dim"), [("triton", 131072, 128), ("torch", 4096, 16)])
 def test_memory_falls_with_cp(monkeypatch, backend, tokens, dim):
-    monkeypatch.setattr(torch_scan, "_BATCH_ELEMENTS", 1)  # a working set of fixed size, large beside this toy
+    # The torch back end's working sets have a fixed size, which is large beside this toy.
+    monkeypatch.setattr(torch_scan, "_BATCH_ELEMENTS", 1)
+    monkeypatch.setattr(convolution, "_SLICE_ELEMENTS", 1)
     device = "meta" if backend == "triton" else "cpu"
     whole, whole_saved = trace([tokens], 1, backend, dim=dim, device=device)
     for cp, factor in [(2, 1.9), (4, 3.7), (8, 7)]:

@@ -75,7 +75,7 @@ def test_padding_to_a_multiple():
 @pytest.mark.parametrize("tiling", [(128, 128), (64, 32)], ids=["hopper", "ampere"])
 def test_triton_at_the_models_head_size(monkeypatch, tiling):
     rows, columns = tiling
-    monkeypatch.setattr(triton_scan._Tiling, "choose", lambda v, blocks: triton_scan._Tiling(rows, 8, 2, columns))
+    monkeypatch.setattr(triton_scan._Tiling, "choose", lambda v, blocks: triton_scan._Tiling(rows, 8, 2, columns, 2))
     check_all(2, "triton", [delta_rule_case([100], 1, 2, 128, 128)])
 
 

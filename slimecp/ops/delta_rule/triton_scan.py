@@ -1,6 +1,6 @@
 """The Triton back end: divides the work to fill the card, allocates the buffers and launches the kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,20 +32,22 @@ class _Tiling:
     warps: int
     stages: int  # of the scans' load pipeline
     columns: int  # of the values, per step of the gradients kernel
+    gradient_stages: int
 
     @staticmethod
     def choose(v: Tensor, blocks: int) -> "_Tiling":
         card, (_, heads, value_dim) = card_of(v), v.shape
         if v.element_size() == 4 and not v.is_cpu:
-            rows, warps, stages, columns = 32, 8, 1, 16
+            tiling = _Tiling(rows=32, warps=8, stages=1, columns=16, gradient_stages=1)
         elif card.capability == 90:  # a warp group per 64 rows; with too many heads to split spans, split those
             rows = 64 if card.multiprocessors // heads in range(2 * blocks, _MIN_SPANS) else 128
-            warps, stages, columns = 8 if min(rows, value_dim) > 64 else 4, 3, 128
+            tiling = _Tiling(rows, 8 if min(rows, value_dim) > 64 else 4, stages=3, columns=128, gradient_stages=2)
         elif card.capability // 10 == 10:  # 128 rows would overflow tensor memory
-            rows, warps, stages, columns = 64, 8, 3, 64
+            tiling = _Tiling(rows=64, warps=8, stages=3, columns=64, gradient_stages=1)
         else:  # both operands of a product sit in registers
-            rows, warps, stages, columns = 64, 8, 2, 32
-        return _Tiling(min(rows, tile_size(value_dim)), warps, stages, min(columns, tile_size(value_dim)))
+            tiling = _Tiling(rows=64, warps=8, stages=2, columns=32, gradient_stages=2)
+        widest = tile_size(value_dim)
+        return replace(tiling, rows=min(tiling.rows, widest), columns=min(tiling.columns, widest))
 
 
 def plan_for_card(layout: SequenceLayout, inputs: Inputs) -> SpanPlan:
@@ -152,7 +154,7 @@ class TritonScan(Scan):
             q, k, beta, d_out, grads.v, self.errors, self.states, d_states, self.saved[2], self.tables.chunks,
             grads.q, grads.k, grads.g, grads.beta, q.stride(0), k.stride(0), beta.stride(0), d_out.stride(0),
             **self.shape, GROUP=self.group, DV=self.value_dim, BV=self.tiling.columns,
-            BG=next_power_of_2(self.group), STAGES=min(2, self.tiling.stages), num_warps=8, maxnreg=_REGISTERS,
+            BG=next_power_of_2(self.group), STAGES=self.tiling.gradient_stages, num_warps=8, maxnreg=_REGISTERS,
         )  # fmt: skip
         return grads
 

@@ -38,7 +38,11 @@ def _widen(x: Tensor) -> Tensor:
 def _interpreting() -> Iterator[None]:
     builder = interpreter.interpreter_builder
     options = dataclasses.replace(builder.options, sanitize_overflow=False)  # slow, and silent outside debug mode
-    with patch.object(JITFunction, "__call__", _call_helper), patch.object(builder, "options", options):
+    with (
+        patch.object(JITFunction, "__call__", _call_helper),
+        patch.object(interpreter.InterpretedFunction, "__call__", _call_helper),  # its own redoes the set-up per call
+        patch.object(builder, "options", options),
+    ):
         scope = interpreter._patch_lang(tl.standard.sum.fn)  # Triton's own helpers reach builtins through tl.core
         try:
             yield
