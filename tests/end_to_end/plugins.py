@@ -1,6 +1,7 @@
 """Plugins as a slime user would have written them."""
 
 import json
+import random
 from pathlib import Path
 
 from slime.rollout.sglang_rollout import GenerateState
@@ -35,3 +36,17 @@ async def converse(args, sample, sampling_params):
 
 async def odd_share(args, samples, **kwargs):
     return [sum(token % 2 for token in each.tokens[-each.response_length :]) / each.response_length for each in samples]
+
+
+async def scripted(args, sample, sampling_params):
+    """Needs no engine, and depends only on the prompt and the sample's number, so a run can be repeated."""
+    draw = random.Random(f"{sample.prompt} {sample.index}")
+    sample.response_length = draw.randint(2, 12)
+    sample.tokens = [*sample.prompt.encode(), *draw.randbytes(sample.response_length)]
+    sample.reward, sample.status = draw.randint(0, 1), Sample.Status.COMPLETED
+    return sample
+
+
+def record_prompts(args, groups):
+    with Path("prompts_seen.txt").open("a") as file:
+        print(*(group[0].prompt for group in groups), file=file)
