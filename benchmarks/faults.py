@@ -115,15 +115,15 @@ def engines(scratch: Path, model: Path) -> str:
 
 def soak(scratch: Path) -> str:
     metrics, lines = scratch / "runs/quickstart/metrics.jsonl", []
-    flags = ("--num-rollout", 201, "--rollout-batch-size", 4, "--over-sampling-batch-size", 6, "--eval-interval", 100)
+    flags = ("--num-rollout", 201, "--rollout-batch-size", 4, "--over-sampling-batch-size", 6, "--eval-interval", 25)
     with started(scratch, sys.executable, "-m", "slimecp", "quickstart", *flags) as process:
-        for rollouts in (20, 60, 110, 150, 195):
+        for rollouts in (35, 85, 135, 160, 195):
             while len(series(metrics, "perf/step_time")) < rollouts and process.poll() is None:
                 time.sleep(0.5)
             family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-            memory, files = sum(each.memory_full_info().pss for each in family), sum(each.num_fds() for each in family)
+            memory, files = sum(each.memory_full_info().uss for each in family), sum(each.num_fds() for each in family)
             lines.append(
-                f"rollout {rollouts}: {len(family)} processes, {memory / 2**20:,.0f} MiB PSS, {files} open files"
+                f"rollout {rollouts}: {len(family)} processes, {memory / 2**20:,.0f} MiB private, {files} open files"
             )
     assert process.returncode == 0
     return "\n".join(lines)

@@ -25,7 +25,9 @@ from tests.engine.setups import job_config, shapes_only
 def head(tmp_path_factory):
     env_file = tmp_path_factory.mktemp("head") / "env"
     flags = ["--num-nodes", "2", "--num-gpus", "4", "--env-file", env_file]
-    process = subprocess.Popen([sys.executable, "-m", "slimecp.cluster.head", *flags])
+    # Ray refuses to declare more GPUs than this variable lists.
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    process = subprocess.Popen([sys.executable, "-m", "slimecp.cluster.head", *flags], env=environment)
     started = []
     try:
         while not env_file.exists():
