@@ -140,5 +140,5 @@ def head_cost(rank: RankShape) -> Cost:
     saved = 2 * rank.stream + gathered + hidden
     if rank.width == 4:  # each chunk's product goes straight into the float32 buffer
         weight_gradient = 0
-    gradients = hidden + max(chunk, logits * (4 + rank.width) + weight_gradient, gathered)
+    gradients = hidden + max(chunk + weight_gradient, gathered)
     return Cost(saved, saved - rank.stream + chunk, saved - rank.stream - gathered + gradients)

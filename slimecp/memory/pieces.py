@@ -4,8 +4,8 @@ from slimecp.config import Config
 
 OPTIMIZER_PIECE = 1 << 24  # elements
 
-# Logits per chunk. A GPU needs about a thousand rows to stay busy; a CPU does best when the chunk fits its cache.
-_HEAD_LOGITS = {"cuda": 1 << 26, "cpu": 1 << 22}
+# Logits per chunk. A GPU needs about a thousand rows to stay busy; a CPU gains nothing past a few hundred.
+_HEAD_LOGITS = {"cuda": 1 << 26, "cpu": 1 << 23}
 
 
 def head_chunk_tokens(config: Config, local_vocab_size: int) -> int:

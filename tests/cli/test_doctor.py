@@ -17,6 +17,7 @@ def run(monkeypatch, capsys):
     return lambda *flags: (main(["doctor", *flags]), capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_this_installation_is_healthy(capsys):
     status, output = main(["doctor"]), capsys.readouterr().out
     assert status == 0, output

@@ -1,6 +1,6 @@
 """The data position across restarts, and saved rollouts."""
 
-import argparse
+from fractions import Fraction
 
 import msgpack
 import pytest
@@ -90,6 +90,6 @@ def test_a_saved_rollout_is_replayed_without_engines(job):
 def test_a_replay_file_must_exist_and_hold_plain_data(job):
     with pytest.raises(UsageError, match=r"0\.pt does not exist"):
         job.open("--load-debug-rollout-data {rollout_id}.pt")
-    torch.save({"samples": [argparse.Namespace()]}, job.folder / "0.pt")
+    torch.save({"samples": [Fraction(1, 2)]}, job.folder / "0.pt")
     with pytest.raises(UsageError, match="more than plain data"):
         job.open("--load-debug-rollout-data {rollout_id}.pt").generate(0)
