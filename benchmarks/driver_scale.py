@@ -3,9 +3,11 @@
     python -m benchmarks.driver_scale
 
 Times conversion, packing, `ray.put`, and one actor's receipt of the share with the tensors that a trainer rank makes
-of it. Memory is the driver's growth plus the object store's copy, beyond the samples themselves.
+of it. Memory is the driver's growth plus the object store's copy, beyond the samples themselves. The first
+rollout of a size pays for touching new memory, which the later ones reuse.
 """
 
+import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -24,6 +26,7 @@ from slimecp.sample import Sample
 from tests.support.shapes import qwen35_shapes
 
 PROMPT, RESPONSE, GROUP = 3072, 128_000, 8
+ROLLOUTS = 6
 
 
 class Rank:
@@ -88,8 +91,10 @@ def main() -> None:
         model = qwen35_shapes(Path(folder), "27B")
         rank = ray.remote(num_cpus=0)(Rank).remote()
         ray.get(rank.receive.remote(()))
-        small, large = measure(104, model, rank), measure(1024, model, rank)
-    print(f"9.8x the samples took {large / small:.1f}x the time")
+        small, large = ([measure(count, model, rank) for _ in range(ROLLOUTS)] for count in (104, 1024))
+    for name, rollouts in (("First rollout", slice(1)), ("Median of the later ones", slice(1, None))):
+        few, many = statistics.median(small[rollouts]), statistics.median(large[rollouts])
+        print(f"{name}: {few:.2f} s and {many:.2f} s, so 9.8x the samples took {many / few:.1f}x the time")
 
 
 if __name__ == "__main__":

@@ -74,10 +74,12 @@ def _tokens(sample: Sample, vocab_size: int) -> NDArray[np.int32]:
             f"tokens has {len(sample.tokens)} entries, but must hold a prompt and then "
             f"response_length={sample.response_length}"
         )
+    packed = array("I")
     try:
-        tokens = np.frombuffer(array("I", _as_list(sample.tokens)), np.uint32)
+        packed.fromlist(_as_list(sample.tokens))
     except (TypeError, OverflowError):
         raise ValueError("tokens must be a flat list of token ids") from None
+    tokens = np.frombuffer(packed, np.uint32)
     if (largest := tokens.max()) >= vocab_size:
         raise ValueError(f"token {largest} is outside the model's vocabulary of {vocab_size}")
     return tokens.view(np.int32)
@@ -121,6 +123,8 @@ def _check_length(name: str, values: Sequence[Any], sample: Sample) -> None:
         raise ValueError(f"{name} has {len(values)} entries, but response_length is {sample.response_length}")
 
 
-def _as_list(values: Any) -> Any:
+def _as_list(values: Any) -> list[Any]:
+    if isinstance(values, list):
+        return values
     # Plugins may hand over arrays or tensors, whose raw bytes must not be taken for values.
-    return values.tolist() if hasattr(values, "tolist") else values
+    return values.tolist() if hasattr(values, "tolist") else list(values)
