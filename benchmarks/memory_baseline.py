@@ -36,7 +36,7 @@ class ReplicatedDeltaNet(GatedDeltaNet):
 
 def _score_from_logits(head: Head, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     logits = (hidden @ head.weight.T).float()
-    log_probs = logits.log_softmax(1).gather(1, head.locate(targets)[0])[:, 0]
+    log_probs = logits.log_softmax(1).gather(1, targets[:, None] % len(head.weight))[:, 0]
     return log_probs, torch.zeros_like(log_probs)
 
 

@@ -34,6 +34,7 @@ from slimecp.memory.workload import Workload
 from slimecp.models import common
 from slimecp.models.llama import attention
 from slimecp.ops import SequenceLayout
+from slimecp.trainer import passes
 from slimecp.trainer import trainer as trainer_module
 from slimecp.weights import shards
 from slimecp.weights.start import Format, StartPoint, WeightSource
@@ -100,7 +101,7 @@ def _trace_stage(config: Config, work: Workload, stage: int, baseline: bool) -> 
     # One more micro-batch than the stage keeps in flight reaches the pipeline's steady state.
     step = _step(config, work, len(config.stage_layers) - stage + 1)
     with device:
-        trainer = _TracedTrainer(_as_on_a_gpu(config, rank))
+        trainer = _TracedTrainer(_as_on_a_gpu(config))
         trainer.train(0, [step])
         if config.eval.val_size:
             trainer.validate([step] * config.data_parallel_size)
@@ -115,7 +116,7 @@ def _trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:
     rank = RankShape(config, Workload(max(lengths), sum(lengths)))
     with _become_rank(config, rank, 0) as device:
         groups = trainer_module.initialize_groups(config)
-        mixer = _build_on_device(_as_on_a_gpu(config, rank), groups).decoder.layers[0].linear_attn
+        mixer = _build_on_device(_as_on_a_gpu(config), groups).decoder.layers[0].linear_attn
         pack = common.Pack(layout=SequenceLayout(lengths, groups.cp, multiple=token_multiple(config)), rotary=None)
         shape = (rank.own_tokens, 1, config.architecture.hidden_size)
         hidden = torch.empty(shape, dtype=getattr(torch, config.dtype), device=META, requires_grad=True)
@@ -139,13 +140,12 @@ def _become_rank(config: Config, rank: RankShape, stage: int) -> CountingDevice:
     return device
 
 
-def _as_on_a_gpu(config: Config, rank: RankShape) -> Config:
+def _as_on_a_gpu(config: Config) -> Config:
     """The settings that a GPU would choose by itself, spelled out for a process that has none."""
     return replace(
         config,
         device="cpu",
         model=replace(config.model, gdn_backend="triton"),
-        parallel=replace(config.parallel, log_probs_chunk_size=rank.head_chunk),
         tracking=replace(config.tracking, use_rollout_entropy=True),  # so that the old-policy pass runs
     )
 
@@ -161,7 +161,7 @@ def _step(config: Config, work: Workload, micro_batches: int) -> TrainStep:
 
 
 def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
-    """Files, other ranks, and whatever needs values: the kernels' self-check and the router's choices."""
+    """Files, other ranks, and whatever needs values or a GPU: the self-check, the router, the head's tiles."""
     source = WeightSource(Format.HUGGING_FACE, config.model_dir)
     start = StartPoint(source, source if config.algorithm.needs_reference else None, None, 0)
     stream = [rank.own_tokens, 1, config.architecture.hidden_size]
@@ -176,6 +176,7 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (trainer_module, "load_weights", lambda *_: None),
         (trainer_module, "reading_metrics", lambda _: {}),
         (trainer_module, "WeightGatherer", _Gatherer),
+        (passes, "head_tile", lambda _: rank.head_tile),
         (p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream, stream)),
         (p2p_communication, "_batched_p2p_ops", lambda **_: []),
         (MoEAlltoAllTokenDispatcher, "preprocess", _route_evenly),

@@ -2,10 +2,13 @@
 
 With logits z = h Wᵀ / temperature and p = softmax(z):
     log p[y] = z[y] - logsumexp(z)            d/dz = onehot(y) - p
-    entropy  = logsumexp(z) - Σ p z           d/dz = -p (z - Σ p z)
-Forward keeps only logsumexp(z) and Σ p z per token. Backward computes each chunk's logits again.
+    entropy  = logsumexp(z) - Σ p z           d/dz = -p (log p + entropy)
+The logits exist one tile of tokens x vocabulary at a time, and backward computes them again. Square tiles spare a GPU
+a pass over the weight's gradient for every few tokens, and fit a CPU's cache. Exponentials are in base 2, which is
+cheaper, so `z` and whatever is derived from it are in bits until they are returned.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Stands for -inf in padded columns, because 0 x -inf is NaN.
-_NEVER = -1e30
+_NATS_PER_BIT = math.log(2)
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Head:
     weight: Tensor  # [padded vocabulary / TP, H]
     vocab_size: int  # without padding
     temperature: float
-    chunk_tokens: int
+    tile: tuple[int, int]  # tokens, vocabulary entries
     group: dist.ProcessGroup | None = None  # the ranks that split the vocabulary
 
     def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,81 +35,121 @@ class Head:
         """
         return _Score.apply(hidden, self.weight, targets, self)
 
-    @property
-    def first_token(self) -> int:
-        return self.group.rank() * len(self.weight) if self.group else 0
 
-    def chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yields rows, their float32 logits, and scratch space like those. All chunks use the same two buffers."""
-        real_columns = max(self.vocab_size - self.first_token, 0)
-        shape = (min(self.chunk_tokens, len(hidden)), len(self.weight))
-        buffers = [hidden.new_empty(shape, dtype=torch.float32) for _ in range(2)]
-        for start in range(0, len(hidden), self.chunk_tokens):
-            rows = slice(start, start + self.chunk_tokens)
-            logits, scratch = (buffer[: len(hidden) - start] for buffer in buffers)
-            logits.copy_(torch.mm(hidden[rows], self.weight.T, out=_in_dtype(hidden.dtype, logits, scratch)))
-            if self.temperature != 1:
-                logits /= self.temperature
-            logits[:, real_columns:] = _NEVER
-            yield rows, logits, scratch
+class _Tiles:
+    """One pass over this rank's logits, padding left out. All tiles use the same two buffers."""
 
-    def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's column on this rank, [N, 1], and whether this rank has it at all, [N]."""
-        columns = targets - self.first_token
-        here = (columns >= 0) & (columns < len(self.weight))
-        return (columns * here)[:, None], here
+    def __init__(self, head: Head, hidden: Tensor, targets: Tensor) -> None:
+        first_token = head.group.rank() * len(head.weight) if head.group else 0
+        self._weight = head.weight[: max(head.vocab_size - first_token, 0)]
+        self._hidden, self._targets = hidden, targets - first_token
+        self.scale = 1 / (head.temperature * _NATS_PER_BIT)  # from a product to z
+        self.rows, self.columns = _cut(len(hidden), head.tile[0]), _cut(len(self._weight), head.tile[1])
+        self._starts = torch.arange(0, len(self._weight), head.tile[1], device=hidden.device)[:, None, None]
+        self._widths = (len(self._weight) - self._starts).clamp(max=head.tile[1])
+        size = min(head.tile[0], len(hidden)) * min(head.tile[1], len(self._weight))
+        self._buffers = [hidden.new_empty(size, dtype=torch.float32) for _ in range(2)]
+
+    def locate(self, rows: slice) -> tuple[Tensor, Tensor]:
+        """Each target's column within each tile, and whether it is in that tile at all: [tiles, rows, 1]."""
+        columns = self._targets[rows, None] - self._starts
+        here = (columns >= 0) & (columns < self._widths)
+        return columns * here, here
+
+    def across(self, rows: slice) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yields each tile's h Wᵀ in the model's dtype, and two float32 tensors of its shape to work in.
+
+        The product lies in the first of those under float32, and otherwise in the second.
+        """
+        hidden = self._hidden[rows]
+        for columns in self.columns:
+            weight = self._weight[columns]
+            size = len(hidden) * len(weight)
+            first, second = (buffer[:size] for buffer in self._buffers)
+            product = first if hidden.dtype == first.dtype else second.view(hidden.dtype)[:size]
+            product, first, second = (flat.view(len(hidden), -1) for flat in (product, first, second))
+            yield torch.mm(hidden, weight.T, out=product), first, second
 
 
 class _Score(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-        columns, here = head.locate(targets)
-        local = hidden.new_empty(3, len(hidden), dtype=torch.float32)  # logsumexp, Σ p z and z[y], of this rank
-        for rows, logits, scratch in head.chunks(hidden):
-            local[2, rows] = logits.gather(1, columns[rows])[:, 0]
-            peak = logits.amax(1)
-            exponentials = torch.exp(logits.sub_(peak[:, None]), out=scratch)
-            total = exponentials.sum(1)
-            local[0, rows] = peak + total.log()
-            local[1, rows] = peak + exponentials.mul_(logits).sum(1) / total
-        local[2] *= here
-        normalizers, means, target_logits = _from_all_ranks(local, head.group).unbind(1)
-        normalizer = normalizers.logsumexp(0)
-        mean = ((normalizers - normalizer).exp() * means).sum(0)
+        tiles = _Tiles(head, hidden, targets)
+        local = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        for rows in tiles.rows:
+            local[:, rows] = _summarize(tiles, rows)
+        normalizer, mean, target = _merge(*_from_all_ranks(local, head.group).unbind(1))
+        entropy = (normalizer - mean) * _NATS_PER_BIT
         ctx.head = head
-        ctx.save_for_backward(hidden, targets, normalizer, mean)
+        ctx.save_for_backward(hidden, targets, normalizer, entropy)
         ctx.set_materialize_grads(False)
-        return target_logits.sum(0) - normalizer, normalizer - mean
+        return (target - normalizer) * _NATS_PER_BIT, entropy
 
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, targets, normalizer, mean = ctx.saved_tensors
+        hidden, targets, normalizer, entropy = ctx.saved_tensors
         head: Head = ctx.head
-        columns, here = head.locate(targets)
-        d_log_probs = torch.zeros_like(mean) if d_log_probs is None else d_log_probs / head.temperature
+        tiles = _Tiles(head, hidden, targets)
+        # The product's gradient is p (offset + slope log2 p), plus `at_target` in the target's column.
+        at_target = torch.zeros_like(entropy) if d_log_probs is None else d_log_probs / head.temperature
+        offset, slope = -at_target, None
+        if d_entropy is not None:
+            offset = offset - d_entropy * entropy / head.temperature
+            slope = d_entropy * (-_NATS_PER_BIT / head.temperature)
         d_hidden = torch.empty_like(hidden)
-        # Under Megatron, chunks add straight into its float32 gradient buffer, which saves a copy of the weight.
+        # Under Megatron, tiles add straight into its float32 gradient buffer, which saves a copy of the weight.
         buffer = getattr(head.weight, "main_grad", None)
         d_weight = torch.zeros_like(head.weight, dtype=torch.float32) if buffer is None else buffer
-        for rows, logits, scratch in head.chunks(hidden):
-            factor = -d_log_probs[rows, None]
-            if d_entropy is not None:
-                deviations = torch.sub(logits, mean[rows, None], out=scratch)
-                factor = deviations.mul_(d_entropy[rows, None] / -head.temperature).add_(factor)
-            d_logits = logits.sub_(normalizer[rows, None]).exp_().mul_(factor)
-            d_logits = d_logits.scatter_add_(1, columns[rows], (d_log_probs[rows] * here[rows])[:, None])
-            d_logits = _in_dtype(hidden.dtype, logits, scratch).copy_(d_logits)
-            torch.mm(d_logits, head.weight, out=d_hidden[rows])
-            if d_weight.dtype == hidden.dtype:
-                d_weight.addmm_(d_logits.T, hidden[rows])
-            else:
-                d_weight.add_(d_logits.T @ hidden[rows])
+        for rows in tiles.rows:
+            target_columns, here = tiles.locate(rows)
+            d_targets, shift, row_offset = at_target[rows, None] * here, -normalizer[rows, None], offset[rows, None]
+            d_rows = torch.zeros_like(hidden[rows], dtype=torch.float32)
+            for index, (product, first, second) in enumerate(tiles.across(rows)):
+                log_p = torch.add(shift, product, alpha=tiles.scale, out=first)
+                factor = (
+                    row_offset if slope is None else torch.addcmul(row_offset, log_p, slope[rows, None], out=second)
+                )
+                d_product = log_p.exp2_().mul_(factor).scatter_add_(1, target_columns[index], d_targets[index])
+                d_product, columns = product.copy_(d_product), tiles.columns[index]
+                _add_product(d_rows, d_product, head.weight[columns])
+                _add_product(d_weight[columns], d_product.T, hidden[rows])
+            d_hidden[rows] = d_rows
         return d_hidden, d_weight.to(head.weight.dtype) if buffer is None else None, None, None
 
 
-def _in_dtype(dtype: torch.dtype, logits: Tensor, scratch: Tensor) -> Tensor:
-    """Where the logits lie in the model's dtype. In float32 that is where they are, and copying does nothing."""
-    return logits if dtype == logits.dtype else scratch.view(-1).view(dtype)[: logits.numel()].view(logits.shape)
+def _summarize(tiles: _Tiles, rows: slice) -> Tensor:
+    """[3, rows]: logsumexp(z), Σ p z and z[y] over this rank's vocabulary. z[y] is 0 if another rank has y."""
+    target_columns, here = tiles.locate(rows)
+    shifts, totals, weighted, targets = here.new_empty(4, *here.shape, dtype=torch.float32)
+    for index, (product, first, second) in enumerate(tiles.across(rows)):
+        targets[index] = product.gather(1, target_columns[index])
+        shift = shifts[index].copy_(product.amax(1, keepdim=True)).mul_(-tiles.scale)
+        shifted = torch.add(shift, product, alpha=tiles.scale, out=first)
+        exponentials = torch.exp2(shifted, out=second)
+        torch.sum(exponentials, 1, keepdim=True, out=totals[index])
+        torch.sum(exponentials.mul_(shifted), 1, keepdim=True, out=weighted[index])
+    return torch.stack(_merge(totals.log2() - shifts, weighted / totals - shifts, targets * here * tiles.scale))[..., 0]
+
+
+def _merge(normalizers: Tensor, means: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Joins the summaries of parts of the vocabulary, stacked on the first axis. No parts give -inf, 0 and 0."""
+    if len(normalizers) == 0:
+        return normalizers.sum(0).fill_(-math.inf), means.sum(0), targets.sum(0)
+    peak = normalizers.amax(0)
+    shares = (normalizers - peak).exp2()
+    total = shares.sum(0)
+    return peak + total.log2(), (shares * means).sum(0) / total, targets.sum(0)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)
+
+
+def _cut(length: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 def _from_all_ranks(local: Tensor, group: dist.ProcessGroup | None) -> Tensor:

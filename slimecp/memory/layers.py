@@ -129,16 +129,14 @@ def head_cost(rank: RankShape) -> Cost:
     """The final norm and the output head, with every token scored."""
     hidden = rank.gathered
     gathered = hidden if rank.stream < hidden else 0
-    weight_gradient = rank.weights(rank.vocabulary)
+    rows, columns = min(rank.head_tile[0], rank.tokens), min(rank.head_tile[1], rank.vocabulary)
+    tile = 8 * rows * columns  # float32 logits, with their exponentials or their gradient's factor
     if rank.config.algorithm.loss_type == "custom_loss":
         # The hook gets all the logits. Its own tensors are unknown: a log-softmax and two gradients are assumed.
-        logits, chunk = 4 * rank.tokens * rank.vocabulary, 4 * rank.head_chunk * rank.vocabulary
-        saved = 2 * rank.stream + gathered
-        return Cost(saved, saved + hidden + 2 * chunk, saved + 4 * logits + weight_gradient)
-    logits = min(rank.head_chunk, rank.tokens) * rank.vocabulary
-    chunk = 8 * logits  # in float32, with their exponentials or their gradient's factor
+        saved, logits = 2 * rank.stream + gathered, 4 * rank.tokens * rank.vocabulary
+        return Cost(saved, saved + hidden + tile, saved + 4 * logits + rank.weights(rank.vocabulary))
     saved = 2 * rank.stream + gathered + hidden
-    if rank.width == 4:  # each chunk's product goes straight into the float32 buffer
-        weight_gradient = 0
-    gradients = hidden + max(chunk + weight_gradient, gathered)
-    return Cost(saved, saved - rank.stream + chunk, saved - rank.stream - gathered + gradients)
+    sums = 4 * rows * rank.model.hidden_size  # the rows' gradient, over the tiles
+    product = 0 if rank.width == 4 else rank.weights(max(rows, columns))  # before it is added to a float32 sum
+    gradients = hidden + max(tile + sums + product, gathered)
+    return Cost(saved, saved - rank.stream + tile, saved - rank.stream - gathered + gradients)

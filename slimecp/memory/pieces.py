@@ -4,13 +4,15 @@ from slimecp.config import Config
 
 OPTIMIZER_PIECE = 1 << 24  # elements
 
-# Logits per chunk. A GPU needs about a thousand rows to stay busy; a CPU gains nothing past a few hundred.
-_HEAD_LOGITS = {"cuda": 1 << 26, "cpu": 1 << 23}
+# The head's logits are made in tiles of tokens x vocabulary: large enough to keep a GPU busy, or to fit a CPU's cache.
+HEAD_TILES = {"cuda": (8192, 8192), "cpu": (512, 1024)}
 
 
-def head_chunk_tokens(config: Config, local_vocab_size: int) -> int:
+def head_tile(config: Config) -> tuple[int, int]:
+    """When the user asks for fewer tokens, the tile gets wider, so that there are no more tiles than before."""
+    tokens, columns = HEAD_TILES[config.device]
     chosen = config.parallel.log_probs_chunk_size
-    return chosen if chosen > 0 else max(_HEAD_LOGITS[config.device] // local_vocab_size // 16 * 16, 16)
+    return (chosen, columns * max(tokens // chosen, 1)) if chosen > 0 else (tokens, columns)
 
 
 def token_multiple(config: Config) -> int:

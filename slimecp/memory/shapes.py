@@ -3,7 +3,7 @@
 import math
 
 from slimecp.config import Config
-from slimecp.memory.pieces import head_chunk_tokens, token_multiple
+from slimecp.memory.pieces import head_tile, token_multiple
 from slimecp.memory.workload import Workload
 from slimecp.models.tables import padded_vocab_size
 
@@ -25,7 +25,7 @@ class RankShape:
         # The keys that a block's queries can see: its own, and the earlier ones of its first sample.
         self.visible_keys = min(self.tokens * self.cp, self.tokens // self.blocks + work.context_len)
         self.vocabulary = padded_vocab_size(self.model, self.tp) // self.tp
-        self.head_chunk = head_chunk_tokens(config, self.vocabulary)
+        self.head_tile = head_tile(config)
         self.gathered = self.columns(self.model.hidden_size)  # bytes of the hidden states of all the rank's tokens
         self.stream = self.width * self.own_tokens * self.model.hidden_size  # and of those it keeps between layers
 

@@ -15,6 +15,7 @@ from slimecp.config.flags import flags_of
 from slimecp.config.job import FLAGS, SECTIONS
 from slimecp.config.layout_checks import layout_problems
 from slimecp.memory.estimate import Estimator
+from slimecp.memory.pieces import HEAD_TILES
 from slimecp.memory.workload import token_budget
 
 _MOST_SUGGESTIONS = 4
@@ -117,8 +118,8 @@ def _levers(config: Config, context_len: int) -> Iterator[list[_Change]]:
     parallel, cluster, optimizer = config.parallel, config.cluster, config.optimizer
     if parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel:
         yield [_Change(0.1, {"sequence_parallel": True})]
-    if parallel.log_probs_chunk_size > 1024:
-        yield [_Change(0.2, {"log_probs_chunk_size": 1024})]
+    if parallel.log_probs_chunk_size > (tile_tokens := HEAD_TILES["cuda"][0]):
+        yield [_Change(0.2, {"log_probs_chunk_size": tile_tokens})]
     yield list(_smaller_micro_batches(config, context_len))
     if parallel.recompute_granularity is None:
         yield [_Change(5, {"recompute_granularity": "selective"}), _Change(33, _FULL_RECOMPUTE)]

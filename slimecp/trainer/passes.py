@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from slimecp.config import Config
 from slimecp.losses.head import Head
 from slimecp.losses.responses import Response
-from slimecp.memory.pieces import head_chunk_tokens, token_multiple
+from slimecp.memory.pieces import head_tile, token_multiple
 from slimecp.models.common import Pack
 from slimecp.models.rotary import Rotary
 from slimecp.ops import SequenceLayout
@@ -125,8 +125,7 @@ class Passes:
             if config.architecture.tied_embeddings
             else model.output_layer.weight
         )
-        chunk_tokens = head_chunk_tokens(config, len(weight))
-        head = Head(weight, config.architecture.vocab_size, config.rollout.rollout_temperature, chunk_tokens, tp)
+        head = Head(weight, config.architecture.vocab_size, config.rollout.rollout_temperature, head_tile(config), tp)
         return Output(responses, hidden.squeeze(1), inputs, head, self._groups.cp)
 
 
