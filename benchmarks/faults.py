@@ -31,10 +31,10 @@ from tests.support.models import tiny_checkpoint
 _SFT = ("--num-rollout", 60, "--save-interval", 2, "--keep-last-checkpoints", 2, "--eval-interval", 1000)
 
 
-def wait_for(process: Popen, condition: Callable[[], object]) -> None:
+def wait_for(process: Popen, condition: Callable[[], object], interval: float = 0.002) -> None:
     while not condition():
         assert process.poll() is None, "the job ended first"
-        time.sleep(0.002)
+        time.sleep(interval)
 
 
 def steps_of(folder: Path) -> list[tuple[int, float]]:
@@ -114,19 +114,22 @@ def engines(scratch: Path, model: Path) -> str:
 
 
 def soak(scratch: Path) -> str:
-    metrics, lines = scratch / "runs/quickstart/metrics.jsonl", []
-    flags = ("--num-rollout", 201, "--rollout-batch-size", 4, "--over-sampling-batch-size", 6, "--eval-interval", 25)
+    metrics, marks = scratch / "runs/quickstart/metrics.jsonl", range(35, 236, 50)
+    flags = ("--num-rollout", 240, "--rollout-batch-size", 4, "--over-sampling-batch-size", 6, "--eval-interval", 25)
+    readings: dict[psutil.Process, list[tuple[int, int]]] = {}
+    names = {}
     with started(scratch, sys.executable, "-m", "slimecp", "quickstart", *flags) as process:
-        for rollouts in (35, 85, 135, 160, 195):
-            while len(series(metrics, "perf/step_time")) < rollouts and process.poll() is None:
-                time.sleep(0.5)
-            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-            memory, files = sum(each.memory_full_info().uss for each in family), sum(each.num_fds() for each in family)
-            lines.append(
-                f"rollout {rollouts}: {len(family)} processes, {memory / 2**20:,.0f} MiB private, {files} open files"
-            )
+        for rollouts in marks:
+            wait_for(process, lambda rollouts=rollouts: len(series(metrics, "perf/step_time")) >= rollouts, 0.5)
+            for each in (psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)):
+                readings.setdefault(each, []).append((each.memory_full_info().uss >> 20, each.num_fds()))
+                words = each.cmdline()
+                names[each] = words[words.index("-m") + 1] if "-m" in words[:3] else each.name()
     assert process.returncode == 0
-    return "\n".join(lines)
+    rows = [(names[each], values) for each, values in readings.items()]
+    rows.append(("all", [tuple(map(sum, zip(*mark, strict=True))) for mark in zip(*readings.values(), strict=True)]))
+    lines = [f"{name:32}" + "".join(f"{memory:8} /{files:5}" for memory, files in values) for name, values in rows]
+    return "\n".join([f"Private MiB / open files after rollouts {list(marks)}", *lines])
 
 
 def main() -> None:

@@ -51,7 +51,8 @@ def output_of(folder):
 
 
 def series(path, name):
-    lines = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    # A running job may be in the middle of the last line.
+    lines = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
     return [line[name] for line in lines if name in line]
 
 
