@@ -1,5 +1,6 @@
 """What SGLang's CUDA build needs to serve on a CPU. Only the process of a CPU engine calls `install`."""
 
+import ctypes
 import importlib.util
 import multiprocessing
 import os
@@ -36,6 +37,7 @@ def install() -> None:
     _allow_expert_parallelism()
     _batch_attention()
     _speed_up_sampling()
+    _return_freed_memory()
     _fork_workers()
 
 
@@ -135,6 +137,20 @@ def _speed_up_sampling() -> None:
         return torch.searchsorted(bounds, draws, out_int32=True).view(-1)
 
     sampler.sampling_from_probs_torch = sample
+
+
+def _return_freed_memory() -> None:
+    # Tensors of ever new sizes fragment glibc's heap, by half a MiB a rollout even for a tiny model. A flush is when a
+    # GPU engine empties its allocator's cache.
+    from sglang.srt.platforms import current_platform
+
+    empty_cache, trim = current_platform.empty_cache, ctypes.CDLL(None).malloc_trim
+
+    def empty_cache_and_trim() -> None:
+        empty_cache()
+        trim(0)
+
+    current_platform.empty_cache = empty_cache_and_trim
 
 
 def _fork_workers() -> None:
