@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -164,6 +165,7 @@ def _output_problems(config: Config) -> Iterator[str]:
         "--profile-dir": debug.profile_dir,
         "--update-weight-disk-dir": config.cluster.update_weight_disk_dir,
     }
+    folders |= {name: os.path.dirname(path) for name, path in templates.items() if path and "save-debug" in name}
     for name, folder in folders.items():
         if folder:
             yield from _unwritable_folder(name, Path(folder))
@@ -186,5 +188,8 @@ def _unwritable_folder(name: str, folder: Path) -> Iterator[str]:
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not existing.is_dir():
         yield f"{name} {folder}: {existing} is not a folder"
-    elif not os.access(existing, os.W_OK | os.X_OK):
-        yield f"{name} {folder}: no permission to write in {existing}"
+        return
+    try:  # permission bits do not tell of a quota or of an odd file system
+        os.rmdir(tempfile.mkdtemp(prefix=".slimecp-", dir=existing))
+    except OSError as error:
+        yield f"{name} {folder}: cannot write in {existing} ({error.strerror})"

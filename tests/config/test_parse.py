@@ -126,6 +126,8 @@ def test_the_last_of_a_repeated_flag_wins():
         ("--val-size 4 --eval-interval 1", "need --loss-type sft_loss"),
         ("--save-interval 1", "needs --save"),
         ("--save prompts.jsonl/run", "prompts.jsonl is not a folder"),
+        ("--save /proc/run", "--save /proc/run: cannot write in /proc"),
+        ("--save-debug-train-data prompts.jsonl/{rollout_id}.pt", "prompts.jsonl is not a folder"),
         ("--save-hf out/{step}", "may hold no braces but {rollout_id}"),
         ("--save-hf Qwen3.5-27B", "would overwrite"),
         ("--prompt-data absent.jsonl@[:5]", "absent.jsonl: no such file"),
