@@ -69,8 +69,11 @@ class Progress:
             if metrics["train/skipped"]:
                 logger.warning("Step %d was skipped: its loss or gradient is not finite", step)
         self._log_rollout(report.rollout | self._throughput(report))
-        last = report.steps[-1]
-        self._summary += [f"loss {last['train/loss']:.4f}", f"grad norm {last['train/grad_norm']:.3g}"]
+        if applied := [metrics for metrics in report.steps if not metrics["train/skipped"]]:
+            loss, norm = (fmean(metrics[name] for metrics in applied) for name in ("train/loss", "train/grad_norm"))
+            if len(applied) > 1:
+                self._summary.append(f"mean of {len(applied)} steps")
+            self._summary += [f"loss {loss:.4f}", f"grad norm {norm:.3g}"]
         if (gap := report.steps[0].get(_GAP)) is not None:
             self._summary.append(f"log-prob gap {gap:.1e}")
             self._warn_about_gap(gap)

@@ -1,0 +1,24 @@
+import logging
+import math
+
+from slimecp.batch import TrainReport
+from slimecp.config import parse_config
+from slimecp.tracking import Tracker
+from slimecp.tracking.progress import Progress
+from tests.support.shapes import qwen35_shapes
+
+
+def test_the_line_of_a_rollout_averages_the_steps_that_were_applied(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    flags = f"--hf-checkpoint {qwen35_shapes(tmp_path, '0.8B')} --num-rollout 5 --rollout-batch-size 32"
+    config = parse_config(flags.split(), "plan")
+    steps = tuple(
+        {"train/loss": loss, "train/grad_norm": norm, "train/skipped": int(math.isnan(loss))}
+        for loss, norm in [(0.75, 1.0), (math.nan, math.nan), (-0.25, 3.0)]
+    )
+    with Tracker(config) as tracker, caplog.at_level(logging.INFO, "slimecp"):
+        progress = Progress(config, tracker, asynchronous=False)
+        progress.trained(TrainReport(steps, {"perf/actor_train_time": 1.0}))
+        progress.finish()
+    assert "Step 1 was skipped" in caplog.text
+    assert "rollout 1/5 | mean of 2 steps | loss 0.2500 | grad norm 2 |" in caplog.text
