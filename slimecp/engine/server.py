@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +34,7 @@ class EngineNode:
     threads: int
 
 
-class Engine:
+class Engine(ABC):
     client: EngineClient
     gpu_count: int
 
@@ -44,16 +45,18 @@ class Engine:
         self._paused = False
         self._released: set[str] = set()
 
-    def start(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def start(self) -> None: ...
 
+    @abstractmethod
     def retire(self, cause: EngineDown) -> None:
         """Ends a failed engine so that `start` can replace it, or raises `JobError` if it cannot be replaced."""
-        raise JobError(str(cause))
 
+    @abstractmethod
     def stop(self) -> None:
         """Ends what `start` began, if anything."""
 
+    @abstractmethod
     def check_process(self) -> None:
         """Raises `EngineDown` if a process of ours has exited."""
 
@@ -121,6 +124,15 @@ class ExternalEngine(Engine):
         self.gpu_count = settings["tp_size"]
         # A job that was killed during a weight sync leaves the update open.
         self.client.request("POST", "/end_weight_update", {})
+
+    def retire(self, cause: EngineDown) -> None:
+        raise JobError(str(cause))
+
+    def stop(self) -> None:
+        """It outlives the job."""
+
+    def check_process(self) -> None:
+        """It has no process of ours."""
 
 
 class ManagedEngine(Engine):
