@@ -99,7 +99,8 @@ def test_the_fallback_filter_fills_the_batch_without_a_second_round(job):
 def test_a_filter_that_rejects_everything_ends_with_counts(job, reward):
     job.write_plugin(f"async def reward(args, sample): return {reward}")
     flags = f"--custom-rm-path plugin.reward --dynamic-sampling-filter-path {NONZERO_STD} --max-sampling-rounds 3"
-    with pytest.raises(JobError, match=rf"--max-sampling-rounds.*zero_std_{reward}: [67]"):
+    # Three rounds are 6 groups. At 5 drops one group may be running, and a refill adds 2.
+    with pytest.raises(JobError, match=rf"--max-sampling-rounds.*zero_std_{reward}: [678]"):
         job.open(flags).generate(0)
     assert len(job.engine.requests) <= 16
     assert job.engine.running == 0
