@@ -48,6 +48,7 @@ def test_colocated_with_triton_kernels_through_ray_job_submit(checkpoint, tmp_pa
     assert max(assert_trained(tmp_path)) <= 1e-3
 
 
+@pytest.mark.slow
 def test_separate_gpus_with_experts(checkpoint, tmp_path):
     model = checkpoint("qwen3_5_moe")
     flags = separate_gpus(scaled_down(tmp_path, model, "--expert-model-parallel-size", "2"))
