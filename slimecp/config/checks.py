@@ -164,8 +164,9 @@ def _output_problems(config: Config) -> Iterator[str]:
         "--dump-details": debug.dump_details,
         "--profile-dir": debug.profile_dir,
         "--update-weight-disk-dir": config.cluster.update_weight_disk_dir,
+        "--save-debug-rollout-data": os.path.dirname(debug.save_debug_rollout_data or ""),
+        "--save-debug-train-data": os.path.dirname(debug.save_debug_train_data or ""),
     }
-    folders |= {name: os.path.dirname(path) for name, path in templates.items() if path and "save-debug" in name}
     for name, folder in folders.items():
         if folder:
             yield from _unwritable_folder(name, Path(folder))

@@ -9,7 +9,7 @@ HEAD_TILES = {"cuda": (8192, 8192), "cpu": (512, 1024)}
 
 
 def head_tile(config: Config) -> tuple[int, int]:
-    """When the user asks for fewer tokens, the tile gets wider, so that there are no more tiles than before."""
+    """When the user asks for fewer tokens, the tile gets wider, so that it holds about as many logits."""
     tokens, columns = HEAD_TILES[config.device]
     chosen = config.parallel.log_probs_chunk_size
     return (chosen, columns * max(tokens // chosen, 1)) if chosen > 0 else (tokens, columns)
