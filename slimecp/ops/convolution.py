@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from slimecp.ops.backend import accumulator_dtype, resolve_backend
 from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.replay import remembered
 
 _SLICE_ELEMENTS = 2**19
 
@@ -43,8 +44,8 @@ class _Convolution(torch.autograd.Function):
         reach = weight.shape[1] - 1
         halo = None
         if layout.cp_size > 1 and reach:
-            tails = layout.all_gather(_tails(x, layout, reach)).flatten(0, 1)
-            halo = tails[_halo_rows(layout, reach, x.device)]
+            rows = _halo_rows(layout, reach, x.device)
+            halo = remembered("halo", lambda: layout.all_gather(_tails(x, layout, reach)).flatten(0, 1)[rows])
         ctx.save_for_backward(x, halo, weight)
         ctx.layout, ctx.bwd = layout, bwd
         return fwd(x, halo, weight, layout)

@@ -14,6 +14,7 @@ from slimecp.ops.attention.choice import choose_kernel
 from slimecp.ops.attention.window import Window, block_windows
 from slimecp.ops.backend import accumulator_dtype
 from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.replay import remembered
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout) -> Tensor:
@@ -34,12 +35,16 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout) -> Tensor:
         kernel = choose_kernel(q, k)
-        keys, values = _whole_stream(k, v, layout)
-        outs, log_sums = zip(
-            *(kernel.forward(q[w.queries], keys[w.keys], values[w.keys], w) for w in block_windows(layout, q.device)),
-            strict=True,
-        )
-        out = outs[0] if len(outs) == 1 else torch.cat(outs)
+
+        def attend() -> tuple[Tensor, tuple[Tensor, ...]]:
+            keys, values = _whole_stream(k, v, layout)
+            parts = (
+                kernel.forward(q[w.queries], keys[w.keys], values[w.keys], w) for w in block_windows(layout, q.device)
+            )
+            outs, log_sums = zip(*parts, strict=True)
+            return outs[0] if len(outs) == 1 else torch.cat(outs), log_sums
+
+        out, log_sums = remembered("attention", attend)
         ctx.save_for_backward(q, k, v, out, *log_sums)
         ctx.kernel, ctx.layout = kernel, layout
         return out

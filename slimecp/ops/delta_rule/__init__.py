@@ -11,6 +11,7 @@ from slimecp.ops.delta_rule.scan import Inputs, Scan
 from slimecp.ops.delta_rule.spans import SpanPlan, plan_spans
 from slimecp.ops.delta_rule.torch_scan import TorchScan
 from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.replay import remembered
 
 
 def gated_delta_rule(
@@ -52,12 +53,16 @@ def _check(inputs: Inputs, layout: SequenceLayout) -> None:
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scan_type: type[Scan], plan: SpanPlan, layout: SequenceLayout, *inputs: Tensor) -> Tensor:
-        scan = scan_type(Inputs(*inputs), plan)
-        summaries = scan.new_states(plan.slots, scan.value_dim + scan.key_dim)
-        scan.summarise_fwd(summaries)
-        out = scan.outputs(summaries, layout.all_gather(summaries[: plan.shared_slots]))
-        # Other ranks' transitions travel again in backward: saving them would grow with the group.
-        ctx.save_for_backward(*inputs, scan.keep(summaries), *scan.saved)
+        def run() -> tuple[Tensor, ...]:
+            scan = scan_type(Inputs(*inputs), plan)
+            summaries = scan.new_states(plan.slots, scan.value_dim + scan.key_dim)
+            scan.summarise_fwd(summaries)
+            out = scan.outputs(summaries, layout.all_gather(summaries[: plan.shared_slots]))
+            # Other ranks' transitions travel again in backward: saving them would grow with the group.
+            return out, scan.keep(summaries), *scan.saved
+
+        out, *saved = remembered("scan", run)
+        ctx.save_for_backward(*inputs, *saved)
         ctx.scan_type, ctx.plan, ctx.layout = scan_type, plan, layout
         return out
 
