@@ -10,11 +10,11 @@ import gc
 import tempfile
 import time
 
+from harness.models import tiny_checkpoint
+from harness.ranks import run_ranks
+from harness.training import random_sequences, train_rollout, trainer_config
 from slimecp.config import Config
 from slimecp.trainer import Trainer
-from tests.support.models import tiny_checkpoint
-from tests.support.ranks import run_ranks
-from tests.support.training import random_sequences, train_rollout, trainer_config
 
 STEPS, REPEATS = 10, 3
 # The interval, and whether the objects made at start-up are exempt from collection, as the trainer arranges.

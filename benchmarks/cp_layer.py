@@ -24,12 +24,12 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm import gated_delta_net as megatron_gdn
 
 from benchmarks.gather_baseline import GatheredGatedDeltaNet
+from harness.ops.compiler import one_rank_of
+from harness.ops.meters import Dispatches, saved_bytes
+from harness.ranks import run_ranks
 from slimecp.models.common import ModelConfig, Pack, RMSNorm
 from slimecp.models.qwen3_5.gdn import GatedDeltaNet
 from slimecp.ops import SequenceLayout
-from tests.ops.compiler import one_rank_of
-from tests.ops.meters import Dispatches, saved_bytes
-from tests.support.ranks import run_ranks
 
 LAYERS = ("slimecp", "Megatron", "gather")
 DIM = 128

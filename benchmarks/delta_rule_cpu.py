@@ -10,10 +10,10 @@ import time
 
 import torch
 
+from harness.ops.cases import delta_rule_case
+from harness.ops.meters import saved_bytes
 from slimecp.cpu.transformers import use_torch_kernels
 from slimecp.ops import SequenceLayout, gated_delta_rule
-from tests.ops.cases import delta_rule_case
-from tests.ops.meters import saved_bytes
 
 
 def ours(q, k, v, g, beta):

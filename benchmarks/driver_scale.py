@@ -17,13 +17,13 @@ import numpy as np
 import psutil
 import ray
 
+from harness.shapes import qwen35_shapes
 from slimecp.batch import TrainStep
 from slimecp.cluster.session import ray_session
 from slimecp.config import parse_config
 from slimecp.losses.responses import Response
 from slimecp.packing import pack_rollout, to_sequences
 from slimecp.sample import Sample
-from tests.support.shapes import qwen35_shapes
 
 PROMPT, RESPONSE, GROUP = 3072, 128_000, 8
 ROLLOUTS = 6

@@ -22,11 +22,10 @@ from subprocess import Popen
 
 import psutil
 
+from harness.jobs import GAP, TRAIN, output_of, run, series, started
+from harness.models import tiny_checkpoint
+from harness.recipes import scaled_down, separate_gpus, sft_command
 from slimecp.weights.checkpoint_folder import LATEST_FILE
-from tests.end_to_end.jobs import GAP, TRAIN, output_of, run, series, started
-from tests.end_to_end.test_reference_job import scaled_down, separate_gpus
-from tests.end_to_end.test_sft import command
-from tests.support.models import tiny_checkpoint
 
 _SFT = ("--num-rollout", 60, "--save-interval", 2, "--keep-last-checkpoints", 2, "--eval-interval", 1000)
 
@@ -43,7 +42,7 @@ def steps_of(folder: Path) -> list[tuple[int, float]]:
 
 
 def compare(folder: Path, model: Path, scratch: Path) -> str:
-    run(*command(scratch / "uninterrupted", model), *_SFT)
+    run(*sft_command(scratch / "uninterrupted", model), *_SFT)
     expected, steps = dict(steps_of(scratch / "uninterrupted")), steps_of(folder)
     assert {step for step, _ in steps} == set(expected)
     assert all(loss == expected[step] for step, loss in steps)
@@ -55,7 +54,7 @@ def kills(scratch: Path, model: Path) -> str:
     for attempt in range(10):
         pointer, done = folder / "run" / LATEST_FILE, len(steps_of(folder))
         resume_at = int(pointer.read_text()) + 1 if pointer.exists() else 0
-        with started(*command(folder, model), *_SFT, *["--async-save"] * (attempt % 4 == 1)) as process:
+        with started(*sft_command(folder, model), *_SFT, *["--async-save"] * (attempt % 4 == 1)) as process:
             target = done + draw.randint(2, 4)
             wait_for(process, lambda target=target: len(steps_of(folder)) >= target)
             if attempt % 2:
@@ -68,7 +67,7 @@ def kills(scratch: Path, model: Path) -> str:
                         victim.kill()
         inside_a_save += any(folder.glob("run/iter_*.partial"))
         assert steps_of(folder)[done][0] == resume_at
-    run(*command(folder, model), *_SFT)
+    run(*sft_command(folder, model), *_SFT)
     return f"10 kills, {inside_a_save} leaving a partial checkpoint: {compare(folder, model, scratch)}"
 
 
@@ -77,14 +76,14 @@ def disk(scratch: Path, model: Path, small_disk: Path) -> str:
     folder.mkdir()
     with tempfile.TemporaryDirectory(dir=small_disk) as name:
         (folder / "run").symlink_to(name)
-        with started(*command(folder, model), *_SFT) as process:
+        with started(*sft_command(folder, model), *_SFT) as process:
             wait_for(process, lambda: len(steps_of(folder)) >= 5)
             with contextlib.suppress(OSError):
                 Path(name, "ballast").write_bytes(bytes(shutil.disk_usage(name).free - 100_000))
         message = output_of(folder).splitlines()[-1]
         assert process.returncode == 1 and "0.0 GiB are free" in message, message
         Path(name, "ballast").unlink()
-        run(*command(folder, model), *_SFT)
+        run(*sft_command(folder, model), *_SFT)
         return f"{message}\nAfter freeing space, {compare(folder, model, scratch)}"
 
 

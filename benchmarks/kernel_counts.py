@@ -10,12 +10,12 @@ from unittest.mock import patch
 
 import torch
 
+from harness.ops.cases import delta_rule_case
+from harness.ops.compiler import one_rank_of
+from harness.ops.fla_stand_in import import_fla, interpreting_fla
+from harness.ops.traffic import counting
 from slimecp.ops import SequenceLayout, gated_delta_rule
 from slimecp.ops.kernels import launch
-from tests.ops.cases import delta_rule_case
-from tests.ops.compiler import one_rank_of
-from tests.ops.fla_stand_in import import_fla, interpreting_fla
-from tests.ops.traffic import counting
 
 KEY_HEADS, VALUE_HEADS, DIM = 1, 3, 128
 

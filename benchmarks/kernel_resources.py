@@ -9,10 +9,10 @@ import argparse
 
 import torch
 
+from harness.ops.cases import delta_rule_case
+from harness.ops.compiler import MULTIPROCESSORS, compiling, one_rank_of, run_layer_ops
+from harness.ops.fla_stand_in import import_fla
 from slimecp.ops import SequenceLayout, gated_delta_rule
-from tests.ops.cases import delta_rule_case
-from tests.ops.compiler import MULTIPROCESSORS, compiling, one_rank_of, run_layer_ops
-from tests.ops.fla_stand_in import import_fla
 
 TOKENS = 16384
 

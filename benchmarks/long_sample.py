@@ -7,11 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness.models import tiny_checkpoint
+from harness.ranks import run_ranks
+from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.config import Config
 from slimecp.trainer import Trainer
-from tests.support.models import tiny_checkpoint
-from tests.support.ranks import run_ranks
-from tests.support.training import layout_flags, random_sequences, train_rollout, trainer_config
 
 TOKENS = 131_072
 # One small attention head keeps the quadratic part affordable. The GDN layers decay slowly, so states matter.

@@ -6,12 +6,12 @@ Usage: python -m benchmarks.memory_growth
 import tempfile
 from pathlib import Path
 
+from harness.models import tiny_checkpoint
+from harness.ranks import run_ranks
+from harness.training import random_sequences, train_rollout, trainer_config
 from slimecp.config import Config
 from slimecp.memory.estimate import GIB
 from slimecp.trainer import Trainer
-from tests.support.models import tiny_checkpoint
-from tests.support.ranks import run_ranks
-from tests.support.training import random_sequences, train_rollout, trainer_config
 
 SHORT, LONG, VOCABULARY = 1024, 16_384, 32_768
 MODEL = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -26,9 +26,9 @@ Step = Callable[[], tuple[float, float]]  # returns the gradient norm and the pe
 
 
 def ours(model: Path) -> Step:
+    from harness.training import train_rollout, trainer_config
     from slimecp.batch import TrainSequence
     from slimecp.trainer import Trainer
-    from tests.support.training import train_rollout, trainer_config
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -46,7 +46,7 @@ def ours(model: Path) -> Step:
 
 
 def peer(model: Path) -> Step:
-    from tests.support.models import load_reference
+    from harness.models import load_reference
 
     network = load_reference(model).train()
     network.set_attn_implementation("sdpa")

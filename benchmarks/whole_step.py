@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import models
+from harness.jobs import series, write_rows
 from slimecp.cpu.transformers import use_torch_kernels
-from tests.end_to_end.jobs import series, write_rows
 
 PROMPTS_PER_STEP, GROUP, NEW_TOKENS = 4, 8, 64
 PROMPTS = [f"Write a long story about the number {number}. Once upon a time" for number in range(64)]

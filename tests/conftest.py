@@ -13,7 +13,7 @@ avoid_preemption_on_wakeup()
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """`checkpoint(family, **options)` writes each distinct tiny model once."""
-    from tests.support.models import tiny_checkpoint
+    from harness.models import tiny_checkpoint
 
     made = {}
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.shapes import qwen35_shapes
 from slimecp.cli import COMMANDS, main
-from tests.support.shapes import qwen35_shapes
 
 ROOT = Path(__file__).parents[2]
 

@@ -2,9 +2,9 @@ import shlex
 
 import pytest
 
+from harness.shapes import qwen35_shapes
 from slimecp.config import parse_config
 from slimecp.errors import UsageError
-from tests.support.shapes import qwen35_shapes
 
 BASE = """--hf-checkpoint Qwen3.5-27B --prompt-data prompts.jsonl --device cpu --num-rollout 10 --rollout-batch-size 8
     --n-samples-per-prompt 8 --rollout-max-response-len 64"""

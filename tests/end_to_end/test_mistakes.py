@@ -5,7 +5,7 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.end_to_end.jobs import TRAIN, run, write_rows
+from harness.jobs import TRAIN, run, write_rows
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import sys
 
-from tests.end_to_end.jobs import GAP, run, series
+from harness.jobs import GAP, run, series
 
 
 def test_the_quickstart_learns_its_task(tmp_path):

@@ -1,38 +1,11 @@
 """The 27B launcher's flags, with only sizes, paths and plugins replaced, live against SGLang."""
 
-import os
-import subprocess
 import sys
 
 import pytest
-import yaml
 
-from tests.end_to_end.jobs import GAP, PLUGINS, ROOT, TRAIN, TRAIN_ASYNC, run, series, write_rows
-
-LAUNCHER = ROOT / "scripts/run-qwen3.5-27B-128k.sh"
-ROLLOUTS = 4
-
-
-def scaled_down(folder, model, *extra):
-    write_rows(folder / "prompts.jsonl", [{"prompt": f"Say {row}", "label": "0"} for row in range(20)])
-    (folder / "custom.yaml").write_text(yaml.safe_dump({"max_turns": 2}))
-    flags = f"""
-        --device cpu --hf-checkpoint {model} --prompt-data prompts.jsonl --load run --save run
-        --num-layers 4 --hidden-size 32 --num-attention-heads 4 --num-query-groups 2 --kv-channels 16
-        --vocab-size 263 --rotary-base 10000 --ffn-hidden-size 64
-        --actor-num-nodes 1 --actor-num-gpus-per-node 2 --tensor-model-parallel-size 1
-        --pipeline-model-parallel-size 1 --context-parallel-size 2 --rollout-num-gpus 1 --rollout-num-gpus-per-engine 1
-        --num-rollout {ROLLOUTS} --rollout-batch-size 2 --n-samples-per-prompt 2 --global-batch-size 4
-        --over-sampling-batch-size 3 --rollout-max-response-len 6 --rollout-max-context-len 64 --lr 1e-3
-        --custom-generate-function-path {PLUGINS}.converse --custom-rm-path {PLUGINS}.odd_share
-        --custom-config-path custom.yaml
-    """
-    return [*flags.split(), *extra]
-
-
-def separate_gpus(flags):
-    listing = subprocess.check_output(["bash", LAUNCHER, *flags], env=os.environ | {"DRY_RUN": "1"}, text=True)
-    return [word for word in listing.splitlines()[1:] if word != "--colocate"]
+from harness.jobs import GAP, TRAIN, TRAIN_ASYNC, run, series
+from harness.recipes import LAUNCHER, ROLLOUTS, scaled_down, separate_gpus
 
 
 def assert_trained(folder):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.end_to_end.jobs import PLUGINS, TRAIN, run, series, write_rows
-from tests.support import oracle
-from tests.support.models import load_reference
-from tests.support.training import layout_flags
+from harness import oracle
+from harness.jobs import PLUGINS, TRAIN, run, series, write_rows
+from harness.models import load_reference
+from harness.training import layout_flags
 
 
 def train(folder, model, *extra):

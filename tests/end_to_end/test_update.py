@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.end_to_end.jobs import GAP, PLUGINS, TRAIN, run, series
-from tests.support import oracle
-from tests.support.models import load_reference
-from tests.support.training import layout_flags, random_sequences
+from harness import oracle
+from harness.jobs import GAP, PLUGINS, TRAIN, run, series
+from harness.models import load_reference
+from harness.training import layout_flags, random_sequences
 
 REWARDS = np.array([[1, 0, 0.5, 0], [0, 1, 1, 0.25]])
 ENGINE_ERROR = 0.05

@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 
+from harness.ranks import run_ranks
 from slimecp.engine import EngineFleet, host
 from slimecp.engine.client import EngineDown
 from slimecp.engine.network import LOOPBACK, PortReservation
@@ -23,7 +24,6 @@ from slimecp.engine.server import ExternalEngine
 from slimecp.engine.transport import DiskTransport, Receiver
 from slimecp.errors import JobError, UsageError
 from tests.engine.setups import job_config, local_engine, shapes_only, weight_source
-from tests.support.ranks import run_ranks
 
 UPDATE = "/update_weights_from_disk"
 

@@ -11,6 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from harness.models import load_reference, tiny_checkpoint
+from harness.ranks import run_ranks
 from slimecp.config import Config
 from slimecp.engine import EngineFleet
 from slimecp.engine.client import Endpoint
@@ -22,8 +24,6 @@ from slimecp.engine.threads import for_each, in_background
 from slimecp.engine.transport import DiskTransport, StreamTransport
 from slimecp.errors import JobError
 from tests.engine.setups import job_config, local_engine, weight_source
-from tests.support.models import load_reference, tiny_checkpoint
-from tests.support.ranks import run_ranks
 
 KEY = "key-of-this-job"
 ONE_TENSOR_EACH = 1

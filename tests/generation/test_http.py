@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from harness.scripted_engine import Reply, ScriptedEngine
 from slimecp.generation import http
-from tests.support.scripted_engine import Reply, ScriptedEngine
 
 NO_TOKENIZER = SimpleNamespace(decode=lambda tokens: "")
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ops.cases import attention_case, convolution_case, delta_rule_case, norm_case
+from harness.ranks import run_ranks
 from slimecp import ops
 from tests.gpu.sizes import ATTENTION, DEVICE, DIM, KEY_HEADS, LENGTHS, ON_GPU, START_METHOD, TOLERANCES, VALUE_HEADS
-from tests.ops.cases import attention_case, convolution_case, delta_rule_case, norm_case
-from tests.support.ranks import run_ranks
 
 MAKERS = {
     "delta_rule": lambda: delta_rule_case(LENGTHS, KEY_HEADS, VALUE_HEADS, DIM, DIM, log_decay=-1e-3),

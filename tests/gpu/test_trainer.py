@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from harness.ranks import run_ranks
 from tests.gpu.sizes import DEVICE, ON_GPU, START_METHOD
-from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core")
 
@@ -16,8 +16,8 @@ SHAPES = [(5, 600), (70, 1), (33, 97), (200, 1100)] if ON_GPU else [(5, 20), (9,
 
 
 def update(config, sequences):
+    from harness.training import train_rollout
     from slimecp.trainer import Trainer
-    from tests.support.training import train_rollout
 
     return train_rollout(Trainer(config), config, sequences).steps[0]
 
@@ -26,8 +26,8 @@ def update(config, sequences):
 @pytest.mark.parametrize(("precision", "loss_error", "norm_error"), [("--fp32", 1e-3, 5e-3), ("--bf16", 0.03, 0.5)])
 def test_one_update(checkpoint, record_property, precision, loss_error, norm_error):
     import slimecp.trainer  # noqa: F401  forked ranks inherit it
-    from tests.support import oracle
-    from tests.support.training import random_sequences, trainer_config
+    from harness import oracle
+    from harness.training import random_sequences, trainer_config
 
     options = GPU_MODEL if ON_GPU else TOY_MODEL
     folder, reference = (checkpoint("qwen3_5_text", seed=seed, **options) for seed in (0, 1))

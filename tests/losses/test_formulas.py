@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from harness.algorithms import ALGORITHMS
+from harness.training import random_sequences, trainer_config
 from slimecp.losses.advantages import assign_advantages, whiten_advantages
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.policy import LOG_PROB_GAP, policy_loss
 from slimecp.losses.responses import Response, ResponseBatch
-from tests.support.algorithms import ALGORITHMS
-from tests.support.training import random_sequences, trainer_config
 
 CPU = torch.device("cpu")
 

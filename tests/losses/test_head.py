@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ranks import run_ranks
 from slimecp.losses.head import Head
-from tests.support.ranks import run_ranks
 
 VOCAB, PADDED = 21, 48  # with three ranks, the last holds only padding
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from harness.shapes import qwen35_shapes
 from slimecp.config import parse_config
-from tests.support.shapes import qwen35_shapes
 
 _LLAMA_3B = {
     "model_type": "llama",

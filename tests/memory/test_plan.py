@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
+from harness.launchers import LAUNCHERS, launcher_flags
 from slimecp.cli import main
 from slimecp.memory import plan as planner
 from slimecp.memory.estimate import GIB
 from slimecp.memory.plan import log_plan_summary, make_plan
-from tests.support.launchers import LAUNCHERS, launcher_flags
 
 REFERENCE = (
     "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8 "

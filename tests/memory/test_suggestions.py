@@ -2,10 +2,10 @@ import random
 
 import pytest
 
+from harness.training import layout_flags
 from slimecp.config import parse_config
 from slimecp.errors import UsageError
 from slimecp.memory.plan import make_plan
-from tests.support.training import layout_flags
 
 CHOICES = [
     ["", "--sequence-parallel"],

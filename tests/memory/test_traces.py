@@ -3,10 +3,10 @@
 import pytest
 
 from benchmarks.memory_trace import trace_first_mixer, trace_stage
+from harness.training import layout_flags as layout
 from slimecp.memory.pieces import OPTIMIZER_PIECE
 from slimecp.memory.plan import make_plan
 from slimecp.memory.shapes import RankShape
-from tests.support.training import layout_flags as layout
 
 FULL = "--recompute-granularity full"
 SFT = "--loss-type sft_loss --disable-compute-advantages-and-returns --debug-train-only --val-size 8"

@@ -11,13 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ops.cases import attention_case
+from harness.ranks import run_ranks
 from slimecp import ops
 from slimecp.ops import attention
 from slimecp.ops.attention import choice, flash_attn_kernels, torch_kernels
 from slimecp.ops.attention.window import block_windows
 from slimecp.ops.delta_rule.triton_scan import TritonScan
-from tests.ops.cases import attention_case
-from tests.support.ranks import run_ranks
 
 SHAPES = 2, 2, 16, 24, 4
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from slimecp.ops import SequenceLayout
-from tests.ops.compiler import (
+from harness.ops.compiler import (
     MULTIPROCESSORS,
     SHARED_BYTES,
     TENSOR_MEMORY_COLUMNS,
@@ -11,6 +10,7 @@ from tests.ops.compiler import (
     one_rank_of,
     run_layer_ops,
 )
+from slimecp.ops import SequenceLayout
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 MAX_SPILLED_BYTES = {80: 768, 90: 256, 100: 256}

@@ -5,15 +5,15 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from harness.ops.cases import attention_case, convolution_case, delta_rule_case
+from harness.ops.compiler import one_rank_of, run_layer_ops
+from harness.ops.fla_stand_in import import_fla, interpreting_fla
+from harness.ops.meters import Dispatches, saved_bytes
+from harness.ops.traffic import counting
+from harness.ranks import run_ranks
 from slimecp import ops
 from slimecp.ops import convolution
 from slimecp.ops.delta_rule import torch_scan
-from tests.ops.cases import attention_case, convolution_case, delta_rule_case
-from tests.ops.compiler import one_rank_of, run_layer_ops
-from tests.ops.fla_stand_in import import_fla, interpreting_fla
-from tests.ops.meters import Dispatches, saved_bytes
-from tests.ops.traffic import counting
-from tests.support.ranks import run_ranks
 
 
 def trace(lengths, cp, backend, **shape):

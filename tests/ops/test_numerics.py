@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ops.cases import attention_case, convolution_case, delta_rule_case
+from harness.ranks import run_ranks
 from slimecp.ops import SequenceLayout, gated_delta_rule
-from tests.ops.cases import attention_case, convolution_case, delta_rule_case
-from tests.support.ranks import run_ranks
 
 BACKENDS = ["torch", "triton"]
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ops.cases import attention_case, convolution_case, delta_rule_case, norm_case
+from harness.ops.fla_stand_in import import_fla, interpreting_fla
+from harness.ranks import run_ranks
 from slimecp.ops import SequenceLayout, convolution
 from slimecp.ops.delta_rule import torch_scan, triton_scan
-from tests.ops.cases import attention_case, convolution_case, delta_rule_case, norm_case
-from tests.ops.fla_stand_in import import_fla, interpreting_fla
-from tests.support.ranks import run_ranks
 
 CP_SIZES = [1, 2, 3, 4, 8]
 RAGGED = [1, 2, 3, 4, 63, 64, 65, 0, 201]

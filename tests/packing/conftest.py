@@ -1,7 +1,7 @@
 import pytest
 
+from harness.shapes import qwen35_shapes
 from slimecp.config import parse_config
-from tests.support.shapes import qwen35_shapes
 
 
 @pytest.fixture(scope="session")

@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.shapes import qwen35_shapes
 from slimecp.batch import TrainSequence
 from slimecp.config.flops import forward_flops
 from slimecp.errors import JobError
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.packing.bins import first_fit, partition_equal_counts
-from tests.support.shapes import qwen35_shapes
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 sizes = st.lists(st.integers(2, 150), max_size=60)

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from harness.scripted_engine import Reply
 from slimecp.errors import UsageError
-from tests.support.scripted_engine import Reply
 
 EVAL_CONFIG = """
 eval:

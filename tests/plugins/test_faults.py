@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.scripted_engine import Reply
 from slimecp.errors import JobError
-from tests.support.scripted_engine import Reply
 
 GENERATOR = """
     async def generate(args, sample, params):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from harness.scripted_engine import Reply
 from slimecp.errors import JobError, UsageError
-from tests.support.scripted_engine import Reply
 
 
 def test_generator_gets_mutable_args_and_its_own_parameters(job):

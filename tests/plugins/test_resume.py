@@ -6,9 +6,9 @@ import msgpack
 import pytest
 import torch
 
+from harness.scripted_engine import Reply
 from slimecp.errors import JobError, UsageError
 from slimecp.generation.data_state import state_path
-from tests.support.scripted_engine import Reply
 
 FLAGS = "--rollout-shuffle --over-sampling-batch-size 3 --rollout-batch-size 3 --save run --load run"
 OWN_SOURCE = """

@@ -5,10 +5,10 @@ from argparse import Namespace
 import psutil
 import pytest
 
+from harness.scripted_engine import Reply
 from slimecp.errors import JobError
 from slimecp.plugins.rewards import async_rm, dapo, math_checker
 from slimecp.sample import Sample
-from tests.support.scripted_engine import Reply
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
+from harness.scripted_engine import Reply
 from slimecp.errors import JobError
 from slimecp.generation import oversampling
 from slimecp.sample import Sample
-from tests.support.scripted_engine import Reply
 
 RIGHT, WRONG = r"\boxed{1}", r"\boxed{2}"
 NONZERO_STD = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"

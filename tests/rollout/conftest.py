@@ -1,3 +1,3 @@
-from tests.support.rollout_job import job
+from harness.rollout_job import job
 
 __all__ = ["job"]

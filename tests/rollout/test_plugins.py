@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.scripted_engine import Reply
 from rollout.calculator import calculate
-from tests.support.scripted_engine import Reply
 
 FOLDER = Path(__file__).parents[2] / "rollout"
 TOOL_USE = (

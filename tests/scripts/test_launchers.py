@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.launchers import LAUNCHERS, SCRIPTS, launcher_flags
+from harness.shapes import SIZES, qwen35_shapes
 from slimecp.config import parse_config
-from tests.support.launchers import LAUNCHERS, SCRIPTS, launcher_flags
-from tests.support.shapes import SIZES, qwen35_shapes
 
 
 @pytest.mark.parametrize("size", SIZES)

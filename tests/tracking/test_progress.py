@@ -1,11 +1,11 @@
 import logging
 import math
 
+from harness.shapes import qwen35_shapes
 from slimecp.batch import TrainReport
 from slimecp.config import parse_config
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
-from tests.support.shapes import qwen35_shapes
 
 
 def test_the_line_of_a_rollout_averages_the_steps_that_were_applied(tmp_path, monkeypatch, caplog):

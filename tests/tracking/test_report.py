@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.shapes import qwen35_shapes
 from slimecp.cli import main
 from slimecp.config import parse_config
 from slimecp.sample import Sample
@@ -15,7 +16,6 @@ from slimecp.tracking.report import write_report
 from slimecp.tracking.report.charts import line_chart
 from slimecp.tracking.report.runs import Curve, read_runs
 from slimecp.tracking.samples_file import append_samples
-from tests.support.shapes import qwen35_shapes
 
 REWARD, DROPS = "rollout/raw_reward", "rollout/dynamic_filter/drop_zero_std_0"
 

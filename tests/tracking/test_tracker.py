@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 
+from harness.shapes import qwen35_shapes
 from slimecp.config import parse_config
 from slimecp.tracking import Tracker
-from tests.support.shapes import qwen35_shapes
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from harness import oracle
+from harness.algorithms import ALGORITHMS
+from harness.models import load_reference
+from harness.ranks import run_ranks
+from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.errors import JobError
 from slimecp.plugins.trainer_hooks import load_trainer_hooks
 from slimecp.trainer import Trainer
-from tests.support import oracle
-from tests.support.algorithms import ALGORITHMS
-from tests.support.models import load_reference
-from tests.support.ranks import run_ranks
-from tests.support.training import layout_flags, random_sequences, train_rollout, trainer_config
 
 SHAPES = [(5, 30), (20, 1), (3, 14), (2, 9)] * 2
 SEQUENCES = [

@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
+from harness import oracle
+from harness.ranks import run_ranks
+from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.errors import JobError, UsageError
 from slimecp.trainer import Trainer
 from slimecp.weights.checkpoint_folder import LATEST_FILE, saved_ids
 from slimecp.weights.start import find_start
-from tests.support import oracle
-from tests.support.ranks import run_ranks
-from tests.support.training import layout_flags, random_sequences, train_rollout, trainer_config
 
 FLAGS = (*oracle.FLAGS, "--lr", 0.005, "--lr-decay-style", "cosine", "--num-rollout", 4, "--ref-update-interval", 3)
 

@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
+from harness import oracle
+from harness.ranks import run_ranks
+from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.ops import SequenceLayout
 from slimecp.trainer import Trainer
-from tests.support import oracle
-from tests.support.ranks import run_ranks
-from tests.support.training import layout_flags, random_sequences, train_rollout, trainer_config
 
 FULL = ("--recompute-granularity", "full")
 UNEVEN = ("--decoder-last-pipeline-num-layers", 1)

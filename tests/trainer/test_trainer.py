@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from harness import oracle
+from harness.models import load_reference
+from harness.ranks import run_ranks
+from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.errors import JobError
 from slimecp.packing import pack_validation
 from slimecp.trainer import Trainer
 from slimecp.trainer.adamw import PiecewiseAdamW
-from tests.support import oracle
-from tests.support.models import load_reference
-from tests.support.ranks import run_ranks
-from tests.support.training import layout_flags, random_sequences, train_rollout, trainer_config
 
 SHORT = random_sequences(shapes=[(3, 9), (4, 2)] * 2)
 

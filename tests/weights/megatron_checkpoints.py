@@ -21,9 +21,9 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
+from harness.models import load_reference
+from harness.ranks import run_ranks
 from slimecp.config.architecture import read_architecture
-from tests.support.models import load_reference
-from tests.support.ranks import run_ranks
 
 
 def write_slime_checkpoint(hf_folder, root, *, tp=1, ep=1, extra=None):

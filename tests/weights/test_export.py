@@ -4,14 +4,14 @@ import shutil
 import pytest
 import torch
 
+from harness.models import load_reference
+from harness.ranks import run_ranks
+from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.cli import main
 from slimecp.errors import JobError, UsageError
 from slimecp.trainer import Trainer
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.start import find_source
-from tests.support.models import load_reference
-from tests.support.ranks import run_ranks
-from tests.support.training import layout_flags, random_sequences, train_rollout, trainer_config
 from tests.weights.folders import (
     INDEX,
     as_released,

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from harness.ranks import run_ranks
+from harness.training import layout_flags, trainer_config
 from slimecp.cli import main
 from slimecp.config.architecture import read_architecture
 from slimecp.errors import UsageError
@@ -13,8 +15,6 @@ from slimecp.models.tables import weight_table
 from slimecp.trainer import Trainer
 from slimecp.weights.check import check_source
 from slimecp.weights.start import Format, find_source, find_start
-from tests.support.ranks import run_ranks
-from tests.support.training import layout_flags, trainer_config
 from tests.weights.folders import assert_same_bits, read_tensors
 from tests.weights.megatron_checkpoints import write_slime_checkpoint
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.support.models import load_reference
+from harness.models import load_reference
 
 # A large epsilon keeps each weight's change proportional to its gradient, where the default would keep only its sign.
 LR, ADAM_EPS, WEIGHT_DECAY, CLIP, TEMPERATURE = 0.05, 0.01, 0.1, 0.5, 0.7

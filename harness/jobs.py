@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 TRAIN, TRAIN_ASYNC = (sys.executable, ROOT / "train.py"), (sys.executable, ROOT / "train_async.py")
-PLUGINS = "tests.end_to_end.plugins"
+PLUGINS = "harness.plugins"
 GAP = "train/train_rollout_logprob_abs_diff"
 
 

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 import torch.distributed as dist
 
+from harness.ops import definitions
 from slimecp import ops
-from tests.ops import definitions
 
 
 @dataclass

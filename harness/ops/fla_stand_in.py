@@ -15,9 +15,9 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from harness.ops.compiler import MULTIPROCESSORS, SHARED_BYTES
 from slimecp.ops import delta_rule
 from slimecp.ops.kernels.interpreter import interpret
-from tests.ops.compiler import MULTIPROCESSORS, SHARED_BYTES
 
 
 def import_fla(capability=90):

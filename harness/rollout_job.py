@@ -7,11 +7,11 @@ import textwrap
 
 import pytest
 
+from harness.scripted_engine import ScriptedEngine
 from slimecp.config import parse_config
 from slimecp.generation import http
 from slimecp.generation.tokenizer import checkpoint_tokenizer
 from slimecp.plugins import Rollouts, load_hook, watchdog
-from tests.support.scripted_engine import ScriptedEngine
 
 _PLUGIN_IMPORTS = "import asyncio\nfrom slime.utils.types import Sample\ncalls = []\n"
 

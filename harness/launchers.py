@@ -4,9 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from tests.support.shapes import SIZES, qwen35_shapes
+from harness.shapes import SIZES, qwen35_shapes
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+SCRIPTS = Path(__file__).parents[1] / "scripts"
 LAUNCHERS = sorted(path.name for path in SCRIPTS.glob("run-*.sh"))
 
 

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: tiny models, forked ranks, whole jobs, oracles and meters. Not installed."""

@@ -1,0 +1,1 @@
+"""Inputs, definitions and meters for the ops."""
