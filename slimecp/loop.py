@@ -104,24 +104,24 @@ class _Loop:
         if self._job.trainer:
             with self._progress.timed("save_model"):
                 self._rollouts.save(rollout_id)  # first, so that no committed checkpoint lacks its data position
-                self._job.trainer.call("save", rollout_id)
+                self._job.trainer.save(rollout_id)
             self._unsaved = None
 
     def _wait_for_save(self) -> None:
         if self._job.trainer:
-            self._job.trainer.call("wait_for_save")
+            self._job.trainer.wait_for_save()
 
     def _export(self, folder: str) -> None:
         if self._job.trainer:
             with self._progress.timed("save_model"):
-                self._job.trainer.call("save_hf", folder)
+                self._job.trainer.save_hf(folder)
             logger.info("Exported the model to %s", folder)
 
     def _evaluate(self, rollout_id: int) -> None:
         metrics = dict(self._rollouts.evaluate(rollout_id))
         if (held_out := self._rollouts.validation_sequences()) and self._job.trainer:
             with self._job.training_turn():
-                metrics |= self._job.trainer.call("validate", pack_validation(held_out, self._config))[0]
+                metrics |= self._job.trainer.validate(pack_validation(held_out, self._config))
             if self._config.cluster.offload_rollout:
                 self._job.sync_weights()  # gives the engines their memory back
         self._progress.evaluated(rollout_id, metrics)

@@ -2,18 +2,21 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
-from slimecp.batch import TrainStep
+from slimecp.batch import TrainReport, TrainStep
 from slimecp.config import Config
 from slimecp.engine.host import EngineHost
 from slimecp.engine.network import collective_interfaces
 from slimecp.engine.transport import Receiver
+
+if TYPE_CHECKING:
+    from slimecp.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,18 @@ class TrainerActor:
         self._sender = WeightSender(config, self._rank, self._address)
         return self._trainer.data_parallel_rank
 
-    def train(self, rollout_id: int, steps: tuple[TrainStep, ...]) -> Any:
+    def train(self, rollout_id: int, steps: tuple[TrainStep, ...]) -> TrainReport | None:
         report = self._trainer.train(rollout_id, steps)
         return None if self._rank else report
 
     def send_weights(self, receivers: Sequence[Receiver], version: int) -> list[str]:
         return self._sender.send(self._trainer.named_weights(), receivers, version)
+
+    def run[T](self, work: Callable[["Trainer"], T]) -> T:
+        return work(self._trainer)
+
+    def ping(self) -> None:
+        """Answers once the calls before it have ended."""
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._trainer, method)(*args)

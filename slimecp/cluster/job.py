@@ -41,10 +41,10 @@ class Job:
         if self.engines and cluster.offload_rollout:
             self.engines.release_memory()
         if self.trainer and cluster.offload_train:
-            self.trainer.call("onload")
+            self.trainer.onload()
         yield
         if self.trainer and cluster.offload_train:
-            self.trainer.call("offload")
+            self.trainer.offload()
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def _engine_fleet(config: Config, placement: Placement, trainer: TrainerGroup | 
 
 def _transport(config: Config, trainer: TrainerGroup) -> Transport:
     if config.cluster.update_weight_transport == "disk" and (folder := config.cluster.update_weight_disk_dir):
-        return DiskTransport(Path(folder), lambda path: trainer.call("save_hf", path, True))
+        return DiskTransport(Path(folder), lambda path: trainer.save_hf(str(path), exact=True))
     return StreamTransport(trainer.send_weights)
 
 
@@ -96,7 +96,7 @@ def _start_workers(job: Job) -> None:
         def start_trainer() -> None:
             trainer.start()
             if config.cluster.offload_train:
-                trainer.call("offload")
+                trainer.offload()
 
         steps.append(_announced(_counted(config.world_size, "trainer rank"), start_trainer))
     if job.engines:

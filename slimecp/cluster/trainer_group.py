@@ -3,12 +3,12 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate
 
 import ray
 
-from slimecp.batch import TrainStep
+from slimecp.batch import TrainReport, TrainStep
 from slimecp.cluster.actors import TrainerActor
 from slimecp.cluster.placement import Placement, Slot, thread_count
 from slimecp.cluster.remote import as_job_error, start_actor
@@ -16,6 +16,9 @@ from slimecp.cluster.session import ray_calls
 from slimecp.config import Config
 from slimecp.engine.transport import Receiver
 from slimecp.errors import JobError
+
+if TYPE_CHECKING:
+    from slimecp.trainer import Trainer
 
 _ROOT_CAUSE_SECONDS = 2
 
@@ -42,10 +45,11 @@ class TrainerGroup:
         ]
 
     def start(self) -> None:
-        port = self._on_all("open_store")[0]
-        self._data_parallel_ranks = self._on_all("build", self._master, port)
+        port = self._on_actors(TrainerActor.open_store)[0]
+        assert port is not None
+        self._data_parallel_ranks = self._on_actors(TrainerActor.build, self._master, port)
 
-    def train(self, rollout_id: int, shares: Sequence[tuple[TrainStep, ...]]) -> Any:
+    def train(self, rollout_id: int, shares: Sequence[tuple[TrainStep, ...]]) -> TrainReport:
         """`shares` are by data-parallel rank. Returns rank 0's report."""
         stored = [ray.put(share) for share in shares]
         with self._lock, ray_calls.admitted():
@@ -53,20 +57,38 @@ class TrainerGroup:
             ranks = zip(self._ranks, self._data_parallel_ranks, strict=True)
             return _results([actor.train.remote(rollout_id, stored[share]) for actor, share in ranks])[0]
 
+    def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
+        return self._on_trainers(lambda trainer: trainer.validate(steps))[0]
+
+    def save(self, rollout_id: int) -> None:
+        self._on_trainers(lambda trainer: trainer.save(rollout_id))
+
+    def wait_for_save(self) -> None:
+        self._on_trainers(lambda trainer: trainer.wait_for_save())
+
+    def save_hf(self, folder: str, exact: bool = False) -> None:
+        self._on_trainers(lambda trainer: trainer.save_hf(folder, exact))
+
+    def offload(self) -> None:
+        self._on_trainers(lambda trainer: trainer.offload())
+
+    def onload(self) -> None:
+        self._on_trainers(lambda trainer: trainer.onload())
+
     def call(self, method: str, *args: Any) -> list[Any]:
-        """Calls a method of `Trainer` on every rank, and returns the results by rank."""
-        return self._on_all("call", method, *args)
+        """Calls any method of `Trainer` by its name on every rank, and returns the results by rank."""
+        return self._on_actors(TrainerActor.call, method, *args)
 
     def send_weights(self, receivers: Sequence[Receiver], version: int) -> list[str]:
         # NCCL's first use of a group has no deadline of its own.
         timeout = self._config.engine.engine_timeout_secs + 60 * self._config.cluster.distributed_timeout_minutes
-        return list(self._on_all("send_weights", receivers, version, timeout=timeout)[0])
+        return list(self._on_actors_within(timeout, TrainerActor.send_weights, receivers, version)[0])
 
     def check_alive(self) -> None:
         """Raises `JobError` if an idle rank has died. A call in progress reports such a death itself."""
         if self._lock.acquire(blocking=False):
             try:
-                self._on_all("__ray_ready__", timeout=60 * self._config.cluster.distributed_timeout_minutes)
+                self._on_actors_within(60 * self._config.cluster.distributed_timeout_minutes, TrainerActor.ping)
             finally:
                 self._lock.release()
 
@@ -74,9 +96,24 @@ class TrainerGroup:
         for actor in self._ranks:
             ray.kill(actor)
 
-    def _on_all(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+    def _on_trainers[T](self, work: Callable[["Trainer"], T]) -> list[T]:
+        """`work` is pickled, so it must not refer to this group."""
+        return self._on_actors(TrainerActor.run, work)
+
+    def _on_actors[**P, T](
+        self, method: Callable[Concatenate[TrainerActor, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        return self._on_actors_within(None, method, *args, **kwargs)
+
+    def _on_actors_within[**P, T](
+        self,
+        timeout: float | None,
+        method: Callable[Concatenate[TrainerActor, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[T]:
         with self._lock, ray_calls.admitted():
-            return _results([getattr(actor, method).remote(*args) for actor in self._ranks], timeout)
+            return _results([getattr(actor, method.__name__).remote(*args, **kwargs) for actor in self._ranks], timeout)
 
 
 def _results(calls: list[ray.ObjectRef], timeout: float | None = None) -> list[Any]:

@@ -23,6 +23,9 @@ class LightTrainer:
     def last_steps(self):
         return self.steps
 
+    def validate(self, steps):
+        return {"rank": self.rank, "steps": steps}
+
     def variable(self, name):
         return os.environ.get(name)
 

@@ -66,6 +66,7 @@ def test_ranks_span_nodes_get_their_share_and_follow_the_driver(head, configured
         assert job.engines is None
         job.trainer.check_alive()
         assert job.trainer.train(5, [("first",), ("second",)]) == "rank 0 trained on rollout 5"
+        assert job.trainer.validate(["held out"]) == {"rank": 0, "steps": ["held out"]}
         assert call("last_steps") == [("first",), ("first",), ("second",), ("second",)]
         assert (call("plugin_value"), call("directory")) == ([7] * 4, [str(tmp_path)] * 4)
         assert (call("variable", "EXTRA"), call("variable", "GLOO_SOCKET_IFNAME")) == (["3"] * 4, ["lo"] * 4)
