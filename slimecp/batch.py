@@ -33,7 +33,7 @@ class TrainSequence:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Sequences that go through the model as one packed stream."""
+    """Sequences that go through the model as one packed stream. An empty one keeps a rank in step with others."""
 
     sequences: tuple[TrainSequence, ...]
 

@@ -34,9 +34,9 @@ class Case:
         grads = torch.autograd.grad(out, tokens + weights, self.d_out.double())
         return dict(zip(["out", *self.tokens, *self.weights], [out.detach(), *grads], strict=True))
 
-    def run(self, backend, group=None, *, multiple=1, padding=0.0):
+    def run(self, backend, group=None, *, padding=0.0, **options):
         """The op's output and gradients for the whole pack, with `padding` in the inputs' padded rows."""
-        layout = ops.SequenceLayout(self.lengths, group, multiple=multiple)
+        layout = ops.SequenceLayout(self.lengths, group, **options)
         tokens = [layout.shard(x) for x in self.tokens.values()]
         for x in tokens:
             x[layout.token_index(x.device) >= layout.total_tokens] = padding

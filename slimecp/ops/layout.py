@@ -1,8 +1,9 @@
 """Which rank owns which token.
 
 The samples of a micro-batch form one stream, padded once at its end and cut into 2 x CP equal blocks. Rank r holds
-blocks r and 2 x CP - 1 - r, which evens out causal attention. A single rank holds the stream as one block. The ops
-treat the padding as one more sample, so it never touches a real token.
+blocks r and 2 x CP - 1 - r, which evens out causal attention over one sample; a balanced layout pairs the blocks by
+their cost instead. A single rank holds the stream as one block. The ops treat the padding as one more sample, so it
+never touches a real token.
 """
 
 import math
@@ -10,7 +11,7 @@ import operator
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -54,9 +55,17 @@ class SequenceLayout:
     """A pack of samples spread over a context-parallel group. Build one per micro-batch and share it among layers.
 
     Every rank of `group` passes the same `seq_lens`. The local token count is padded to a multiple of `multiple`.
+    With `balanced`, a rank holds whichever two blocks even out this pack's attention.
     """
 
-    def __init__(self, seq_lens: Iterable[int], group: dist.ProcessGroup | None = None, *, multiple: int = 1) -> None:
+    def __init__(
+        self,
+        seq_lens: Iterable[int],
+        group: dist.ProcessGroup | None = None,
+        *,
+        multiple: int = 1,
+        balanced: bool = False,
+    ) -> None:
         self.seq_lens = tuple(operator.index(length) for length in seq_lens)
         if any(length < 0 for length in self.seq_lens):
             raise ValueError(f"sample lengths cannot be negative, got {min(self.seq_lens)}")
@@ -67,11 +76,17 @@ class SequenceLayout:
         self.cp_rank = 0 if group is None else dist.get_rank(group)
         self.total_tokens = sum(self.seq_lens)
 
-        owned = self._blocks_of(self.cp_rank)
-        unit = math.lcm(multiple, len(owned))
+        per_rank = min(self.cp_size, 2)
+        unit = math.lcm(multiple, per_rank)
         self.local_tokens = unit * max(1, -(-self.total_tokens // (unit * self.cp_size)))
-        self.block_tokens = self.local_tokens // len(owned)
+        self.block_tokens = self.local_tokens // per_rank
         self._edges = sorted({0, *accumulate(self.seq_lens), self.local_tokens * self.cp_size})
+        order = list(range(per_rank * self.cp_size))
+        if balanced:  # the cheapest block goes with the dearest
+            order.sort(key=self._attention_work)
+        self._owned = sorted(sorted({order[rank], order[~rank]}) for rank in range(self.cp_size))
+        self._rows = {block: row for row, block in enumerate(chain(*self._owned))}
+        owned = self._owned[self.cp_rank]
         self.blocks = tuple(self._cut(index, slot * self.block_tokens) for slot, index in enumerate(owned))
         self.pieces = tuple(piece for block in self.blocks for piece in block.pieces)
         self._cache: dict[Hashable, Any] = {}
@@ -102,14 +117,7 @@ class SequenceLayout:
 
     def attention_imbalance(self) -> float:
         """The busiest rank's query-key pairs over the mean. 1 is perfect balance."""
-        work = [
-            sum(
-                piece.length * (2 * piece.before + piece.length + 1)
-                for index in self._blocks_of(rank)
-                for piece in self._cut(index, 0).pieces
-            )
-            for rank in range(self.cp_size)
-        ]
+        work = [sum(map(self._attention_work, blocks)) for blocks in self._owned]
         return max(work) * self.cp_size / sum(work)
 
     # The rest serves the ops.
@@ -137,7 +145,7 @@ class SequenceLayout:
 
     def gathered_row(self, block: int) -> int:
         """Where a block sits when every rank's blocks are concatenated in rank order."""
-        return 2 * block if block < self.cp_size else 2 * (2 * self.cp_size - 1 - block) + 1
+        return self._rows[block]
 
     def stream_blocks(self, gathered: Tensor) -> list[Tensor]:
         """Views of the blocks of an all-gathered tensor, in stream order."""
@@ -166,8 +174,8 @@ class SequenceLayout:
         _reduce_scatter(local, gathered, group=self.group)
         return local
 
-    def _blocks_of(self, rank: int) -> tuple[int, ...]:
-        return (0,) if self.cp_size == 1 else (rank, 2 * self.cp_size - 1 - rank)
+    def _attention_work(self, block: int) -> int:
+        return sum(piece.length * (2 * piece.before + piece.length + 1) for piece in self._cut(block, 0).pieces)
 
     def _cut(self, index: int, local_start: int) -> Block:
         first = index * self.block_tokens

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
 from slimecp.config.flops import forward_flops
+from slimecp.config.pipeline import busiest_order
 from slimecp.errors import JobError
+from slimecp.memory.pieces import token_multiple
+from slimecp.packing.balance import balanced_order
 from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, spread_evenly, total
 from slimecp.packing.sequences import SiblingSequence
 
@@ -20,7 +22,8 @@ def pack_rollout(sequences: Sequence[TrainSequence], config: Config) -> list[tup
     """Each rank's share of every step.
 
     All ranks get the same number of micro-batches, unless a step has too few sequences for that within the token
-    budget. Then the counts differ by one, and no rank is left without; under expert parallelism the budget gives way.
+    budget. Then the counts differ by one, and no rank is left without; under expert parallelism an empty micro-batch
+    makes up the difference.
     """
     units, size = _units(sequences), config.rollout.global_batch_size
     if len(units) < size:
@@ -29,8 +32,6 @@ def pack_rollout(sequences: Sequence[TrainSequence], config: Config) -> list[tup
         logger.warning("Dropping %d of %d samples, which do not fill a step of %d", len(units) % size, len(units), size)
     _warn_of_oversize(sequences, config)
     steps = [_pack_step(units[start : start + size], config) for start in range(0, len(units) - size + 1, size)]
-    if config.parallel.expert_model_parallel_size > 1:
-        steps = [_in_lockstep(shares) for shares in steps]
     return list(zip(*steps, strict=True))
 
 
@@ -56,8 +57,9 @@ def _pack_step(units: list[list[TrainSequence]], config: Config) -> list[TrainSt
     shares = shares or _pack_then_deal(lengths, flops, config)
     token_count = sum(max(1, int(np.count_nonzero(sequence.loss_mask))) for sequence in sequences)
     steps = []
-    for share in shares:
-        batches = tuple(MicroBatch(tuple(sequences[item] for item in members)) for members in share)
+    for share in _in_running_order(shares, flops, config):
+        balanced = (_balanced(members, lengths, config) for members in share)
+        batches = tuple(MicroBatch(tuple(sequences[item] for item in members)) for members in balanced)
         steps.append(TrainStep(batches, len(units), token_count))
     return steps
 
@@ -87,18 +89,29 @@ def _pack(items: list[int], lengths: list[int], config: Config) -> list[Bin]:
     return [[items[position] for position in members] for members in first_fit([lengths[i] for i in items], budget)]
 
 
-def _in_lockstep(shares: list[TrainStep]) -> list[TrainStep]:
-    """Ranks that share experts exchange tokens in every micro-batch, so one with an extra joins its two smallest."""
-    count = min(len(share.micro_batches) for share in shares)
-    levelled = []
-    for share in shares:
-        if len(share.micro_batches) > count:
-            first, second, *others = sorted(share.micro_batches, key=lambda batch: sum(batch.lengths))
-            joined = MicroBatch(first.sequences + second.sequences)
-            logger.warning("Joined two micro-batches (%d tokens) to keep the ranks in step", sum(joined.lengths))
-            share = replace(share, micro_batches=(joined, *others))
-        levelled.append(share)
-    return levelled
+def _in_running_order(shares: list[list[Bin]], flops: list[int], config: Config) -> list[list[Bin]]:
+    if config.parallel.expert_model_parallel_size > 1:
+        return _in_lockstep(shares, flops, config)
+    return [[share[n] for n in _order([total(members, flops) for members in share], config)] for share in shares]
+
+
+def _in_lockstep(shares: list[list[Bin]], flops: list[int], config: Config) -> list[list[Bin]]:
+    """Ranks that share experts meet in every micro-batch, so they run equally many, and their dearest together."""
+    count = max(map(len, shares))
+    levelled = [share + [[] for _ in range(count - len(share))] for share in shares]
+    falling = [sorted(share, key=lambda members: -total(members, flops)) for share in levelled]
+    slowest = [max(total(members, flops) for members in together) for together in zip(*falling, strict=True)]
+    order = _order(slowest, config)
+    return [[share[n] for n in order] for share in falling]
+
+
+def _order(costs: list[int], config: Config) -> Sequence[int]:
+    return busiest_order(costs, config.stage_layers) if len(config.stage_layers) > 1 else range(len(costs))
+
+
+def _balanced(members: Bin, lengths: list[int], config: Config) -> Bin:
+    sizes = [lengths[item] for item in members]
+    return [members[n] for n in balanced_order(sizes, config.parallel.context_parallel_size, token_multiple(config))]
 
 
 def _token_budget(config: Config) -> int | None:

@@ -22,7 +22,7 @@ class LocalInputs:
 def local_inputs(
     responses: Sequence[Response], layout: SequenceLayout, device: torch.device, score_masked: bool = False
 ) -> LocalInputs:
-    stream = torch.from_numpy(np.concatenate([response.sequence.tokens for response in responses])).long()
+    stream = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *(each.sequence.tokens for each in responses)]))
     slots = torch.zeros_like(stream)  # counted from 1, so that 0 marks padding and unscored tokens alike
     end, used = 0, 0
     for response in responses:

@@ -65,7 +65,7 @@ class Passes:
         self._rotary = Rotary(config.architecture, device)
 
     def forward(self, micro_batches: Sequence[Sequence[Response]], read: Callable[[Output], Result]) -> list[Result]:
-        """Returns what `read` made of each micro-batch on the last stage, and nothing on the others."""
+        """Returns what `read` made of each micro-batch that has samples. Only the last stage has results."""
         self._model.eval()
         with torch.no_grad():
             return self._run(micro_batches, lambda output: (output.hidden.new_zeros(()), read(output)), True)
@@ -79,7 +79,7 @@ class Passes:
 
     def layout(self, responses: Sequence[Response]) -> SequenceLayout:
         lengths = [len(response.sequence.tokens) for response in responses]
-        return SequenceLayout(lengths, self._groups.cp, multiple=token_multiple(self._config))
+        return SequenceLayout(lengths, self._groups.cp, multiple=token_multiple(self._config), balanced=True)
 
     def _run(
         self,
@@ -95,7 +95,9 @@ class Passes:
             pack = Pack(layout=layout, rotary=self._rotary.angles(layout.positions(self._device)))
             hidden = model(inputs.tokens[None], None, None, packed_seq_params=pack, output_processor=_keep_hidden)
 
-            def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Result]:
+            def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Result | None]:
+                if not responses:  # all padding, run only to serve other ranks' tokens with this one's experts
+                    return hidden[:0].sum(dtype=torch.float32), 0, None
                 loss, result = finish(self._output(responses, hidden, inputs))
                 return loss, 0, result  # Megatron's token count goes unused
 
@@ -111,7 +113,7 @@ class Passes:
             forward_only=forward_only,
         )
         self._model.module.set_input_tensor(None)  # or a stage would keep its last input, and that input's gradient
-        return results
+        return [result for result, responses in zip(results, micro_batches, strict=False) if responses]
 
     def _output(self, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Output:
         config, tp = self._config, self._groups.tp

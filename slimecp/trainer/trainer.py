@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from slimecp.batch import TrainReport, TrainSequence, TrainStep
+from slimecp.batch import TrainReport, TrainStep
 from slimecp.config import Config
 from slimecp.errors import JobError
 from slimecp.losses.hooks import LossHooks
@@ -41,7 +41,6 @@ from slimecp.weights.start import find_start
 
 _MOST_SKIPS_IN_A_ROW = 3
 _NO_HOOKS = LossHooks()
-_FILLER = TrainSequence(np.zeros(2, np.int32), np.zeros(1, np.bool_), mask_total=0, index=-1)  # scores nothing
 
 
 class Trainer:
@@ -169,10 +168,10 @@ class Trainer:
                 self._optimizer.move_state(self._device)
 
     def _responses(self, step: TrainStep) -> list[list[Response]]:
-        """Ranks that share experts must run equally many micro-batches, so a short share gets fillers."""
+        """Ranks that share experts must run equally many micro-batches, so a short share gets empty ones."""
         count = len(step.micro_batches)
-        fillers = [(_FILLER,)] * (max(from_all_ranks(count)) - count)
-        micro_batches = [micro_batch.sequences for micro_batch in step.micro_batches] + fillers
+        micro_batches = [micro_batch.sequences for micro_batch in step.micro_batches]
+        micro_batches += [()] * (max(from_all_ranks(count)) - count)
         return [[Response.of(sequence) for sequence in sequences] for sequences in micro_batches]
 
     def _step(self, step: TrainStep, micro_batches: MicroBatches) -> dict[str, float]:
@@ -201,9 +200,7 @@ class Trainer:
             return step.global_batch_size
         if self._hooks.postprocess is None:
             return step.global_token_count
-        tokens = sum(
-            max(1, int(each.mask.sum())) for batch in micro_batches for each in batch if each.sequence is not _FILLER
-        )
+        tokens = sum(max(1, int(each.mask.sum())) for batch in micro_batches for each in batch)
         return sum_over_replicas(self._groups, {"tokens": tokens})["tokens"]  # the hook may have changed masks
 
     def _count_step(self, applied: bool, loss: float | None, norm: float) -> None:

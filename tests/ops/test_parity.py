@@ -68,6 +68,19 @@ def test_the_torch_convolution_in_slices_of_channels(monkeypatch):
     check_all(2, "torch", [convolution_case([20, 9], channels=150)])
 
 
+def test_blocks_paired_by_cost():
+    packs = [[70, 9, 40], [10, 10, 60, 3, 37]]
+    made = [make(pack) for make in (delta_rule_case, convolution_case, attention_case) for pack in packs]
+    check_all(4, "torch", made, balanced=True)
+
+    def imbalances():
+        layouts = [SequenceLayout(packs[0], dist.group.WORLD, balanced=balanced) for balanced in (True, False)]
+        return [layout.attention_imbalance() for layout in layouts]
+
+    paired, mirrored = run_ranks(4, imbalances)[0]
+    assert paired < 1.1 and mirrored > 1.3
+
+
 def test_padding_to_a_multiple():
     check_all(3, "torch", [make([30, 41]) for make in (delta_rule_case, convolution_case, attention_case)], multiple=16)
 

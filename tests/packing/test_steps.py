@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,8 +8,11 @@ from hypothesis import strategies as st
 from harness.shapes import qwen35_shapes
 from slimecp.batch import TrainSequence
 from slimecp.config.flops import forward_flops
+from slimecp.config.pipeline import run_in_order, simulate_pipeline
 from slimecp.errors import JobError
+from slimecp.ops import SequenceLayout
 from slimecp.packing import pack_rollout, pack_validation
+from slimecp.packing.balance import balanced_order
 from slimecp.packing.bins import first_fit, partition_equal_counts
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -111,7 +116,54 @@ def test_an_oversize_sample_is_kept_whole_with_a_warning(configure, caplog):
 def test_ranks_that_share_experts_always_run_equally_many_micro_batches(configure, tmp_path):
     experts = f"--hf-checkpoint {qwen35_shapes(tmp_path, '35B-A3B')} --expert-model-parallel-size 4"
     shares = pack_rollout(sequences([90, 80, 70, 60, 60]), configure(f"{dynamic(2, 5)} {experts}"))
-    assert [indices(step) for (step,) in shares] == [[[4, 2], [0]], [[1], [3]]]
+    assert [indices(step) for (step,) in shares] == [[[0], [2], [4]], [[1], [3], []]]
+
+
+@pytest.mark.parametrize(("stages", "count"), [(1, 3), (2, 1), (2, 7), (4, 2), (4, 9)])
+def test_equal_micro_batches_leave_the_textbook_bubble(stages, count):
+    run = run_in_order([1] * count, [1] * stages)
+    assert (run.time, run.idle) == pytest.approx((3 * (count + stages - 1), (stages - 1) / (count + stages - 1)))
+
+
+def test_a_stage_runs_one_forward_ahead_of_the_last():
+    # Worked by hand. The first stage ends F0 F1 B0 F2 B1 B2 at 1, 5, 7, 8, 25, 27; the second F0 B0 F1 B1 F2 B2 at
+    # 2, 4, 9, 17, 18, 20.
+    assert simulate_pipeline([[1, 4, 1]] * 2, [[2, 8, 2]] * 2).time == 27
+
+
+def test_long_tailed_micro_batches_keep_two_stages_busy(configure):
+    lengths = np.random.default_rng(0).lognormal(10, 0.8, 128).clip(100, 131072).astype(int).tolist()
+    config = configure("--actor-num-gpus-per-node 2 --pipeline-model-parallel-size 2 --global-batch-size 128")
+    ((step,),) = pack_rollout(sequences(lengths), config)
+    order = [index for (index,) in indices(step)]
+    costs = np.array([forward_flops(config.architecture, n, n - 1) for n in lengths], float)
+    assert sorted(order) == list(range(128))
+    assert run_in_order(costs[order], [1, 1]).idle < 0.05 < 0.2 < run_in_order(costs, [1, 1]).idle
+
+
+def imbalance_of(lengths, ranks, multiple):
+    layout = SequenceLayout([*lengths], multiple=multiple * 2 * ranks)  # as one block, padded as `ranks` would pad it
+    work = np.zeros(layout.local_tokens)
+    work[: sum(lengths)] = layout.host_positions()[: sum(lengths)] + 0.5
+    blocks = work.reshape(2 * ranks, -1).sum(1)
+    return (blocks + blocks[::-1]).max() * ranks / work.sum()
+
+
+@seeded
+@given(st.lists(st.integers(1, 5000), min_size=1, max_size=30), st.integers(2, 8))
+def test_balancing_a_pack_only_reorders_it_and_never_harms(lengths, ranks):
+    order = balanced_order(lengths, ranks, multiple=8)
+    assert sorted(order) == list(range(len(lengths)))
+    assert imbalance_of([lengths[n] for n in order], ranks, 4) <= imbalance_of(lengths, ranks, 4) + 1e-9
+
+
+def test_packs_are_ordered_for_even_attention(configure):
+    lengths = [10_000, 60_000, 20_000, 30_000]
+    flags = "--actor-num-gpus-per-node 8 --context-parallel-size 8 --micro-batch-size 4 --global-batch-size 4"
+    ((step,),) = pack_rollout(sequences(lengths), configure(flags))
+    assert imbalance_of(step.micro_batches[0].lengths, 8, 1) == min(
+        imbalance_of(order, 8, 1) for order in permutations(lengths)
+    )
 
 
 def test_a_rollout_must_fill_a_step(configure):

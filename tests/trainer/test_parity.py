@@ -1,6 +1,7 @@
 """GRPO updates under every kind of parallelism, against transformers and torch.optim.AdamW."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,7 +10,10 @@ import torch
 from harness import oracle
 from harness.ranks import run_ranks
 from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
+from slimecp.batch import MicroBatch
+from slimecp.losses.hooks import LossHooks
 from slimecp.ops import SequenceLayout
+from slimecp.packing import pack_rollout
 from slimecp.trainer import Trainer
 
 FULL = ("--recompute-granularity", "full")
@@ -74,6 +78,29 @@ def short_name(value):
 )
 def test_update_matches_transformers(checkpoint, family, options, layout, flags):
     check(checkpoint(family, **options), checkpoint(family, seed=1, **options), (*layout_flags(**layout), *flags))
+
+
+@pytest.mark.parametrize("layout", [{"cp": 2, "ep": 4}, {"pp": 2, "ep": 2}], ids=short_name)
+def test_empty_micro_batches_change_nothing(checkpoint, layout):
+    """One at the start of a rank's share and one at its end, so that both ranks serve the other's tokens."""
+
+    def padded_update(config):
+        seen = []
+        trainer = Trainer(config, LossHooks(postprocess=lambda _, responses: seen.extend(responses)))
+        rank, empty = trainer.data_parallel_rank, (MicroBatch(()),)
+        steps = [
+            replace(step, micro_batches=empty * rank + step.micro_batches + empty * (1 - rank))
+            for step in pack_rollout(STEPS[0] + STEPS[1], config)[rank]
+        ]
+        report = trainer.train(0, steps)
+        assert len(seen) in (0, sum(len(batch.sequences) for step in steps for batch in step.micro_batches))
+        assert report.rollout["rollout/advantages"] == pytest.approx(
+            sum(each.reward for each in STEPS[0] + STEPS[1] if each.mask_total) / 16
+        )
+        return report, dict(trainer.named_weights())
+
+    flags = (*layout_flags(dp=2, **layout), *FULL)
+    check(checkpoint("qwen3_5_moe"), checkpoint("qwen3_5_moe", seed=1), flags, padded_update)
 
 
 def test_the_comparison_notices_a_lost_cross_rank_gradient(checkpoint):
