@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
@@ -86,6 +86,19 @@ def delta_rule_case(lengths, key_heads=1, value_heads=2, key_dim=16, value_dim=1
         "beta": (2 * normal(total, value_heads) - 2).sigmoid(),
     }
     return Case(lengths, tokens, normal(total, value_heads, value_dim), definitions.delta_rule, ops.gated_delta_rule)
+
+
+def retention_case(lengths, heads=2, key_dim=16, value_dim=24, seed=0):
+    """The first head forgets within a chunk, and the others hardly at all."""
+    normal, total = _normal(seed), sum(lengths)
+    tokens = {name: normal(total, heads, dim) for name, dim in (("q", key_dim), ("k", key_dim), ("v", value_dim))}
+    log_decay = -torch.logspace(-3, -1, heads).flip(0)
+
+    def op(q, k, v, layout, backend):
+        return ops.causal_retention(q, k, v, log_decay.to(v.device, non_blocking=True), layout, backend)
+
+    definition = partial(definitions.retention, log_decay=log_decay)
+    return Case(lengths, tokens, normal(total, heads, value_dim), definition, op)
 
 
 def convolution_case(lengths, channels=24, width=4, seed=0):

@@ -31,3 +31,11 @@ def attention(q, k, v):
 
 def gated_norm(x, gate, weight):
     return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weight * F.silu(gate)
+
+
+def retention(q, k, v, log_decay):
+    state, outputs = v.new_zeros(v.shape[1], k.shape[2], v.shape[2]), []
+    for q_t, k_t, v_t in zip(q, k, v, strict=True):
+        state = state * log_decay.to(v).exp()[:, None, None] + k_t[:, :, None] * v_t[:, None, :]
+        outputs.append((q_t[:, None, :] @ state)[:, 0])
+    return torch.stack(outputs)

@@ -6,14 +6,19 @@ from slimecp.ops.convolution import causal_conv1d
 from slimecp.ops.delta_rule import gated_delta_rule
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.norm import gated_rms_norm
-from slimecp.ops.self_check import check_backend
+from slimecp.ops.retention import causal_retention
+from slimecp.ops.retention.rotation import rotate_pairs
+from slimecp.ops.self_check import check_backend, check_retention_backend
 
 __all__ = [
     "SequenceLayout",
     "causal_attention",
     "causal_conv1d",
+    "causal_retention",
     "check_backend",
+    "check_retention_backend",
     "gated_delta_rule",
     "gated_rms_norm",
     "resolve_backend",
+    "rotate_pairs",
 ]
