@@ -126,7 +126,10 @@ class Sample:
         text: str | None = None,
         update_terminal_info: bool = True,
     ) -> None:
-        """Extend text, tokens, mask and log-probs together. Tool output is appended with `trainable=False`."""
+        """Extend text, tokens, mask and log-probs together. Tool output is appended with `trainable=False`.
+
+        The lists grow in place, so samples that start from one prompt each need their own copy of its tokens.
+        """
         new_tokens = _as_list(tokens)
         new_log_probs = _as_list(log_probs)
         if not trainable and new_log_probs:
@@ -173,10 +176,9 @@ class Sample:
         for name, values in (("loss_mask", mask), ("rollout_log_probs", earlier_log_probs)):
             if len(values) != self.response_length:
                 raise ValueError(f"{name} has {len(values)} entries, but response_length is {self.response_length}")
-        # New lists, because plugins often share one list of prompt tokens between samples.
-        self.tokens = self.tokens + tokens
-        self.loss_mask = mask + [int(trainable)] * len(tokens)
-        self.rollout_log_probs = earlier_log_probs + log_probs
+        self.tokens = _extended(self.tokens, tokens)
+        self.loss_mask = _extended(mask, [int(trainable)] * len(tokens))
+        self.rollout_log_probs = _extended(earlier_log_probs, log_probs)
         self.response_length += len(tokens)
 
     def _count_engine_call(self, meta_info: Mapping[str, Any]) -> None:
@@ -197,6 +199,13 @@ def _as_list(values: Any) -> list[Any]:
     if values is None:
         return []
     return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def _extended(values: Any, more: list[Any]) -> list[Any]:
+    """In place, because plugins keep their own names for these lists and assign them back later."""
+    values = values if isinstance(values, list) else _as_list(values)
+    values.extend(more)
+    return values
 
 
 def _counters[Counters: (SpecInfo, PrefixCacheInfo)](kind: type[Counters], stored: Any) -> Counters:

@@ -5,13 +5,19 @@ from slimecp.sample import Sample
 
 
 def test_appending_keeps_text_tokens_mask_and_log_probs_in_step():
-    prompt = [1, 2]
-    sample = Sample(tokens=prompt)
+    sample = Sample(tokens=(1, 2))
     sample.append_response_tokens(tokens=np.array([3]), log_probs=[-1.0], text="a")
     sample.append_response_tokens(tokens=[4, 5], trainable=False, text="b")
     assert (sample.tokens, sample.response, sample.response_length) == ([1, 2, 3, 4, 5], "ab", 3)
     assert (sample.loss_mask, sample.rollout_log_probs, sample.effective_response_length) == ([1, 0, 0], [-1, 0, 0], 1)
-    assert prompt == [1, 2]
+
+
+def test_names_kept_for_the_lists_see_what_is_appended():
+    tokens, mask, log_probs = [1], [], []
+    sample = Sample(tokens=tokens, loss_mask=mask, rollout_log_probs=log_probs)
+    sample.append_response_tokens(tokens=[2], log_probs=[-1.0])
+    sample.append_response_tokens(tokens=tokens, trainable=False)
+    assert (tokens, mask, log_probs) == ([1, 2, 1, 2], [1, 0, 0], [-1, 0, 0])
 
 
 @pytest.mark.parametrize(
