@@ -9,9 +9,9 @@ import pytest
 
 from harness.scripted_engine import ScriptedEngine
 from slimecp.config import parse_config
-from slimecp.generation import http
+from slimecp.generation import http, watchdog
 from slimecp.generation.tokenizer import checkpoint_tokenizer
-from slimecp.plugins import Rollouts, load_hook, watchdog
+from slimecp.plugins import Rollouts, load_hook
 
 _PLUGIN_IMPORTS = "import asyncio\nfrom slime.utils.types import Sample\ncalls = []\n"
 

@@ -3,10 +3,11 @@
 import math
 import numbers
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from slimecp.errors import JobError
-from slimecp.sample import Sample
+from slimecp.sample import Sample, SampleStatus
 
 
 class SampleError(JobError):
@@ -14,6 +15,28 @@ class SampleError(JobError):
 
     def __init__(self, culprit: str, sample: Sample, problem: str) -> None:
         super().__init__(f"{culprit} failed on sample {sample.index} (prompt {sample.prompt!r:.80}): {problem}")
+
+
+@dataclass(frozen=True)
+class SampleRules:
+    reward_key: str | None = None
+    eval_reward_key: str | None = None
+    any_reward: bool = False  # a later hook turns training rewards into numbers
+    scored_by_group: bool = False  # so a reward that is set earlier will be replaced
+
+    def check(self, sample: Sample, culprit: str, evaluation: bool) -> None:
+        if sample.status is SampleStatus.ABORTED:
+            return
+        if not evaluation:
+            check_response(sample, culprit)
+        if sample.reward is not None and not self.scored_by_group:
+            self.check_scored(sample, culprit, evaluation)
+
+    def check_scored(self, sample: Sample, culprit: str, evaluation: bool) -> None:
+        if evaluation:
+            check_reward(sample, "--eval-reward-key", self.eval_reward_key, culprit)
+        elif not self.any_reward:
+            check_reward(sample, "--reward-key", self.reward_key, culprit)
 
 
 def check_response(sample: Sample, culprit: str) -> None:

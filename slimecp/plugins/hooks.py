@@ -2,19 +2,16 @@
 
 import functools
 import inspect
-import traceback
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from slimecp.errors import JobError, UsageError
-from slimecp.generation.checks import SampleError
+from slimecp.generation.stacks import describe_exception
+from slimecp.generation.steps import Step
 from slimecp.plugins.imports import load_function
 from slimecp.sample import Sample
-
-_PACKAGE = str(Path(__file__).parents[1])
 
 
 @dataclass(frozen=True)
@@ -74,15 +71,13 @@ class Hook:
         except (Exception, SystemExit) as error:
             raise JobError(f"{self.name} failed: {describe_exception(error)}") from error
 
+    def bind(self, *args: Any, **optional: Any) -> Step:
+        keywords = {key: optional[key] for key in self.optional_keywords}
+        return Step(self.name, functools.partial(self.function, *args, **keywords))
+
     async def for_sample(self, sample: Sample, *args: Any, **optional: Any) -> Any:
         """Calls and awaits the function. A failure is charged to `sample`."""
-        try:
-            result = self.function(*args, **{key: optional[key] for key in self.optional_keywords})
-            return await result if inspect.isawaitable(result) else result
-        except SampleError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise SampleError(self.name, sample, describe_exception(error)) from error
+        return await self.bind(*args, **optional).run(sample)
 
 
 @functools.cache
@@ -121,19 +116,6 @@ def check_hooks(args: Namespace) -> None:
         paths = getattr(args, key) or []
         for path in [paths] if isinstance(paths, str) else paths:
             load_hook(key, path)
-
-
-def describe_exception(error: BaseException) -> str:
-    """The exception, then the frames of the user's code that it passed through."""
-    if isinstance(error, JobError | UsageError):
-        return str(error)
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(_PACKAGE + "/") and "importlib" not in frame.filename
-    ]
-    places = "".join(f"\n  at {frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in frames[-8:])
-    return f"{type(error).__name__}: {error}{places}"
 
 
 def _describe_import_failure(error: BaseException) -> str:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from slimecp.errors import JobError
+from slimecp.generation import event_loop
 from slimecp.generation.checks import SampleError
 from slimecp.generation.evaluation import EvalOutcome, evaluate
 from slimecp.generation.oversampling import Batch, BatchFiller, BatchPlan, DynamicFilterOutput
 from slimecp.generation.sampler import Episode, Group, flatten, gather_or_cancel
-from slimecp.plugins import event_loop
 from slimecp.plugins.data_source import DataSource
 from slimecp.plugins.hooks import configured_hook, describe_exception
 from slimecp.plugins.state import GenerateState

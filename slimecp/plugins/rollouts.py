@@ -1,9 +1,7 @@
-"""Everything that the training loop asks of the generation side."""
+"""Loads the user's code and data, and hands them to the rollout driver as callables."""
 
 import logging
-import threading
-import time
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from slimecp.batch import TrainSequence
@@ -11,27 +9,22 @@ from slimecp.config import Config
 from slimecp.engine import plugin_attributes
 from slimecp.errors import JobError, UsageError
 from slimecp.generation import dumps, http
+from slimecp.generation.driver import RolloutCalls, RolloutDriver, RolloutResult
 from slimecp.generation.metrics import Metrics
 from slimecp.generation.sampler import flatten
-from slimecp.plugins import conversion, event_loop, preflight, reports, sft
+from slimecp.generation.watchdog import Engines
+from slimecp.plugins import conversion, preflight, reports, sft
 from slimecp.plugins.args import flat_args
 from slimecp.plugins.data_checkpoints import DataCheckpoints
 from slimecp.plugins.data_source import RolloutDataSource
-from slimecp.plugins.hooks import Hook, check_hooks, describe_exception, load_hook
+from slimecp.plugins.hooks import check_hooks, describe_exception, load_hook
 from slimecp.plugins.rewards import math_checker
 from slimecp.plugins.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, generate_rollout
 from slimecp.plugins.settings import load_training_prompts
 from slimecp.plugins.state import GenerateState
-from slimecp.plugins.watchdog import Engines, watching
 from slimecp.sample import Sample
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RolloutResult:
-    samples: list[Sample]
-    metrics: Metrics
 
 
 class Rollouts:
@@ -45,8 +38,8 @@ class Rollouts:
         self._args = args = flat_args(config)
         GenerateState.clear_instance()
         self._state = GenerateState(args)
-        self._turn = threading.Lock()  # an abort at the end of a rollout would hit a concurrent evaluation
-        self._closed = False
+        calls = RolloutCalls(self._generate, self._evaluate, partial(reports.rollout_metrics, args))
+        self._driver = RolloutDriver(calls, config.debug)
         http.policy.deadline_seconds = config.engine.sglang_router_request_timeout_secs
 
         check_hooks(args)
@@ -73,37 +66,15 @@ class Rollouts:
     def connect(self, engines: Engines | None) -> None:
         if engines is not None:
             self._state.connect(engines)
+        self._driver.engines = engines
 
     def generate(self, rollout_id: int) -> RolloutResult:
         """Blocks. It may run on a worker thread while the main thread trains or saves."""
-        with self._turn:
-            started = time.perf_counter()
-            self._checkpoints.before_rollout(rollout_id)
-            if self._replay:
-                output = RolloutFnTrainOutput(dumps.load_samples(dumps.dump_path(self._replay, rollout_id)))
-            else:
-                output = self._call(self._rollout_function, rollout_id, evaluation=False)
-            self._checkpoints.after_rollout(rollout_id)
-            seconds = time.perf_counter() - started
-        output = output if isinstance(output, RolloutFnTrainOutput) else RolloutFnTrainOutput(output)
-        samples = list(flatten([output.samples]))
-        if not samples or not all(isinstance(sample, Sample) for sample in samples):
-            raise JobError(f"{self._rollout_function.name} must return samples, not {output.samples!r:.80}")
-        self._dump(rollout_id, samples, evaluation=False)
-        return RolloutResult(samples, reports.rollout_metrics(self._args, rollout_id, samples, output.metrics, seconds))
+        return self._driver.generate(rollout_id)
 
     def evaluate(self, rollout_id: int) -> Metrics:
         """Waits for a running rollout first. Empty when there are no engines to evaluate with."""
-        if not self._evaluates:
-            return {}
-        with self._turn:
-            output = self._call(self._eval_function, rollout_id, evaluation=True)
-        output = output if isinstance(output, RolloutFnEvalOutput) else RolloutFnEvalOutput(output)
-        if not isinstance(output.data, dict):
-            raise JobError(f"{self._eval_function.name} must return a dict by set name, not {output.data!r:.80}")
-        metrics = reports.eval_metrics(self._args, rollout_id, output)
-        self._dump(rollout_id, [each for result in output.data.values() for each in result.get("samples") or ()], True)
-        return metrics
+        return self._driver.evaluate(rollout_id).metrics if self._evaluates else {}
 
     def to_sequences(self, samples: list[Sample]) -> list[TrainSequence]:
         return conversion.to_sequences(samples, self._args, self._config)
@@ -121,8 +92,7 @@ class Rollouts:
 
     def close(self) -> None:
         """Cancels a running rollout or evaluation, whose caller gets a JobError."""
-        self._closed = True
-        event_loop.shut_down()
+        self._driver.close()
         math_checker.stop_workers()
         GenerateState.clear_instance()
 
@@ -130,16 +100,28 @@ class Rollouts:
     def _evaluates(self) -> bool:
         return not self._config.debug.debug_train_only and self._eval_function.function is not sft.generate_rollout
 
-    def _call(self, function: Hook, rollout_id: int, evaluation: bool) -> Any:
-        if self._closed:
-            raise JobError("the rollout was cancelled")
+    def _generate(self, rollout_id: int) -> RolloutResult:
         self._state.begin(rollout_id)
-        with watching(self._state.engines, lambda: self._closed):
-            return function(self._args, rollout_id, self._source, evaluation=evaluation)
+        self._checkpoints.before_rollout(rollout_id)
+        if self._replay:
+            output = dumps.load_samples(dumps.dump_path(self._replay, rollout_id))
+        else:
+            output = self._rollout_function(self._args, rollout_id, self._source, evaluation=False)
+        self._checkpoints.after_rollout(rollout_id)
+        nested, metrics = (output.samples, output.metrics) if isinstance(output, RolloutFnTrainOutput) else (output, {})
+        samples = list(flatten([nested]))
+        if not samples or not all(isinstance(sample, Sample) for sample in samples):
+            raise JobError(f"{self._rollout_function.name} must return samples, not {nested!r:.80}")
+        return RolloutResult(samples, metrics or {})
 
-    def _dump(self, rollout_id: int, samples: list[Sample], evaluation: bool) -> None:
-        if template := self._config.debug.save_debug_rollout_data:
-            dumps.save_samples(dumps.dump_path(template, rollout_id, evaluation), rollout_id, samples)
+    def _evaluate(self, rollout_id: int) -> RolloutResult:
+        self._state.begin(rollout_id)
+        output = self._eval_function(self._args, rollout_id, self._source, evaluation=True)
+        output = output if isinstance(output, RolloutFnEvalOutput) else RolloutFnEvalOutput(output)
+        if not isinstance(output.data, dict):
+            raise JobError(f"{self._eval_function.name} must return a dict by set name, not {output.data!r:.80}")
+        metrics = reports.eval_metrics(self._args, rollout_id, output)
+        return RolloutResult([each for result in output.data.values() for each in result.get("samples") or ()], metrics)
 
     def _open_data_source(self) -> Any:
         hook = load_hook("data_source_path", self._args.data_source_path)

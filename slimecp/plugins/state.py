@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from slimecp.generation import router
 from slimecp.generation.evaluation import EvalSet
-from slimecp.generation.sampler import SampleHooks, Sampler
+from slimecp.generation.sampler import Sampler
 from slimecp.generation.tokenizer import Tokenizer
+from slimecp.generation.watchdog import Engines
 from slimecp.plugins.sample_hooks import SampleHookCalls
 from slimecp.plugins.settings import load_eval_sets, rollout_sampling_params, tokenizer_of
-from slimecp.plugins.watchdog import Engines
 from slimecp.sample import Sample
 
 
@@ -69,9 +69,9 @@ class GenerateState(metaclass=SingletonMeta):
 
     @cached_property
     def sampler(self) -> Sampler:
-        args, calls = self.args, self._calls
+        args = self.args
         return Sampler(
-            SampleHooks(calls.generate, calls.after_generate, calls.score, calls.score_together),
+            self._calls.checked.as_hooks(),
             asyncio.Semaphore(args.sglang_server_concurrency),
             score_by_group=args.group_rm,
             mask_earlier_tokens=args.partial_rollout and args.mask_offpolicy_in_partial_rollout,

@@ -1,3 +1,3 @@
-from slimecp.plugins.event_loop import run
+from slimecp.generation.event_loop import run
 
 __all__ = ["run"]

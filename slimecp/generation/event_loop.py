@@ -1,0 +1,63 @@
+"""The long-lived event loop that all asynchronous hooks share, on a thread of its own."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Coroutine
+from typing import Any
+
+from slimecp.errors import JobError
+
+_SHUTDOWN_SECONDS = 5.0
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.awaited: set[concurrent.futures.Future[Any]] = set()
+        self.thread = threading.Thread(target=self._serve, name="rollout-loop", daemon=True)
+        self.thread.start()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:  # cancels the remaining tasks on leaving
+            runner.get_loop().run_forever()
+
+
+_lock = threading.Lock()
+_current: _LoopThread | None = None
+
+
+def run[Result](coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """Runs a coroutine on the shared loop, and blocks until it ends."""
+    global _current
+    with _lock:
+        current = _current = _current or _LoopThread()
+        if threading.current_thread() is current.thread:
+            coroutine.close()
+            raise RuntimeError("run() would wait for its own event loop; inside an async function use await")
+        future = asyncio.run_coroutine_threadsafe(coroutine, current.loop)
+        current.awaited.add(future)
+    try:
+        return future.result()
+    except concurrent.futures.CancelledError:
+        raise JobError("the rollout was cancelled") from None
+    finally:
+        future.cancel()  # after Ctrl-C
+        current.awaited.discard(future)
+
+
+def cancel_all() -> None:
+    """Releases every caller of `run` at once, even while a plugin blocks the loop."""
+    with _lock:
+        for future in _current.awaited.copy() if _current else ():
+            future.cancel()
+
+
+def shut_down() -> None:
+    global _current
+    cancel_all()
+    with _lock:
+        current, _current = _current, None
+    if current:
+        current.loop.call_soon_threadsafe(current.loop.stop)
+        current.thread.join(_SHUTDOWN_SECONDS)
