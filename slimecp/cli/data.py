@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from slimecp.config import parse_config
+from slimecp.config.sections.generation import SFT_ROLLOUT
 from slimecp.generation.prompts import Prompt
 from slimecp.plugins import flat_args, sft
 from slimecp.plugins.settings import load_training_prompts
@@ -15,7 +16,7 @@ _SHOWN_CHARACTERS = 400
 def main(argv: list[str]) -> int:
     args = flat_args(parse_config([word for word in argv if word != "--json"], purpose="data"))
     prompts = load_training_prompts(args, "--prompt-data", args.prompt_data)
-    if args.rollout_function_path == "slime.rollout.sft_rollout.generate_rollout" and args.hf_checkpoint:
+    if args.rollout_function_path == SFT_ROLLOUT and args.hf_checkpoint:
         sft.check_conversations(args, prompts, f"--prompt-data {args.prompt_data}")
     if "--json" in argv:
         for prompt in prompts:

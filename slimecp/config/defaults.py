@@ -5,6 +5,7 @@ from typing import Any
 
 from slimecp.config.architecture import Architecture
 from slimecp.config.job import FLAGS
+from slimecp.config.sections.generation import SFT_ROLLOUT
 from slimecp.config.shapes import shape_values
 
 _FALLBACKS = {
@@ -34,6 +35,7 @@ def with_defaults(given: dict[str, Any], device: str, architecture: Architecture
         vars(flags).update(shape_values(architecture))
     _precision(flags, device)
     _outputs(flags)
+    _supervision(flags, given)
     _cluster(flags)
     _parallelism(flags)
     _batch(flags)
@@ -64,6 +66,13 @@ def _outputs(flags: SimpleNamespace) -> None:
         _fill(flags, "save_debug_train_data", f"{flags.dump_details}/train_data/{{rollout_id}}.pt")
     if flags.load_debug_rollout_data:
         flags.debug_train_only = True
+
+
+def _supervision(flags: SimpleNamespace, given: dict[str, Any]) -> None:
+    """With no engines and no other source of samples, a supervised job trains on its data file."""
+    sources = {"rollout_function_path", "custom_generate_function_path", "load_debug_rollout_data"}
+    if flags.loss_type == "sft_loss" and flags.debug_train_only and not sources & given.keys():
+        flags.rollout_function_path = SFT_ROLLOUT
 
 
 def _cluster(flags: SimpleNamespace) -> None:

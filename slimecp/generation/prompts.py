@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import batched
@@ -36,6 +36,7 @@ class PromptFile:
     apply_chat_template: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_tokens: int | None = None
+    documents: bool = False  # a file of plain text is a corpus: blank rows are skipped, and long ones kept
 
 
 @dataclass(slots=True)
@@ -55,13 +56,16 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
     try:
         keys = [key for key in (file.input_key, file.label_key, file.metadata_key, file.tool_key) if key]
         with _collection_paused():
-            prompts = [_to_prompt(row, file) for row in read_rows(file.path, file.input_key, keys)]
+            rows = read_rows(file.path, file.input_key, keys)
+            prompts = _corpus(rows, file) if file.documents else [_to_prompt(row, file) for row in rows]
         if not prompts:
             raise UsageError(f"{file.path} has no rows")
         if unlabelled := [prompt.row for prompt in prompts if prompt.label == ""]:
             logger.warning("%s: %d rows have an empty label, first row %d", file.path, len(unlabelled), unlabelled[0])
     except UsageError as error:
         raise UsageError(f"{file.flag}: {error}") from None
+    if file.documents and is_plain_text(prompts):
+        return prompts
     if file.apply_chat_template:
         tokenizer = get_tokenizer()
         if not tokenizer.chat_template:
@@ -69,6 +73,27 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
         for prompt in prompts:
             prompt.content = _render(prompt, file, tokenizer)
     return prompts if file.max_tokens is None else _drop_long(prompts, file, file.max_tokens, get_tokenizer)
+
+
+def is_plain_text(prompts: Sequence[Prompt]) -> bool:
+    """Conversations that were saved as JSON text are not: training on their braces is never what was meant."""
+    if not all(isinstance(prompt.content, str) for prompt in prompts):
+        return False
+    return not all(_MESSAGES_AS_TEXT.match(str(prompt.content)) for prompt in prompts)
+
+
+def _corpus(rows: Iterable[Row], file: PromptFile) -> list[Prompt]:
+    """Corpora that were made line by line keep their empty lines."""
+    prompts: list[Prompt] = []
+    first_blank = None
+    for row in rows:
+        if isinstance(text := row.values.get(file.input_key), str) and not text.strip():
+            first_blank = first_blank or row
+        else:
+            prompts.append(_to_prompt(row, file))
+    if first_blank and not is_plain_text(prompts):
+        raise first_blank.error(f"{file.input_key!r} is empty")
+    return prompts
 
 
 @contextmanager

@@ -4,9 +4,13 @@ from argparse import Namespace
 from typing import Any
 
 from slimecp.config import EvalDataset
+from slimecp.config.sections.generation import SFT_ROLLOUT
+from slimecp.generation.documents import cut_documents
 from slimecp.generation.evaluation import EvalSet
-from slimecp.generation.prompts import Prompt, PromptFile, load_prompts
+from slimecp.generation.prompts import Prompt, PromptFile, is_plain_text, load_prompts
 from slimecp.generation.tokenizer import Tokenizer, checkpoint_tokenizer
+
+_SUPERVISED = (SFT_ROLLOUT, "slimecp.plugins.sft.generate_rollout")
 
 
 def tokenizer_of(args: Namespace) -> Tokenizer:
@@ -24,8 +28,14 @@ def load_training_prompts(args: Namespace, flag: str, path: str) -> list[Prompt]
         apply_chat_template=args.apply_chat_template,
         template_kwargs=args.apply_chat_template_kwargs,
         max_tokens=args.rollout_max_prompt_len,
+        documents=args.rollout_function_path in _SUPERVISED and not args.apply_chat_template,
     )
-    return load_prompts(file, lambda: tokenizer_of(args))
+    prompts = load_prompts(file, lambda: tokenizer_of(args))
+    if file.documents and file.max_tokens and is_plain_text(prompts):
+        # Under a context limit, the prompt's leaves room for one generated token, which a document can use.
+        limit = file.max_tokens + bool(args.rollout_max_context_len)
+        return cut_documents(prompts, limit, tokenizer_of(args), f"{flag} {path}")
+    return prompts
 
 
 def rollout_sampling_params(args: Namespace) -> dict[str, Any]:

@@ -1,17 +1,21 @@
-"""Supervised training as a rollout function: the conversations of the data file are the samples."""
+"""Supervised training as a rollout function: the conversations or texts of the data file are the samples."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from slimecp.errors import UsageError
+from slimecp.generation.documents import document_tokens
 from slimecp.generation.loss_masks import LossMasker
 from slimecp.generation.prompt_stream import PromptStream
-from slimecp.generation.prompts import Messages, Prompt
+from slimecp.generation.prompts import Messages, Prompt, is_plain_text
 from slimecp.generation.sampler import Group, flatten
 from slimecp.plugins.data_source import DataSource
 from slimecp.plugins.settings import tokenizer_of
 from slimecp.sample import Sample, SampleStatus
+
+logger = logging.getLogger(__name__)
 
 
 def generate_rollout(
@@ -35,12 +39,16 @@ def check_conversations(args: Namespace, prompts: Sequence[Prompt], source: str)
     """Renders every row, so that none can stop the job hours after its start."""
     if args.apply_chat_template:
         raise UsageError("--apply-chat-template must be left out for SFT, which renders whole conversations itself")
+    if is_plain_text(prompts):
+        logger.info("%s: %r is plain text, so every token is scored", source, args.input_key)
+        tokenizer_of(args)
+        return
     for prompt in prompts:
         roles = [] if isinstance(prompt.content, str) else [message["role"] for message in prompt.content]
         if "assistant" not in roles[1:]:
             raise UsageError(
                 f"{source}, row {prompt.row}: for SFT, {args.input_key!r} (--input-key) must be a list of messages "
-                "in which the assistant answers"
+                "in which the assistant answers, or else plain text in every row"
             )
     masker = _masker(args)
     for prompt in prompts:
@@ -53,8 +61,12 @@ def _masker(args: Namespace) -> LossMasker:
 
 
 def _tokenise(args: Namespace, masker: LossMasker, sample: Sample, place: str) -> Sample:
-    with _explaining_failure(args, place):
-        sample.tokens, sample.loss_mask = masker.encode(_messages(sample.prompt), sample.metadata.get("tools"))
+    if isinstance(sample.prompt, str):
+        sample.tokens = document_tokens(sample, tokenizer_of(args))
+        sample.loss_mask = [1] * (len(sample.tokens) - 1)
+    else:
+        with _explaining_failure(args, place):
+            sample.tokens, sample.loss_mask = masker.encode(sample.prompt, sample.metadata.get("tools"))
     sample.response_length = len(sample.loss_mask)
     sample.reward = 0
     sample.status = SampleStatus.COMPLETED

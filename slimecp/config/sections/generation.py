@@ -6,6 +6,7 @@ from typing import Any, Literal
 from slimecp.config.flags import flag
 
 BUILT_IN_ROLLOUT = "slime.rollout.sglang_rollout.generate_rollout"
+SFT_ROLLOUT = "slime.rollout.sft_rollout.generate_rollout"
 BUILT_IN_DATA_SOURCE = "slime.rollout.data_source.RolloutDataSourceWithBuffer"
 
 
@@ -136,7 +137,7 @@ class EvalConfig:
     eval_input_key: str = flag(None, "Column of the prompt.", derived="--input-key")
     eval_label_key: str | None = flag(None, "Column of the label.", derived="--label-key")
     eval_tool_key: str = flag(None, "Column of the tool definitions.", derived="--tool-key")
-    val_data: str | None = flag(None, "Conversations for SFT validation loss.", path=True)
+    val_data: str | None = flag(None, "Conversations or text for SFT validation loss.", path=True)
     val_size: float | None = flag(
         None, "Instead, hold out this many rows of --prompt-data, or this share if below 1.", above=0
     )
