@@ -34,7 +34,7 @@ from slimecp.memory.workload import Workload
 from slimecp.models import common
 from slimecp.models.llama import attention
 from slimecp.ops import SequenceLayout
-from slimecp.trainer import passes
+from slimecp.trainer import heads
 from slimecp.trainer import trainer as trainer_module
 from slimecp.weights import shards
 from slimecp.weights.start import Format, StartPoint, WeightSource
@@ -176,7 +176,7 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (trainer_module, "load_weights", lambda *_: None),
         (trainer_module, "reading_metrics", lambda _: {}),
         (trainer_module, "WeightGatherer", _Gatherer),
-        (passes, "head_tile", lambda _: rank.head_tile),
+        (heads, "head_tile", lambda _: rank.head_tile),
         (p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream, stream)),
         (p2p_communication, "_batched_p2p_ops", lambda **_: []),
         (MoEAlltoAllTokenDispatcher, "preprocess", _route_evenly),

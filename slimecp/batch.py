@@ -3,10 +3,19 @@
 They hold numpy arrays, so Ray hands one read-only copy to all the ranks of a node.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+# One row for each response token, or for each of all the tokens. There is always a prompt, so the length tells which.
+type Column = NDArray[Any]
+
+ROLLOUT_LOG_PROBS = "rollout_log_probs"  # float32 [response], the engine's
+TEACHER_LOG_PROBS = "teacher_log_probs"  # float32 [response]
+ROUTED_EXPERTS = "routed_experts"  # uint8 or int16 [tokens, layers, top-k], the engine's choice
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,25 @@ class TrainSequence:
     rollout_log_probs: NDArray[np.float32] | None = None  # [response]
     truncated: bool = False
     index: int = 0  # the sample's running number, for messages
+    columns: Mapping[str, Column] = field(default_factory=dict, kw_only=True)  # read them with `column`
+
+    def __post_init__(self) -> None:
+        for name, values in self.columns.items():
+            if len(values) not in (self.response_length, len(self.tokens)):
+                raise ValueError(
+                    f"the column {name} has {len(values)} rows, for {self.response_length} response tokens "
+                    f"of {len(self.tokens)}"
+                )
+        if ROLLOUT_LOG_PROBS in self.columns:  # the one column that has a field of its own
+            others = dict(self.columns)
+            object.__setattr__(self, "rollout_log_probs", others.pop(ROLLOUT_LOG_PROBS))
+            object.__setattr__(self, "columns", others)
+
+    def column(self, name: str) -> Column | None:
+        return self.rollout_log_probs if name == ROLLOUT_LOG_PROBS else self.columns.get(name)
+
+    def with_columns(self, columns: Mapping[str, Column]) -> Self:
+        return replace(self, columns={**self.columns, **columns})
 
     @property
     def response_length(self) -> int:

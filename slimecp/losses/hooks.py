@@ -16,7 +16,7 @@ class LossHooks:
     advantages: Callable[[Sequence[Response]], None] | None = None
     # Edits the responses of a rollout, given its id, once they have advantages.
     postprocess: Callable[[int, Sequence[Response]], None] | None = None
-    # (batch, per-token loss, old log-probs) -> per-token loss, mask and per-token metrics.
+    # (batch, per-token loss, the trainer's log-probs before its updates) -> per-token loss, mask and per-token metrics.
     mismatch: Callable[[ResponseBatch, Tensor, Tensor], tuple[Tensor, Tensor, Metrics]] | None = None
     # (batch, per-token loss, mask) -> the policy term, before the step's divisor.
     reduce_policy_loss: Callable[[ResponseBatch, Tensor, Tensor], Tensor] | None = None

@@ -28,19 +28,23 @@ def policy_loss(
     losses, clipped = _surrogate(surrogate_log_ratio.exp(), log_probs, advantages, algorithm)
     per_token = {"pg_clipfrac": clipped, "ppo_kl": -surrogate_log_ratio}
 
+    # What corrects or rejects tokens is measured over all that it was shown, and the rest over those that are kept.
+    corrections: Metrics = {}
     if algorithm.use_opsm:
         dropped = (advantages < 0) & (batch.response_means(-log_ratio.detach()) > algorithm.opsm_delta)
         losses = losses.masked_fill(dropped, 0)
-        per_token["opsm_clipfrac"] = dropped
+        corrections["opsm_clipfrac"] = dropped
 
     engine, mask = batch.joined("rollout_log_probs"), batch.mask
+    trainer = batch.joined("trainer_log_probs") if algorithm.use_rollout_logprobs else old
+    trainer = log_probs.detach() if trainer is None else trainer
     if algorithm.use_tis or algorithm.get_mismatch_metrics:
         assert engine is not None
         if hooks.mismatch:
-            losses, mask, mismatch_metrics = hooks.mismatch(batch, losses, old)
+            losses, mask, mismatch_metrics = hooks.mismatch(batch, losses, trainer)
         else:
-            losses, mismatch_metrics = _truncated_importance_sampling(losses, old - engine, algorithm)
-        per_token |= mismatch_metrics | {"ois": surrogate_log_ratio.exp()}
+            losses, mismatch_metrics = _truncated_importance_sampling(losses, trainer - engine, algorithm)
+        corrections |= mismatch_metrics | {"ois": surrogate_log_ratio.exp()}
 
     pg_loss = hooks.reduce_policy_loss(batch, losses, mask) if hooks.reduce_policy_loss else batch.total(losses, mask)
     metrics = {"pg_loss": pg_loss, "entropy_loss": batch.total(entropy, mask)}
@@ -55,11 +59,10 @@ def policy_loss(
         if algorithm.kl_loss_coef:
             loss = loss + algorithm.kl_loss_coef * metrics["kl_loss"]
     if engine is not None:
-        # When the engine's values serve as the old policy, only this pass knows the trainer's.
-        trainer = log_probs if algorithm.use_rollout_logprobs else old
         known = batch.spread([response.rollout_log_probs is not None for response in batch.responses])
         per_token[LOG_PROB_GAP] = (trainer - engine).abs() * known
-    metrics |= {name: batch.total(values.detach().float()) for name, values in per_token.items()}
+    metrics |= {name: batch.total(values.detach().float(), mask) for name, values in per_token.items()}
+    metrics |= {name: batch.total(values.detach().float()) for name, values in corrections.items()}
     return loss, {"loss": loss} | metrics
 
 

@@ -6,7 +6,7 @@ token, so every formula here is the same at every CP size.
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import torch
@@ -26,14 +26,16 @@ class Response:
     ref_log_probs: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None
+    trainer_log_probs: Tensor | None = None  # from before the rollout's updates, when the old ones are the engine's
+    teacher_log_probs: Tensor | None = None
 
     @classmethod
     def of(cls, sequence: TrainSequence) -> "Response":
-        engine = sequence.rollout_log_probs
+        """A column fills the field of its name."""
+        columns = {item.name: sequence.column(item.name) for item in fields(cls)} | {"mask": sequence.loss_mask}
         # Views of Ray's one read-only copy, which nothing here writes to.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            mask = torch.from_numpy(sequence.loss_mask)
-            return cls(sequence, mask, None if engine is None else torch.from_numpy(engine))
+            return cls(sequence, **{name: torch.from_numpy(each) for name, each in columns.items() if each is not None})
 
     def masked_mean(self, values: Tensor) -> float:
         return float(values[self.mask].sum(dtype=torch.float64)) / max(1, self.sequence.mask_total)

@@ -1,11 +1,9 @@
 """Reduces samples to compact training sequences."""
 
-import struct
 from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +11,7 @@ from numpy.typing import NDArray
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
 from slimecp.errors import JobError
+from slimecp.packing.columns import as_list, check_length, read_columns
 from slimecp.packing.rewards import finite_reward, normalize_rewards, raw_reward
 from slimecp.sample import Sample
 
@@ -48,7 +47,7 @@ def _sequence(sample: Sample, raw: float, reward: float, config: Config) -> Trai
     try:
         tokens = _tokens(sample, config.architecture.vocab_size)
         mask = _loss_mask(sample)
-        log_probs = _log_probs(sample, config)
+        columns = read_columns(sample, config)
     except ValueError as error:
         raise JobError(f"sample {sample.index}: {error}") from None
     sequence = TrainSequence(
@@ -57,15 +56,15 @@ def _sequence(sample: Sample, raw: float, reward: float, config: Config) -> Trai
         mask_total=int(np.count_nonzero(mask)),
         reward=finite_reward(reward, sample),
         raw_reward=finite_reward((sample.metadata or {}).get("raw_reward", raw), sample),
-        rollout_log_probs=log_probs,
         truncated=sample.status == Sample.Status.TRUNCATED,
         index=sample.index or 0,
+        columns=columns,
     )
     return sequence if sample.rollout_id is None else SiblingSequence(**vars(sequence), rollout_id=sample.rollout_id)
 
 
-# A rollout can hold 10^8 tokens, and converting its lists is nearly all of the work here. `array`, `bytearray` and
-# `struct` read a list several times as fast as numpy does.
+# A rollout can hold 10^8 tokens, and converting its lists is nearly all of the work here. `array` and `bytearray`
+# read a list several times as fast as numpy does.
 
 
 def _tokens(sample: Sample, vocab_size: int) -> NDArray[np.int32]:
@@ -76,7 +75,7 @@ def _tokens(sample: Sample, vocab_size: int) -> NDArray[np.int32]:
         )
     packed = array("I")
     try:
-        packed.fromlist(_as_list(sample.tokens))
+        packed.fromlist(as_list(sample.tokens))
     except (TypeError, OverflowError):
         raise ValueError("tokens must be a flat list of token ids") from None
     tokens = np.frombuffer(packed, np.uint32)
@@ -87,10 +86,10 @@ def _tokens(sample: Sample, vocab_size: int) -> NDArray[np.int32]:
 
 def _loss_mask(sample: Sample) -> NDArray[np.bool_]:
     if sample.loss_mask is not None:
-        _check_length("loss_mask", sample.loss_mask, sample)
+        check_length("loss_mask", sample.loss_mask, sample)
     if sample.remove_sample or sample.loss_mask is None:
         return np.full(sample.response_length, not sample.remove_sample)
-    values = _as_list(sample.loss_mask)
+    values = as_list(sample.loss_mask)
     try:
         mask = np.frombuffer(bytearray(values), np.uint8)
     except (TypeError, ValueError):  # such as 1.0
@@ -98,33 +97,3 @@ def _loss_mask(sample: Sample) -> NDArray[np.bool_]:
     if mask.max(initial=0) > 1:
         raise ValueError("loss_mask may hold only 0 and 1")
     return mask.view(np.bool_)
-
-
-def _log_probs(sample: Sample, config: Config) -> NDArray[np.float32] | None:
-    if sample.rollout_log_probs is None:
-        if config.algorithm.use_tis or config.algorithm.use_rollout_logprobs:
-            if sample.remove_sample or not sample.effective_response_length:
-                return np.zeros(sample.response_length, np.float32)
-            raise ValueError("rollout_log_probs is missing, which --use-tis and --use-rollout-logprobs need")
-        return None
-    _check_length("rollout_log_probs", sample.rollout_log_probs, sample)
-    try:
-        packed = struct.Struct(f"{sample.response_length}f").pack(*_as_list(sample.rollout_log_probs))
-    except (struct.error, OverflowError):
-        raise ValueError("rollout_log_probs must be a flat list of numbers") from None
-    log_probs = np.frombuffer(packed, np.float32)
-    if not np.isfinite(log_probs).all():
-        raise ValueError("rollout_log_probs holds a value that is not finite")
-    return log_probs
-
-
-def _check_length(name: str, values: Sequence[Any], sample: Sample) -> None:
-    if len(values) != sample.response_length:
-        raise ValueError(f"{name} has {len(values)} entries, but response_length is {sample.response_length}")
-
-
-def _as_list(values: Any) -> list[Any]:
-    if isinstance(values, list):
-        return values
-    # Plugins may hand over arrays or tensors, whose raw bytes must not be taken for values.
-    return values.tolist() if hasattr(values, "tolist") else list(values)

@@ -18,6 +18,8 @@ _SAMPLE_FIELD_BY_COLUMN = {
     "response_lengths": "response_length",
     "loss_masks": "loss_mask",
     "rollout_log_probs": "rollout_log_probs",
+    "teacher_log_probs": "teacher_log_probs",
+    "rollout_routed_experts": "rollout_routed_experts",
     "sample_indices": "index",
     "rollout_ids": "rollout_id",
 }

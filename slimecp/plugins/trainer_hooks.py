@@ -26,6 +26,7 @@ _FIELDS = {
     "log_probs": "old_log_probs",
     "ref_log_probs": "ref_log_probs",
     "rollout_log_probs": "rollout_log_probs",
+    "teacher_log_probs": "teacher_log_probs",
     "advantages": "advantages",
     "returns": "returns",
 }

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from slimecp.memory.pieces import OPTIMIZER_PIECE
+from slimecp.trainer.pinned import copy_all, host_zeros_like, wait_for_copies
 
 STATE_NAMES = ("master", "exp_avg", "exp_avg_sq")
 
@@ -25,19 +26,29 @@ class PiecewiseAdamW(torch.optim.Optimizer):
         self.steps = 0
         self.gradient_scale = 1.0  # clipping, applied piece by piece
         self._on_host = on_host
-        for shard in self._shards():
-            state = self.state[shard]
-            if shard.dtype != torch.float32:  # a float32 shard is its own master
-                state["master"] = self._new_state(shard, torch.float32).copy_(shard)
-            state["exp_avg"], state["exp_avg_sq"] = (self._new_state(shard, dtype) for dtype in moment_dtypes)
+        self._parking: list[Tensor] = []  # the state's place on the host, kept from one move to the next
+        shards = list(self._shards())
+        narrow = [shard for shard in shards if shard.dtype != torch.float32]  # a float32 shard is its own master
+        kinds = zip(STATE_NAMES, (narrow, shards, shards), (torch.float32, *moment_dtypes), strict=True)
+        for name, owners, dtype in kinds:
+            for shard, tensor in zip(owners, self._new_state(owners, dtype), strict=True):
+                self.state[shard][name] = tensor.copy_(shard) if name == "master" else tensor
 
     def state_of(self, shard: Tensor) -> dict[str, Tensor]:
         return {name: self.state[shard].get(name, shard) for name in STATE_NAMES}
 
     def move_state(self, device: torch.device) -> None:
-        if not self._on_host:
-            for state in self.state.values():
-                state.update({name: tensor.to(device) for name, tensor in state.items()})
+        places = [(state, name) for state in self.state.values() for name in state]
+        tensors = [state[name] for state, name in places]
+        if self._on_host or all(tensor.device == device for tensor in tensors):
+            return
+        if device.type == "cpu":
+            moved = self._parking = self._parking or host_zeros_like(tensors)
+        else:
+            moved = [torch.empty_like(tensor, device=device) for tensor in tensors]
+        copy_all(moved, tensors)
+        for (state, name), tensor in zip(places, moved, strict=True):
+            state[name] = tensor
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -49,6 +60,8 @@ class PiecewiseAdamW(torch.optim.Optimizer):
                 tensors = (shard, shard.decoupled_grad, *self.state_of(shard).values())
                 for weights, gradient, *state in zip(*(t.split(OPTIMIZER_PIECE) for t in tensors), strict=True):
                     self._update(group, weights, gradient, state, generator)
+        if self._on_host:
+            wait_for_copies(list(self._shards()))
 
     def _update(
         self, group: dict[str, Any], weights: Tensor, gradient: Tensor, state: list[Tensor], generator: torch.Generator
@@ -82,10 +95,10 @@ class PiecewiseAdamW(torch.optim.Optimizer):
     def _shards(self) -> Iterator[Tensor]:
         return (shard for group in self.param_groups for shard in group["params"])
 
-    def _new_state(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
+    def _new_state(self, shards: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         if self._on_host:
-            return torch.zeros(shard.shape, dtype=dtype, pin_memory=shard.is_cuda)
-        return torch.zeros_like(shard, dtype=dtype)
+            return host_zeros_like(shards, dtype)
+        return [torch.zeros_like(shard, dtype=dtype) for shard in shards]
 
 
 def _round_at_random(values: Tensor, generator: torch.Generator) -> Tensor:

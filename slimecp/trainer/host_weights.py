@@ -1,33 +1,35 @@
-"""Weights that wait in host memory: the reference model's, and the actor's while engines use the GPU."""
+"""Weights that wait in host memory: a frozen model's, and a trained one's while something else uses the GPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor, nn
 
+from slimecp.trainer.pinned import copies_on_host, copy_all, wait_for_copies
+
 
 def host_copies(model: nn.Module) -> dict[Tensor, Tensor]:
-    return {parameter: parameter.detach().to("cpu", copy=True) for parameter in model.parameters()}
+    parameters = list(model.parameters())
+    return dict(zip(parameters, copies_on_host([each.data for each in parameters]), strict=True))
 
 
 class ReferenceWeights:
-    """The reference model is the actor's modules with other values swapped in, so it takes no device memory."""
+    """A reference or a teacher is the actor's modules with other values swapped in, so it takes no device memory."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
         self._waiting = host_copies(model)
 
     def update(self) -> None:
-        for parameter, waiting in self._waiting.items():
-            waiting.copy_(parameter.detach())
+        copy_all(list(self._waiting.values()), [parameter.data for parameter in self._waiting])
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         self._swap()
-        yield
-        self._swap()
+        try:
+            yield
+        finally:  # a job that fails here may still save the actor
+            self._swap()
 
     def values(self) -> dict[Tensor, Tensor]:
         return self._waiting
@@ -35,8 +37,10 @@ class ReferenceWeights:
     def _swap(self) -> None:
         for parameter, waiting in self._waiting.items():
             leaving = parameter.detach().clone()
-            parameter.data.copy_(waiting)
-            waiting.copy_(leaving)
+            # One stream runs both, so `waiting` has been read before it is overwritten.
+            parameter.data.copy_(waiting, non_blocking=True)
+            waiting.copy_(leaving, non_blocking=True)
+        wait_for_copies(list(self._waiting))
 
 
 class ParkedModel:
@@ -47,12 +51,18 @@ class ParkedModel:
         buffers = (*model.buffers, *model.expert_parallel_buffers)
         storages = [data.untyped_storage() for buffer in buffers for data in (buffer.param_data, buffer.grad_data)]
         self._sizes = [(storage, storage.size()) for storage in storages]
-        for storage in storages:
-            storage.resize_(0)
+        self._free()
 
-    @torch.no_grad()
+    def park_again(self) -> None:
+        """After `restore`. It reuses the host memory, since pinning takes longer than copying."""
+        copy_all(list(self.weights.values()), [parameter.data for parameter in self.weights])
+        self._free()
+
     def restore(self) -> None:
         for storage, size in self._sizes:
             storage.resize_(size)
-        for parameter, value in self.weights.items():
-            parameter.data.copy_(value)
+        copy_all([parameter.data for parameter in self.weights], list(self.weights.values()))
+
+    def _free(self) -> None:
+        for storage, _ in self._sizes:
+            storage.resize_(0)

@@ -35,3 +35,20 @@ def local_inputs(
     tokens, targets, slots = layout.shard(torch.stack([stream, stream.roll(-1), slots], 1)).unbind(1)
     rows = slots.nonzero()[:, 0]
     return LocalInputs(*(tensor.to(device) for tensor in (tokens.contiguous(), rows, targets[rows], slots[rows] - 1)))
+
+
+def local_column(responses: Sequence[Response], name: str, layout: SequenceLayout) -> Tensor | None:
+    """A column cut like the tokens, [T, ...] on the host. None if no sequence has it.
+
+    Rows that it does not cover are zero: padding, the prompt of a response column, and sequences without it.
+    """
+    columns = [response.sequence.column(name) for response in responses]
+    example = next((values for values in columns if values is not None), None)
+    if example is None:
+        return None
+    ends = np.cumsum([len(response.sequence.tokens) for response in responses])
+    stream = np.zeros((ends[-1], *example.shape[1:]), example.dtype)
+    for end, values in zip(ends, columns, strict=True):
+        if values is not None:
+            stream[end - len(values) : end] = values
+    return layout.shard(torch.from_numpy(stream))

@@ -13,8 +13,9 @@ from slimecp.losses.hooks import LossHooks, Metrics
 from slimecp.losses.policy import policy_loss, sft_loss
 from slimecp.losses.responses import Response, ResponseBatch
 from slimecp.memory.meter import Meter
+from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ReferenceWeights
-from slimecp.trainer.passes import Output, Passes
+from slimecp.trainer.passes import Passes
 
 MicroBatches = Sequence[Sequence[Response]]
 
@@ -24,7 +25,7 @@ class Objective:
         self,
         config: Config,
         hooks: LossHooks,
-        passes: Passes,
+        passes: Passes[Output],
         reference: ReferenceWeights | None,
         groups: ProcessGroupCollection,
         meter: Meter,
@@ -49,6 +50,9 @@ class Objective:
                 with self._meter.phase("ref_log_probs"), self._reference.swapped_in():
                     self._score(micro_batches, "ref_log_probs")
             if self._algorithm.use_rollout_logprobs:
+                if self._algorithm.get_mismatch_metrics and steps > 1:
+                    with self._meter.phase("log_probs"):
+                        entropies = self._score(micro_batches, "trainer_log_probs")
                 for response in responses:
                     response.old_log_probs = response.rollout_log_probs
             elif self._needs_old_policy_pass(steps):
@@ -119,7 +123,9 @@ class Objective:
                 "advantages": response.advantages,
                 "returns": response.returns,
                 "kl": None if response.advantages is None else kl,
-                "log_probs": response.old_log_probs,
+                "log_probs": response.old_log_probs
+                if response.trainer_log_probs is None
+                else response.trainer_log_probs,
                 "ref_log_probs": response.ref_log_probs,
                 "rollout_log_probs": response.rollout_log_probs,
             }

@@ -125,8 +125,6 @@ class Optimizer:
         return True
 
     def owned_ranges(self) -> Iterator[OwnedRange]:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()  # state on the host is written without blocking
         for part in self._parts:
             parameters = (
                 p for groups in (part.model_fp32_groups, part.model_float16_groups) for g in groups for p in g

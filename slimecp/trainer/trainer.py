@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,14 +20,14 @@ from slimecp.losses.responses import Response, ResponseBatch
 from slimecp.memory.cache import release_cache, release_cache_if_due
 from slimecp.memory.meter import Meter, reading_metrics
 from slimecp.models.build import build_model, local_shards
-from slimecp.models.tables import weight_table
 from slimecp.ops import check_backend
 from slimecp.trainer.checkpoints import Checkpoints
 from slimecp.trainer.diagnostics import dump_responses, traced
+from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ParkedModel, ReferenceWeights
-from slimecp.trainer.objective import MicroBatches, Objective
+from slimecp.trainer.objective import MicroBatches
 from slimecp.trainer.optimizer import Optimizer, with_gradient_buffers
-from slimecp.trainer.passes import Output, Passes
+from slimecp.trainer.passes import Passes
 from slimecp.trainer.ranks import (
     from_all_ranks,
     initialize_groups,
@@ -34,10 +35,11 @@ from slimecp.trainer.ranks import (
     speaks_for_stage,
     sum_over_replicas,
 )
+from slimecp.trainer.roles import ACTOR, Role
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import WeightGatherer
-from slimecp.weights.start import find_start
+from slimecp.weights.start import WeightSource, find_start
 
 _MOST_SKIPS_IN_A_ROW = 3
 _NO_HOOKS = LossHooks()
@@ -46,9 +48,9 @@ _NO_HOOKS = LossHooks()
 class Trainer:
     """Every method is collective, and returns the same on every rank."""
 
-    def __init__(self, config: Config, hooks: LossHooks = _NO_HOOKS) -> None:
+    def __init__(self, config: Config, hooks: LossHooks = _NO_HOOKS, role: Role[Any] = ACTOR) -> None:
         gc.freeze()  # later collections need not walk the objects of Megatron's and torch's imports
-        self._config, self._hooks = config, hooks
+        self._config, self._hooks, self._role = config, hooks, role
         self._device = (
             torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
         )
@@ -57,27 +59,39 @@ class Trainer:
         start = find_start(config)
         _check_kernels(config, self._device)
 
-        table = weight_table(config.architecture, groups.tp.size())
+        head = role.head(config, groups)
         with self._meter.explaining_out_of_memory("start_up"):
             model = build_model(config, groups)
-            shards = local_shards(model, table, groups)
+            head.attach(model)
+            shards = local_shards(model, head.table, groups)
+
+            def load(source: WeightSource) -> None:
+                stored = head.stored_table(source)
+                entries = set(stored)
+                load_weights(source, config.architecture, stored, [each for each in shards if each.entry in entries])
+
             self._reference = None
             if start.reference:
-                load_weights(start.reference, config.architecture, table, shards)
+                load(start.reference)
                 self._reference = ReferenceWeights(model)
             if start.actor != start.reference:
-                load_weights(start.actor, config.architecture, table, shards)
+                load(start.actor)
             self._model = with_gradient_buffers(model, groups)
             self._optimizer = Optimizer(config, self._model, self._device)
         self._checkpoints = Checkpoints(config, shards, self._optimizer, self._reference)
         if start.resumed:
             self._checkpoints.restore(start.actor.folder, start.resumed)
 
-        self._gatherer = WeightGatherer(table, shards, self._device)
+        self._gatherer = WeightGatherer(head.table, shards, self._device)
         # Hooks may read, or unmask, tokens that the loss would skip.
         score_masked = hooks != _NO_HOOKS
-        self._passes = Passes(config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked)
-        self._objective = Objective(config, hooks, self._passes, self._reference, groups, self._meter, self._device)
+        self._passes = Passes(
+            config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked, head
+        )
+        self._objective = role.objective(
+            config, hooks, self._passes, self._reference, groups, self._meter, self._device
+        )
+        self._parking: ParkedModel | None = None  # kept between turns, for its host memory
         self._parked: ParkedModel | None = None
         self._steps_done = self._skips_in_a_row = 0
         self._traced_rollout = min(start.first_rollout_id + 1, config.rollout.num_rollout - 1)  # the first warms up
@@ -157,7 +171,9 @@ class Trainer:
         if self._parked is None:
             with self._meter.phase("sleep"):
                 self._optimizer.move_state(torch.device("cpu"))
-                self._parked = ParkedModel(self._model)
+                if self._parking:
+                    self._parking.park_again()
+                self._parked = self._parking = self._parking or ParkedModel(self._model)
                 release_cache()
 
     def onload(self) -> None:
@@ -177,11 +193,11 @@ class Trainer:
     def _step(self, step: TrainStep, micro_batches: MicroBatches) -> dict[str, float]:
         divisor = self._divisor(step, micro_batches)
 
-        def loss(output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+        def loss(output: Any) -> tuple[Tensor, dict[str, Tensor]]:
             total, metrics = self._objective.loss(output)
             return total / divisor, {name: value.detach() for name, value in metrics.items()}
 
-        with self._meter.phase("actor_train"):
+        with self._meter.phase(f"{self._role.name}_train"):
             self._optimizer.zero_gradients()
             totals: Counter[str] = Counter()
             for metrics in self._passes.forward_backward(micro_batches, loss):

@@ -85,14 +85,14 @@ def loss_by_formula(samples, options):
     return total
 
 
-def our_loss(samples, options):
+def our_loss(samples, options, hooks=None):
     responses = [Response(s.sequence, s.mask, s.engine, s.old, s.ref) for s in samples]
     assign_advantages(responses, options)
     if options.normalize_advantages:
         whiten_advantages(responses, None, CPU)
     batch = ResponseBatch(responses, options.calculate_per_token_loss, CPU)
     log_probs, entropy = torch.cat([s.new for s in samples]), torch.cat([s.entropy for s in samples])
-    return policy_loss(batch, log_probs, entropy, options, LossHooks())
+    return policy_loss(batch, log_probs, entropy, options, hooks or LossHooks())
 
 
 def gradients(loss, samples):
@@ -137,3 +137,25 @@ def test_siblings_share_one_mean():
     first, second = (replace(each, mask_total=10) for each in random_sequences(shapes=[(1, 2), (1, 1)]))
     batch = ResponseBatch([Response.of(first), Response.of(second)], False, CPU)
     assert batch.total(torch.tensor([1.0, 2.0, 3.0])) == pytest.approx(0.6)
+
+
+def test_metrics_after_a_rejection_cover_the_kept_tokens_and_the_hooks_own_cover_all(checkpoint):
+    options = trainer_config(checkpoint("qwen3_5"), "--use-tis").algorithm
+    samples = make_samples(options)
+
+    def reject_odd_tokens(batch, losses, trainer_log_probs):
+        odd = torch.cat([torch.arange(length) % 2 == 1 for length in batch.lengths])
+        return losses, batch.mask & ~odd, {"rejected": odd}
+
+    def total(quantity, tokens=slice(0, None, 2)):
+        return sum((quantity(s) * s.mask)[tokens].sum() / s.mask.sum().clamp(min=1) for s in samples)
+
+    def clipped(s):
+        ratio = (s.new - s.old).exp()
+        return ratio > 1.2 if s.sequence.reward > 0 else ratio < 0.8
+
+    metrics = our_loss(samples, options, LossHooks(mismatch=reject_odd_tokens))[1]
+    torch.testing.assert_close(metrics["ppo_kl"], total(lambda s: s.old - s.new))
+    torch.testing.assert_close(metrics["pg_clipfrac"], total(clipped))
+    torch.testing.assert_close(metrics[LOG_PROB_GAP], total(lambda s: (s.old - s.engine).abs()))
+    torch.testing.assert_close(metrics["rejected"], total(lambda s: 1, slice(1, None, 2)))

@@ -111,6 +111,25 @@ def test_hooks_that_restate_the_built_in_loss_give_its_update_under_cp(run):
     assert 0.5 < hooked[0].steps[0]["train/weight"] < 1.2
 
 
+def mismatch(args, *, pg_loss, train_log_probs, rollout_log_probs, loss_masks, **_):
+    return pg_loss, loss_masks, {"mismatch": (torch.cat(train_log_probs) - torch.cat(rollout_log_probs)).abs()}
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_hook_sees_the_true_mismatch_when_the_engines_log_probs_are_the_old_policy(checkpoint, steps):
+    flags = f"--use-rollout-logprobs --get-mismatch-metrics --custom-tis-function-path {HERE}.mismatch"
+    config = trainer_config(checkpoint("llama"), *OPTIMIZER, *flags.split(), batch=8 // steps, steps=steps)
+    (((report, _),),) = run_ranks(1, updates, [config])
+    model = load_reference(checkpoint("llama"))
+    gaps = [
+        np.abs(oracle.score(model, s.tokens, s.response_length, 1.0)[0].detach().numpy() - s.rollout_log_probs)
+        for s in SEQUENCES
+    ]
+    means = [gap[s.loss_mask].sum() / max(1, s.mask_total) for gap, s in zip(gaps, SEQUENCES, strict=True)]
+    expected = np.reshape(means, (steps, -1)).mean(1)
+    assert [step["train/mismatch"] for step in report.steps] == pytest.approx(expected, abs=1e-4)
+
+
 def test_sft_and_a_custom_loss_match_transformers(run, checkpoint):
     plain = "--disable-compute-advantages-and-returns --loss-type"
     (sft,) = run([f"{plain} sft_loss"], cp=2)
