@@ -1,4 +1,7 @@
-"""Lets unmodified megatron-core run on a CPU with gloo, by answering its CUDA calls with CPU equivalents."""
+"""Lets unmodified megatron-core run on a CPU with gloo, by answering its CUDA calls with CPU equivalents.
+
+On a GPU it only keeps Megatron from importing optional packages that we do not use.
+"""
 
 import functools
 import logging
@@ -9,8 +12,8 @@ from unittest import mock
 
 import torch
 
-# Optional packages that megatron-core imports when it finds them. flash_mla fails without libcuda;
-# the others only cost seconds and memory in every rank.
+# Optional packages that megatron-core imports when it finds them, expecting no failure but ImportError. flash_mla fails
+# without libcuda, and deep_ep without a CUDA toolkit or beside another NCCL. The others cost seconds in every rank.
 _UNUSED_PACKAGES = ("flash_mla", "flashinfer", "flash_attn", "deep_ep", "cudnn", "cutlass", "quack", "fla", "wandb")
 
 
@@ -21,8 +24,9 @@ class _IdleStream(torch.cpu.Stream):
 
 @functools.cache
 def install() -> None:
-    """Call before the first import of megatron. Does nothing when a GPU is visible."""
+    """Call before the first import of megatron."""
     if torch.cuda.is_available():
+        _import_megatron_without(_UNUSED_PACKAGES)
         return
     # Megatron's small fused functions would each be compiled by a C++ compiler, which takes longer than they run.
     torch.compiler.set_stance("force_eager")
