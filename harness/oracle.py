@@ -23,6 +23,7 @@ class Outcome:
     losses: list[float]
     grad_norms: list[float]
     weights: dict[str, torch.Tensor]
+    gradients: dict[str, torch.Tensor] | None = None  # of the last step, after clipping
 
 
 def score(model, tokens, response_length, temperature=TEMPERATURE):
@@ -33,17 +34,19 @@ def score(model, tokens, response_length, temperature=TEMPERATURE):
     return chosen, -(log_softmax.exp() * log_softmax).sum(-1)
 
 
-def text_weights(model):
+def text_weights(model, read=lambda parameter: parameter):
     """Under text-only names, with experts one by one."""
     weights = {}
     for name, parameter in model.named_parameters():
-        name, value = name.replace("language_model.", ""), parameter.detach().clone()
+        if "visual" in name:
+            continue
+        name, value = name.replace("language_model.", ""), read(parameter).detach().clone()
         if fused := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj", name):
             parts = fused[2].split("_")
             for expert, matrix in enumerate(value):
                 for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
                     weights[f"{fused[1]}.{expert}.{part}_proj.weight"] = rows
-        elif "visual" not in name:
+        else:
             weights[name] = value
     return weights
 
@@ -80,6 +83,7 @@ def grpo(folder, reference_folder, steps, per_token=False):
         outcome.grad_norms.append(torch.nn.utils.clip_grad_norm_(trained, CLIP).item())
         optimizer.step()
     outcome.weights = text_weights(model)
+    outcome.gradients = text_weights(model, lambda p: torch.zeros_like(p) if p.grad is None else p.grad)
     return outcome
 
 
