@@ -47,6 +47,7 @@ def run_command(command: Callable[[], int]) -> int:
     if os.getcwd() not in sys.path:  # plugins live there
         sys.path.insert(0, os.getcwd())
     previous = signal.signal(signal.SIGTERM, _terminate)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # a job submitted to our own Ray inherits a block
     try:
         return command()
     except (UsageError, JobError) as error:

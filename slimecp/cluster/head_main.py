@@ -38,6 +38,9 @@ class _OfflineNode(Node):
 
 
 def main(dashboard_port: int | None, nodes: int, gpus: int | None) -> None:
+    # A scheduler sends SIGTERM to all of a job's processes, and the job needs Ray to save. Ray's processes install
+    # handlers of their own, but they inherit the block.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     scratch = Path(tempfile.gettempdir())
     shared = {
         "node_ip_address": LOOPBACK,
@@ -61,6 +64,7 @@ def main(dashboard_port: int | None, nodes: int, gpus: int | None) -> None:
     write_ray_address(head.gcs_address, str(scratch))
     for _ in range(nodes - 1):
         Node(RayParams(gcs_address=head.gcs_address, include_log_monitor=False, **shared), spawn_reaper=False)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # for threads that are older than the block
     ready = scratch / "ready.partial"
     ready.write_text(json.dumps({"address": head.gcs_address, "dashboard": head.webui_url}))
     ready.rename(scratch / "ready")

@@ -1,6 +1,7 @@
 """A server process whose output goes to a file and which cannot outlive the process that started it."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -55,7 +56,7 @@ class ServerProcess:
         return "\n".join(line[:400] for line in lines[-_TAIL_LINES:] if "server_args=" not in line)
 
     def stop(self) -> None:
-        self._process.terminate()
+        self._process.send_signal(signal.SIGHUP)
         try:
             self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:

@@ -1,4 +1,6 @@
-"""Runs a command, and ends everything it started when it exits, on a signal, or when our parent dies.
+"""Runs a command, and ends everything it started when it exits, on SIGHUP or SIGINT, or when our parent dies.
+
+SIGTERM is passed on to the command, which may have reason to outlive it.
 
 Usage: python supervisor.py PARENT_PID SCRATCH_FOLDER COMMAND...
 """
@@ -17,14 +19,14 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGHUP}
 
 
 def supervise(parent: int, scratch: str, command: list[str]) -> int:
     prctl = ctypes.CDLL(None).prctl
     # Orphaned descendants become our children, so none can slip away.
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    watched = _STOP_SIGNALS | {signal.SIGCHLD}
+    watched = _STOP_SIGNALS | {signal.SIGCHLD, signal.SIGTERM}
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
 
     def prepare_child() -> None:
@@ -37,6 +39,8 @@ def supervise(parent: int, scratch: str, command: list[str]) -> int:
             received = signal.sigtimedwait(watched, 0.2)
             if received and received.si_signo in _STOP_SIGNALS:
                 break
+            if received and received.si_signo == signal.SIGTERM:
+                child.terminate()
         status = child.returncode or 0
         return status if status >= 0 else 128 - status
     finally:

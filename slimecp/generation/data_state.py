@@ -1,6 +1,7 @@
 """The data position and the partial-rollout buffer, as saved with a checkpoint."""
 
 import logging
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,9 @@ class DataState:
 
     def encode(self) -> bytes:
         stored = vars(self) | {"format_version": FORMAT_VERSION, "position": asdict(self.position)}
-        return msgpack.packb(stored, default=_storable, unicode_errors="surrogatepass")
+        # The last entry's value, and so the last four bytes, is the checksum of all before them.
+        body = msgpack.packb(stored | {"crc": bytes(4)}, default=_storable, unicode_errors="surrogatepass")[:-4]
+        return body + zlib.crc32(body).to_bytes(4)
 
 
 def state_path(checkpoint_folder: str | Path, rollout_id: int) -> Path:
@@ -46,9 +49,12 @@ def read_state(path: Path) -> DataState:
     if not path.exists():
         raise UsageError(f"--load: {path} is missing, so resuming would repeat or skip prompts")
     try:
-        stored = msgpack.unpackb(path.read_bytes(), strict_map_key=False, unicode_errors="surrogatepass")
+        encoded = path.read_bytes()
+        stored = msgpack.unpackb(encoded, strict_map_key=False, unicode_errors="surrogatepass")
         if (version := stored["format_version"]) != FORMAT_VERSION:
             raise UsageError(f"--load: {path} has format version {version}; this release reads {FORMAT_VERSION}")
+        if "crc" in stored and stored["crc"] != zlib.crc32(encoded[:-4]).to_bytes(4):
+            raise ValueError("it does not match its checksum")
         position = Position(**stored["position"])
         return DataState(position, stored["prompt_count"], stored["metadata"], _restore(stored["buffer"]))
     except (OSError, ValueError, KeyError, TypeError, msgpack.UnpackException) as error:

@@ -2,13 +2,14 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import cast
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
@@ -17,6 +18,7 @@ from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, 
 
 from slimecp.config import Config
 from slimecp.errors import JobError
+from slimecp.memory.pieces import OPTIMIZER_PIECE
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.trainer.optimizer import Optimizer
 from slimecp.weights import checkpoint_folder
@@ -25,6 +27,12 @@ from slimecp.weights.sharded import load_rectangles, rectangles
 from slimecp.weights.shards import Shard
 
 _WRITE_TIMEOUT = timedelta(hours=1)  # ranks wait for the slowest disk
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    words = (tensor.detach().view(-1).view(torch.int16) for tensor in tensors)
+    # A sum of integers is taken over a 64-bit copy, hence the pieces.
+    return int(sum(piece.sum() for each in words for piece in each.split(OPTIMIZER_PIECE // 4)))
 
 
 class Checkpoints:
@@ -40,7 +48,7 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, rollout_id: int) -> None:
+    def save(self, rollout_id: int, weight_version: int | None = None) -> None:
         self.wait()
         options = self._config.checkpoint
         manifest = Manifest(
@@ -49,6 +57,7 @@ class Checkpoints:
             None if options.no_save_optim else self._optimizer.adam_steps,
             has_reference=self._reference is not None,
             hf_checkpoint=str(self._config.model_dir),
+            weight_version=weight_version,
         )
         items = list(self._owned_rectangles(with_optimizer=not options.no_save_optim))
         if options.async_save:
@@ -73,7 +82,10 @@ class Checkpoints:
         if self._reference and manifest.has_reference:
             for parameter, values in self._reference.values().items():
                 wanted += rectangles(REFERENCE, self._shards[parameter], values)
-        if manifest.adam_steps is not None and not self._config.checkpoint.no_load_optim:
+        options = self._config.checkpoint
+        if manifest.adam_steps is None and options.after_restart:
+            self._optimizer.resume_at(manifest.schedule_steps, 0)
+        elif manifest.adam_steps is not None and (options.after_restart or not options.no_load_optim):
             for owned in self._optimizer.owned_ranges():
                 for name, values in owned.state.items():
                     wanted += rectangles(f"{OPTIMIZER}{name}/", self._shards[owned.parameter], values, owned.start)

@@ -21,7 +21,7 @@ from slimecp.memory.cache import release_cache, release_cache_if_due
 from slimecp.memory.meter import Meter, reading_metrics
 from slimecp.models.build import build_model, local_shards
 from slimecp.ops import check_backend
-from slimecp.trainer.checkpoints import Checkpoints
+from slimecp.trainer.checkpoints import Checkpoints, checksum
 from slimecp.trainer.diagnostics import dump_responses, traced
 from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ParkedModel, ReferenceWeights
@@ -160,8 +160,12 @@ class Trainer:
                 raise JobError(f"cannot export the model to {folder}: {error}") from None
         deque(tensors, maxlen=0)  # the other ranks only take part in the gathering
 
-    def save(self, rollout_id: int) -> None:
-        self._checkpoints.save(rollout_id)
+    def save(self, rollout_id: int, weight_version: int | None = None) -> None:
+        self._checkpoints.save(rollout_id, weight_version)
+
+    def fingerprint(self) -> tuple[int, int]:
+        """This rank's own. It changes with every step, and with anything else that touches the weights."""
+        return self._steps_done, checksum(self._parked.weights.values() if self._parked else self._model.parameters())
 
     def wait_for_save(self) -> None:
         self._checkpoints.wait()

@@ -6,13 +6,15 @@ A checkpoint is written as `iter_N.partial` and renamed once complete, so a fold
 import json
 import re
 import shutil
+import zlib
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from slimecp.durable import write_durably
 from slimecp.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LATEST_FILE = "latest_checkpointed_iteration.txt"
 MANIFEST_FILE = "slimecp.json"
 # What is stored for each Hugging Face tensor, as the prefix of its key.
@@ -28,6 +30,8 @@ class Manifest:
     hf_checkpoint: str
     file_sizes: dict[str, int] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+    weight_version: int | None = None  # the engines' when the rollout was trained; version 1 did not store it
+    file_crcs: dict[str, int] = field(default_factory=dict)  # without the tensor files, whose chunks carry their own
 
 
 def iteration_folder(root: Path, rollout_id: int) -> Path:
@@ -58,16 +62,16 @@ def latest_folder(root: Path) -> Path | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Also checks that every file of the checkpoint is there, at its full size."""
+    """Also checks that every file is there at its full size, and that the small ones are unchanged."""
     try:
-        values = json.loads((folder / MANIFEST_FILE).read_bytes())
-        if values["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"{folder} has format version {values['format_version']}; upgrade slimecp to read it")
-        manifest = Manifest(**values)
+        manifest = _parse_manifest(folder / MANIFEST_FILE)
         for name, size in manifest.file_sizes.items():
             if (found := (folder / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes instead of {size}")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        for name, crc in manifest.file_crcs.items():
+            if zlib.crc32((folder / name).read_bytes()) != crc:
+                raise ValueError(f"{name} does not match its checksum")
+    except (OSError, ValueError, AttributeError) as error:
         raise UsageError(
             f"the checkpoint {folder} is damaged ({error}). To resume from an earlier one, write its rollout id "
             f"to {folder.parent / LATEST_FILE}"
@@ -75,11 +79,30 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def _parse_manifest(path: Path) -> Manifest:
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{path} has format version {values['format_version']}; upgrade slimecp to read it")
+        if values["format_version"] != 1 and values.pop("crc") != _crc(values):
+            raise ValueError("it does not match its checksum")
+        return Manifest(**values)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path.name}: {error}") from None
+
+
+def _crc(values: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(values, sort_keys=True).encode())
+
+
 def commit(root: Path, manifest: Manifest, keep_last: int | None) -> None:
     """Turns the finished partial folder into the latest checkpoint."""
     partial, final = partial_folder(root, manifest.rollout_id), iteration_folder(root, manifest.rollout_id)
-    manifest = replace(manifest, file_sizes={path.name: path.stat().st_size for path in sorted(partial.iterdir())})
-    write_durably(partial / MANIFEST_FILE, json.dumps(asdict(manifest), indent=2).encode())
+    files = sorted(partial.iterdir())
+    sizes = {path.name: path.stat().st_size for path in files}
+    crcs = {path.name: zlib.crc32(path.read_bytes()) for path in files if path.suffix != ".distcp"}
+    values = asdict(replace(manifest, file_sizes=sizes, file_crcs=crcs, format_version=FORMAT_VERSION))
+    write_durably(partial / MANIFEST_FILE, json.dumps(values | {"crc": _crc(values)}, indent=2).encode())
     if final.exists():  # the run was rolled back past it
         spare_names = (final.with_suffix(f".replaced-{number}") for number in range(1, 10_000))
         final.rename(next(name for name in spare_names if not name.exists()))

@@ -1,10 +1,14 @@
 """Reads rectangles out of a distributed checkpoint.
 
 torch's own reader loads a whole chunk for every request that touches it, and a converted checkpoint has one chunk
-per tensor. Mapping the chunk instead lets each rank read only its share.
+per tensor. Mapping the chunk instead lets each rank hold only its share. torch never checks the CRCs that it stores
+in a chunk, so the first use of one does.
 """
 
 import functools
+import mmap
+import zipfile
+import zlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -37,9 +41,33 @@ def _map_chunk(chunk: Chunk) -> torch.Tensor:
             layout = torch.load(view, map_location="meta", weights_only=True)  # type: ignore[arg-type]
         storage = layout.untyped_storage()
         # Copy-on-write, because torch refuses read-only arrays.
-        data = np.memmap(chunk.path, np.uint8, "c", chunk.offset + storage._checkpoint_offset, storage.nbytes())
+        start, size = chunk.offset + storage._checkpoint_offset, storage.nbytes()
+        _check_crcs(chunk, start, size, chunk.path.stat().st_mtime_ns)
+        data = np.memmap(chunk.path, np.uint8, "c", start, size)
         values = torch.frombuffer(data, dtype=layout.dtype)
         return values.as_strided(layout.shape, layout.stride(), layout.storage_offset()).view(chunk.shape)
     except Exception as error:  # zip, pickle and file errors have no common base
         cause = str(error).partition("\n")[0][:200]
         raise UsageError(f"the checkpoint file {chunk.path} is damaged at byte {chunk.offset}: {cause}") from None
+
+
+class _MappedFile(mmap.mmap):
+    def seekable(self) -> bool:
+        return True
+
+
+@functools.lru_cache(maxsize=2**16)
+def _check_crcs(chunk: Chunk, start: int, size: int, modified: int) -> None:
+    """The values are checked where they will be read, `start` and `size`, so a wrong place is noticed too."""
+    with (
+        chunk.path.open("rb") as file,
+        _MappedFile(file.fileno(), chunk.offset + chunk.size, access=mmap.ACCESS_READ) as up_to_its_end,
+        zipfile.ZipFile(up_to_its_end) as archive,  # type: ignore[call-overload]  # an archive is read from its end
+    ):
+        for member in archive.infolist():
+            if not member.CRC:  # torch can be told to store none
+                continue
+            if not member.filename.endswith("/data/0"):
+                archive.read(member)
+            elif zlib.crc32(np.memmap(chunk.path, np.uint8, "r", start, size)) != member.CRC:
+                raise ValueError("a tensor does not match its checksum")

@@ -13,6 +13,7 @@ from slimecp.weights.checkpoint_folder import (
     iteration_folder,
     latest_folder,
     read_manifest,
+    saved_ids,
 )
 from slimecp.weights.dcp_folder import METADATA_FILE, read_metadata
 
@@ -37,7 +38,30 @@ class StartPoint:
     first_rollout_id: int
 
     @property
+    def continues(self) -> Manifest | None:
+        """The checkpoint whose run goes on. A job sent back to rollout 0 is a new stage, with data of its own."""
+        return self.resumed if self.first_rollout_id else None
+
+    @property
+    def data_rollout_id(self) -> int:
+        """The rollout after which the data goes on, or -1 from its first row."""
+        if not self.continues:
+            return -1
+        before_first = self.first_rollout_id - 1
+        return before_first if before_first in saved_ids(self.actor.folder.parent) else self.continues.rollout_id
+
+    @property
+    def weight_version(self) -> int:
+        """The version before the job's first."""
+        if not self.continues:
+            return 0
+        stored = self.continues.weight_version
+        return self.continues.rollout_id + 1 if stored is None else stored
+
+    @property
     def notices(self) -> list[str]:
+        if self.resumed and not self.continues:
+            return [f"Starting a new stage from {self.actor.folder}, at rollout 0 and the data's first row"]
         if self.resumed:
             return [f"Resuming from {self.actor.folder} at rollout {self.first_rollout_id}"]
         notices = [f"Starting at rollout {self.first_rollout_id} from the weights in {self.actor.folder}"]
@@ -54,9 +78,10 @@ def find_start(config: Config) -> StartPoint:
         if reference is None:
             raise UsageError(f"--ref-load {options.ref_load} holds neither a Hugging Face model nor a checkpoint")
         base = reference
-    loaded = find_source(Path(options.load)) if options.load else None
+    load = options.save if options.after_restart else options.load
+    loaded = find_source(Path(load)) if load else None
     resumed = read_manifest(loaded.folder) if loaded and loaded.format is Format.OURS else None
-    if resumed and resumed.adam_steps is None and not options.no_load_optim:
+    if resumed and resumed.adam_steps is None and not (options.no_load_optim or options.after_restart):
         raise UsageError(f"--load {options.load} was saved without optimizer state; add --no-load-optim to resume")
     first = resumed.rollout_id + 1 if resumed else 0
     if options.save and options.save_interval and (existing := latest_folder(Path(options.save))):
@@ -67,7 +92,7 @@ def find_start(config: Config) -> StartPoint:
             )
         if resumed is None and existing.name != "release":  # go on counting, so slime's checkpoints stay as they are
             first = int(existing.name.removeprefix("iter_")) + 1
-    if options.start_rollout_id is not None:
+    if options.start_rollout_id is not None and not options.after_restart:
         first = options.start_rollout_id
     return StartPoint(loaded or base, base if config.algorithm.needs_reference else None, resumed, first)
 

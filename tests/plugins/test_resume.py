@@ -8,7 +8,9 @@ import torch
 
 from harness.scripted_engine import Reply
 from slimecp.errors import JobError, UsageError
-from slimecp.generation.data_state import state_path
+from slimecp.generation.data_state import DataState, read_state, state_path
+from slimecp.generation.prompt_stream import Position
+from slimecp.sample import Sample
 
 FLAGS = "--rollout-shuffle --over-sampling-batch-size 3 --rollout-batch-size 3 --save run --load run"
 OWN_SOURCE = """
@@ -59,6 +61,18 @@ def test_unusable_state_is_an_error(job, content, message):
         path.write_bytes(content)
     with pytest.raises(UsageError, match=f"{path.name} .*{message}"):
         job.open(FLAGS).load(4)
+
+
+def test_a_flipped_bit_in_the_state_is_refused_or_changes_nothing(tmp_path):
+    state, path = DataState(Position(1, 2, 3, 4), 10, {"seen": 7}, [[Sample(tokens=[5, 6])]]), tmp_path / "state"
+    for position in range(len(state.encode())):
+        content = bytearray(state.encode())
+        content[position] ^= 1
+        path.write_bytes(content)
+        try:
+            assert read_state(path) == state
+        except UsageError as error:
+            assert str(path) in str(error)
 
 
 def test_a_failed_save_is_named(job):

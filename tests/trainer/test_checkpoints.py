@@ -1,7 +1,10 @@
 """Saving and resuming: exactness, other layouts, retention and damage."""
 
 import errno
+import io
+import re
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,7 +15,9 @@ from harness.ranks import run_ranks
 from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.errors import JobError, UsageError
 from slimecp.trainer import Trainer
-from slimecp.weights.checkpoint_folder import LATEST_FILE, saved_ids
+from slimecp.weights.checkpoint_folder import LATEST_FILE, read_manifest, saved_ids
+from slimecp.weights.dcp_folder import read_metadata
+from slimecp.weights.dcp_load import read_tiles
 from slimecp.weights.start import find_start
 
 FLAGS = (*oracle.FLAGS, "--lr", 0.005, "--lr-decay-style", "cosine", "--num-rollout", 4, "--ref-update-interval", 3)
@@ -32,7 +37,7 @@ def train_until(config, stop):
         for rollout_id in range(first, stop):
             sequences = random_sequences(rollout_id, [(3, 9), (4, 2), (2, 12), (7, 7)])
             rates += [step["train/lr-pg_0"] for step in train_rollout(trainer, config, sequences, rollout_id).steps]
-            trainer.save(rollout_id)
+            trainer.save(rollout_id, weight_version=10 + rollout_id)
         trainer.wait_for_save()
         state = [value.clone() for owned in trainer._optimizer.owned_ranges() for value in owned.state.values()]
         return rates, dict(trainer.named_weights()), state
@@ -93,6 +98,64 @@ def test_a_damaged_checkpoint_is_named_and_a_rollback_keeps_it(checkpoint, run):
     train_until(config, 3)
     assert find_start(config).first_rollout_id == 3
     assert (run / "iter_0000002.replaced-1").is_dir()
+
+
+@pytest.mark.parametrize("key", ["model/model.norm.weight", "optimizer/exp_avg_sq/lm_head.weight"])
+def test_a_flipped_bit_in_a_tensor_names_its_file(checkpoint, run, key):
+    tensor = read_metadata(run / "iter_0000002")[key]
+    chunk = next(tensor.tiles(1)).chunk
+    content = bytearray(chunk.path.read_bytes())
+    values = torch.load(io.BytesIO(content[chunk.offset :][: chunk.size])).numpy().tobytes()
+    content[content.index(values, chunk.offset) + len(values) // 2] ^= 1
+    chunk.path.write_bytes(content)
+    with pytest.raises(UsageError, match=rf"{chunk.path} is damaged .* checksum"):
+        train_until(config_for(checkpoint("llama"), run), 4)
+
+
+def test_no_flipped_bit_of_a_chunk_changes_what_is_read(run):
+    tensor = read_metadata(run / "iter_0000002")["model/model.norm.weight"]
+    (tile,) = tensor.tiles(tensor.shape[0])
+    expected, found = torch.empty(2, *tensor.shape)
+    read_tiles([tile], expected)
+    stored, refused = tile.chunk.path.read_bytes()[tile.chunk.offset :][: tile.chunk.size], 0
+    for position in range(0, len(stored), 3):
+        path = run / f"flipped-{position}"
+        path.write_bytes(flipped(stored, position))
+        try:
+            read_tiles([replace(tile, chunk=replace(tile.chunk, path=path, offset=0))], found)
+        except UsageError:
+            refused += 1
+        else:
+            assert torch.equal(found, expected), position
+    assert refused >= expected.nbytes // 3
+
+
+@pytest.mark.parametrize("name", [".metadata", "metadata.json", "slimecp.json"])
+def test_a_flipped_bit_in_an_index_names_its_file(run, name):
+    path = run / "iter_0000002" / name
+    content = path.read_bytes()
+    for position in range(0, len(content), max(1, len(content) // 200)):
+        path.write_bytes(flipped(content, position))
+        with pytest.raises(UsageError, match=re.escape(name)):
+            read_manifest(path.parent)
+
+
+def flipped(content, position):
+    return content[:position] + bytes([content[position] ^ 1 << position % 7]) + content[position + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("flags", "first", "data_after", "version"),
+    [
+        ((), 3, 2, 12),
+        (("--start-rollout-id", 0, "--no-load-optim"), 0, -1, 0),
+        (("--start-rollout-id", 2), 2, 1, 12),
+        (("--start-rollout-id", 50), 50, 2, 12),
+    ],
+)
+def test_where_the_data_and_the_weight_version_go_on(checkpoint, run, flags, first, data_after, version):
+    start = find_start(config_for(checkpoint("llama"), run, *flags))
+    assert (start.first_rollout_id, start.data_rollout_id, start.weight_version) == (first, data_after, version)
 
 
 def test_a_failed_save_leaves_the_last_checkpoint_in_charge(checkpoint, run):

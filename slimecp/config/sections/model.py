@@ -75,7 +75,10 @@ class CheckpointConfig:
     async_save: bool = flag(False, "Write checkpoints in the background.", needs="save")
     no_save_optim: bool = flag(False, "Leave optimizer state out of checkpoints.", needs="save")
     no_load_optim: bool = flag(False, "Resume with a fresh optimizer.", needs="load")
-    start_rollout_id: int | None = flag(None, "Force the first rollout id.", at_least=0)
+    start_rollout_id: int | None = flag(
+        None, "Force the first rollout id. With 0 the data starts afresh too.", at_least=0
+    )
 
     hf_dir: Path | None = None  # see `Config.model_dir`
     ref_dir: Path | None = None  # the local folder of --ref-load, when that is given
+    after_restart: bool = False  # resume from what this job has saved, whatever the flags that loaded its start
