@@ -1,5 +1,7 @@
 """What this machine's GPUs are, found without importing torch or starting CUDA."""
 
+import functools
+
 import pynvml
 
 from slimecp.config.device import ask_driver
@@ -10,5 +12,6 @@ def card_bytes() -> int | None:
     return ask_driver(lambda: pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).total)
 
 
+@functools.cache
 def card_name() -> str | None:
     return ask_driver(lambda: pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from slimecp.config import Config
 from slimecp.errors import JobError
 from slimecp.memory.estimate import GIB
+from slimecp.memory.peak import peak_flops
 from slimecp.memory.plan import out_of_memory_advice
 
 
@@ -21,6 +22,7 @@ class Readings:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     peak_bytes: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     reserved_bytes: list[int] = field(default_factory=list)  # one per micro-batch and phase
+    peak_flops: float = 0
 
 
 class Meter:
@@ -59,7 +61,8 @@ class Meter:
 
     def take_readings(self) -> Readings:
         readings, self._readings = self._readings, Readings()
-        return Readings(dict(readings.seconds), dict(readings.peak_bytes), readings.reserved_bytes)
+        peak = peak_flops(self._config.device, self._config.dtype, self._config.cluster.gpu_type)
+        return replace(readings, seconds=dict(readings.seconds), peak_bytes=dict(readings.peak_bytes), peak_flops=peak)
 
     def _out_of_memory_message(self, phase: str, error: Exception) -> str:
         where = f" on a micro-batch of {self._tokens:,} tokens" if self._tokens else ""
@@ -78,7 +81,7 @@ class Meter:
 
 def reading_metrics(ranks: Sequence[Readings]) -> dict[str, float]:
     """Times and peaks are those of the worst rank; reserved memory is pooled over all of them."""
-    metrics = {}
+    metrics = {"perf/peak_tflops": max(rank.peak_flops for rank in ranks) / 1e12}
     for phase in ranks[0].seconds:
         metrics[f"perf/{phase}_time"] = max(rank.seconds[phase] for rank in ranks)
         metrics[f"memory/{phase}_peak_gib"] = max(rank.peak_bytes[phase] for rank in ranks) / GIB

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from slimecp.config import Config
 from slimecp.memory.card import card_bytes
 from slimecp.memory.estimate import GIB, Estimator, StagePlan
+from slimecp.memory.hardware import GPUS
 from slimecp.memory.suggestions import Suggestion, suggest
 from slimecp.memory.workload import Context, Workload, implied_context
 
@@ -44,7 +45,7 @@ class Plan:
 
 
 def make_plan(config: Config, card: int = DEFAULT_CARD) -> Plan:
-    """--gpu-memory-gib outranks `card`. A job that was parsed for a CPU is planned for bf16 GPUs."""
+    """--gpu-memory-gib, then --gpu-type, outrank `card`. A job that was parsed for a CPU is planned for bf16 GPUs."""
     config = _on_gpus(config)
     estimator, context = _estimator(config, card), implied_context(config)
     work = Workload.of(config, context.length)
@@ -113,7 +114,8 @@ def _local_card(config: Config) -> int:
 
 
 def _estimator(config: Config, card: int) -> Estimator:
-    given = config.cluster.gpu_memory_gib
+    cluster = config.cluster
+    given = cluster.gpu_memory_gib or (GPUS[cluster.gpu_type].memory_gib if cluster.gpu_type else None)
     return Estimator(config, card if given is None else int(given * GIB))
 
 

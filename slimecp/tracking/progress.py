@@ -108,6 +108,8 @@ class Progress:
             for phase, passes in _PASSES_PER_PHASE.items()
             if (seconds := report.rollout.get(f"perf/{phase}_time"))
         }
+        if peak := report.rollout.get("perf/peak_tflops"):
+            metrics["perf/actor_train_mfu"] = metrics["perf/actor_train_tflops"] / peak
         tokens = sum(len(sequence.tokens) for sequence in self._sequences)
         return metrics | {"perf/actor_train_tok_per_s": tokens / report.rollout["perf/actor_train_time"]}
 

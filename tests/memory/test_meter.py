@@ -65,6 +65,7 @@ def test_each_phase_has_its_own_peak(flags_for):
     assert metrics["memory/large_peak_gib"] - metrics["memory/small_peak_gib"] == pytest.approx(0.25, abs=0.05)
     assert 0 < metrics["memory/reserved_mean_gib"] <= metrics["memory/reserved_max_gib"]
     assert 0 < metrics["memory/reserved_p99_gib"] <= metrics["memory/reserved_max_gib"]
+    assert 1e-5 < metrics["perf/peak_tflops"] < 100
 
 
 @pytest.mark.parametrize(("flags", "releases"), [("", 2), ("--empty-cache-interval 0", 0)])

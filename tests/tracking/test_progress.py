@@ -1,9 +1,14 @@
 import logging
 import math
+from types import SimpleNamespace
+
+import pytest
 
 from harness.shapes import qwen35_shapes
+from harness.training import random_sequences
 from slimecp.batch import TrainReport
 from slimecp.config import parse_config
+from slimecp.config.flops import forward_flops
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
 
@@ -22,3 +27,15 @@ def test_the_line_of_a_rollout_averages_the_steps_that_were_applied(tmp_path, mo
         progress.finish()
     assert "Step 1 was skipped" in caplog.text
     assert "rollout 1/5 | mean of 2 steps | loss 0.2500 | grad norm 2 |" in caplog.text
+
+
+def test_utilisation_is_the_models_flops_over_the_ranks_peak(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = parse_config(["--hf-checkpoint", str(qwen35_shapes(tmp_path, "0.8B")), "--num-rollout", "1"], "plan")
+    sequences, logged = random_sequences(shapes=[(10, 90)]), {}
+    progress = Progress(config, SimpleNamespace(log=logged.update), asynchronous=False)
+    progress.generated([], sequences, {})
+    step = {"train/loss": 0.0, "train/grad_norm": 1.0, "train/skipped": 0}
+    progress.trained(TrainReport((step,), {"perf/actor_train_time": 2.0, "perf/peak_tflops": 0.5}))
+    flops = 3 * forward_flops(config.architecture, 100, sequences[0].loss_mask.sum())
+    assert logged["perf/actor_train_mfu"] == pytest.approx(flops / (8 * 2.0 * 0.5e12))
