@@ -1,7 +1,7 @@
 # The pinned, unpatched stack for Linux on x86-64 with NVIDIA driver 580 or newer (CUDA 13).
 # From the repository root: docker build -f docker/Dockerfile -t slimecp .
 #
-# The devel image has nvcc, with which SGLang compiles some of its kernels at first use.
+# SGLang compiles kernels at first use, with the devel image's nvcc and build-essential's g++.
 FROM nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04
 
 # The verbs libraries let NCCL use InfiniBand.
@@ -25,5 +25,11 @@ RUN source scripts/lib/uv.sh \
 
 COPY . .
 RUN uv pip install --no-cache --no-deps --no-build-isolation --editable . && slimecp --version
+
+# Compiled and downloaded kernels. Name the volume (-v slimecp-kernels:/kernels), or each container builds them again.
+ENV SGLANG_CACHE_DIR=/kernels/sglang SGLANG_JIT_CACHE_DIR=/kernels/sglang/jit FLASHINFER_WORKSPACE_BASE=/kernels \
+    TRITON_CACHE_DIR=/kernels/triton TORCHINDUCTOR_CACHE_DIR=/kernels/inductor CUDA_CACHE_PATH=/kernels/cuda \
+    TVM_FFI_CACHE_DIR=/kernels/tvm-ffi
+VOLUME /kernels
 
 CMD ["bash"]

@@ -14,11 +14,10 @@ from slimecp.cluster.session import ray_session
 from slimecp.cluster.trainer_group import TrainerGroup
 from slimecp.config import Config
 from slimecp.engine import EngineFleet, plugin_attributes
-from slimecp.engine.fleet import WeightSource
 from slimecp.engine.router import Router
-from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine
+from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine, PauseMode
+from slimecp.engine.sync import WeightSource
 from slimecp.engine.threads import concurrently
-from slimecp.engine.transport import DiskTransport, StreamTransport, Transport
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +28,10 @@ class Job:
     engines: EngineFleet | None  # None under --debug-train-only
     trainer: TrainerGroup | None  # None under --debug-rollout-only
 
-    def sync_weights(self) -> None:
+    def sync_weights(self, pause: PauseMode = "abort") -> None:
         """Gives the engines the trainer's weights under a new version, and back any memory they released."""
         if self.engines and self.trainer:
-            self.engines.sync_weights()
+            self.engines.sync_weights(pause)
 
     @contextlib.contextmanager
     def training_turn(self) -> Iterator[None]:
@@ -78,14 +77,8 @@ def _engine_fleet(config: Config, placement: Placement, trainer: TrainerGroup | 
         *(ManagedEngine(index, config, nodes, logs, key) for index, nodes in enumerate(placement.engines)),
         *(ExternalEngine(i, config, url) for i, url in enumerate(config.cluster.rollout_external_engine_addrs or ())),
     ]
-    source = WeightSource(trainer, _transport(config, trainer)) if trainer else None
+    source = WeightSource.of(config, trainer) if trainer else None
     return EngineFleet(config, engines, Router(config, logs), source)
-
-
-def _transport(config: Config, trainer: TrainerGroup) -> Transport:
-    if config.cluster.update_weight_transport == "disk" and (folder := config.cluster.update_weight_disk_dir):
-        return DiskTransport(Path(folder), lambda path: trainer.save_hf(str(path), exact=True))
-    return StreamTransport(trainer.send_weights)
 
 
 def _start_workers(job: Job) -> None:

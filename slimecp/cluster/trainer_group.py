@@ -14,6 +14,7 @@ from slimecp.cluster.placement import Placement, Slot, thread_count
 from slimecp.cluster.remote import as_job_error, start_actor
 from slimecp.cluster.session import ray_calls
 from slimecp.config import Config
+from slimecp.engine.sync import send_deadline
 from slimecp.engine.transport import Receiver
 from slimecp.errors import JobError
 
@@ -80,8 +81,7 @@ class TrainerGroup:
         return self._on_actors(TrainerActor.call, method, *args)
 
     def send_weights(self, receivers: Sequence[Receiver], version: int) -> list[str]:
-        # NCCL's first use of a group has no deadline of its own.
-        timeout = self._config.engine.engine_timeout_secs + 60 * self._config.cluster.distributed_timeout_minutes
+        timeout = send_deadline(self._config)
         return list(self._on_actors_within(timeout, TrainerActor.send_weights, receivers, version)[0])
 
     def check_alive(self) -> None:

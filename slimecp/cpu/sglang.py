@@ -38,6 +38,7 @@ def install() -> None:
     _batch_attention()
     _speed_up_sampling()
     _return_freed_memory()
+    _sleep_while_paused()
     _fork_workers()
 
 
@@ -151,6 +152,19 @@ def _return_freed_memory() -> None:
         trim(0)
 
     current_platform.empty_cache = empty_cache_and_trim
+
+
+def _sleep_while_paused() -> None:
+    # A paused scheduler spins, even with --sleep-on-idle, and takes a core from the trainer and the weight sync.
+    from sglang.srt.managers.scheduler import Scheduler
+
+    record_state = Scheduler._record_scheduler_state_for_paused_engine
+
+    def record_state_and_sleep(self: Any) -> None:
+        record_state(self)
+        self.maybe_sleep_on_idle()
+
+    Scheduler._record_scheduler_state_for_paused_engine = record_state_and_sleep
 
 
 def _fork_workers() -> None:

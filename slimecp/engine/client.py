@@ -1,7 +1,9 @@
 """HTTP calls to SGLang servers and their router. Every call has a deadline, and none goes through a proxy."""
 
 import functools
+import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ import httpx
 from slimecp.errors import JobError
 
 _CONNECT_SECONDS = 10
+_RETRY_SECONDS = 0.05
 _OPEN_ROUTES = ("/generate", "/server_info")  # SGLang guards these with its ordinary key, the rest with its admin key
 
 
@@ -73,16 +76,34 @@ class EngineClient(Endpoint):
 
     def drain(self) -> None:
         """Aborts every request, waits until the engine is idle, and empties its prefix cache."""
+        # The engine flushes as soon as it is idle. Requests that were still on their way need another abort.
+        self._flush("?timeout=0.5", prepare=lambda _: self.post("/abort_request", abort_all=True))
+
+    def retract(self) -> None:
+        """Pauses, puts running requests back in the queue with their tokens, and empties every cache."""
+
+        def pause(attempt: int) -> None:
+            if attempt:  # a request whose grammar is being compiled holds up the flush, and moves on only unpaused
+                self.post("/continue_generation")
+                time.sleep(_RETRY_SECONDS)
+            self.post("/pause_generation", mode="retract")
+
+        self._flush("", pause)
+
+    def flush(self) -> None:
+        """Empties the caches of a paused engine, and leaves its queue alone."""
+        self._flush("", prepare=lambda _: None)
+
+    def _flush(self, query: str, prepare: Callable[[int], object]) -> None:
         deadline = time.monotonic() + self.timeout
-        while True:
-            self.post("/abort_request", abort_all=True)
-            # The engine flushes as soon as it is idle. Requests that were still on their way need another abort.
-            response = self.request("POST", "/flush_cache?timeout=0.5")
+        for attempt in itertools.count():
+            prepare(attempt)
+            response = self.request("POST", f"/flush_cache{query}")
             if response.is_success:
                 return
             if time.monotonic() > deadline:
                 raise EngineDown(f"{self} did not flush its cache within {self.timeout:g} s: {response.text[:2000]}")
-            time.sleep(0.05)
+            time.sleep(_RETRY_SECONDS)
 
 
 @functools.cache

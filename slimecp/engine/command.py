@@ -1,5 +1,6 @@
 """The command line of an SGLang server: our defaults, then the user's flags, which win."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -48,14 +49,25 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
         if config.cluster.offload_rollout:
             # The trainer never sends a speculative draft's weights, so they must survive each release.
             switches += ["--enable-memory-saver", "--enable-draft-weights-cpu-backup"]
+            # The memory saver can release decoding's graphs, but prefill's default kind refuses to run under it.
+            switches.append("--disable-prefill-cuda-graph")
     return [*flag_list(defaults), *switches, *server_options(config).arguments, *flag_list(placement)]
 
 
 def server_environment(config: Config) -> dict[str, str]:
-    return {
+    variables = {
         "SGLANG_MAMBA_CONV_DTYPE": config.dtype,  # else bfloat16, whatever the model's dtype
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # the router's first check must not wait for a token
     }
+    defaults = {}
+    if config.device == "cuda" and config.cluster.offload_rollout:
+        defaults["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # else releasing the CUDA graphs frees nothing
+    if config.cluster.colocate:
+        # These checks end the server, where a warning will do: its GPUs differ in free memory beside a trainer's
+        # stages, and a cache slot that goes uncounted comes back with the next flush.
+        defaults["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
+        defaults["SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE"] = "0"
+    return variables | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
 def flag_list(flags: Mapping[str, object]) -> list[str]:

@@ -1,37 +1,21 @@
 """All the engines of a job behind their router: start, weight sync, memory hand-over and recovery."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Protocol
 
 from slimecp.config import Config
 from slimecp.engine.client import EngineDown
-from slimecp.engine.proof import check_names, prove_complete
 from slimecp.engine.router import Router
-from slimecp.engine.server import Engine
+from slimecp.engine.server import Engine, PauseMode
+from slimecp.engine.sync import TrainerStatus, WeightSource, WeightSync
 from slimecp.engine.threads import for_each, in_background
-from slimecp.engine.transport import Receiver, Transport
 from slimecp.errors import JobError
 
-logger = logging.getLogger(__name__)
+__all__ = ["EngineFleet", "TrainerStatus", "WeightSource"]
 
 _PROBE_INTERVAL_SECONDS = 20
-
-
-class TrainerStatus(Protocol):
-    rollouts_trained: int
-
-    def check_alive(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class WeightSource:
-    trainer: TrainerStatus
-    transport: Transport
 
 
 class EngineFleet:
@@ -41,14 +25,13 @@ class EngineFleet:
         self.router_ip, self.router_port = router.ip, router.port
         self.engine_count = len(engines)
         self.weight_version = 0
-        self._config = config
+        self.rollouts_at: dict[int, int] = {}  # how many the trainer had finished when each version was made
         self._engines = engines
         self._router = router
         self._source = source
+        self._sync = WeightSync(config, source.transport) if source else None
         self._lock = threading.RLock()
         self._serving = False
-        self._proven = False
-        self._synced_after = 0  # rollouts that the trainer had finished when the present version was made
         self._failure: JobError | None = None
         self._retired: set[Engine] = set()  # out of the router until they run again with the trainer's weights
         self._probes: dict[Engine, tuple[float, Future[object]]] = {}
@@ -98,10 +81,12 @@ class EngineFleet:
             # Ending them frees their memory just as well.
             for_each(failures, lambda engine: self._retire(engine, failures[engine]))
 
-    def sync_weights(self) -> None:
+    def sync_weights(self, pause: PauseMode = "abort") -> None:
+        """`pause` says what becomes of running requests; see `Engine.pause`."""
+
         def check_and_pause(engine: Engine) -> None:
             engine.check_process()
-            engine.pause()
+            engine.pause(pause)
 
         with self._lock:
             self._serving = False
@@ -138,13 +123,13 @@ class EngineFleet:
             return
         self._restart(failures)
         # The weights that the other engines serve are gone if training has moved on, as it does when asynchronous.
-        if self._source and self._source.trainer.rollouts_trained != self._synced_after:
+        if self._source and self._source.trainer.rollouts_trained != self.rollouts_at.get(self.weight_version, 0):
             self._next_version()
         self._load_weights(list(failures))
 
     def _next_version(self) -> None:
         self.weight_version += 1
-        self._synced_after = self._source.trainer.rollouts_trained if self._source else 0
+        self.rollouts_at[self.weight_version] = self._source.trainer.rollouts_trained if self._source else 0
 
     def _restart(self, failures: dict[Engine, EngineDown]) -> None:
         """Also starts the engines that were retired earlier."""
@@ -158,25 +143,12 @@ class EngineFleet:
         self._router.remove(engine.client.url)
 
     def _load_weights(self, engines: Sequence[Engine]) -> None:
-        while self._source:
+        while self._sync:
             try:
-                self._update(engines, self._source.transport)
+                self._sync.update(engines, self.weight_version)
                 break
             except EngineDown as cause:
                 # The others may be stuck in the broken broadcast. Each engine's limit on restarts ends this loop.
                 self._restart(dict.fromkeys(engines, cause))
         for_each(self._retired, lambda engine: self._router.add(engine.client))
         self._retired.clear()
-
-    def _update(self, engines: Sequence[Engine], transport: Transport) -> None:
-        receivers = [Receiver(engine.client, engine.gpu_count, engine.index * engine.gpu_count) for engine in engines]
-        for_each(engines, lambda engine: engine.prepare_for_weights())
-        if self._proven:
-            transport.send(receivers, self.weight_version)
-        else:
-            clients = [engine.client for engine in engines]
-            model_dir = self._config.model_dir
-            prove_complete(clients, lambda: check_names(transport.send(receivers, self.weight_version), model_dir))
-            self._proven = True
-            logger.info("The engines have the trainer's weights, complete by checksum")
-        for_each(engines, lambda engine: engine.resume())

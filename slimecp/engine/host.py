@@ -5,6 +5,8 @@ from pathlib import Path
 
 from slimecp.engine.network import PortReservation, bypass_proxy, collective_interfaces
 from slimecp.engine.process import ServerProcess
+from slimecp.engine.toolchain import engine_path, missing_tools
+from slimecp.errors import UsageError
 
 # HTTP, NCCL, the rendezvous, and the ports after it that SGLang takes for data-parallel attention.
 _PORTS_PER_SERVER = 17
@@ -17,6 +19,12 @@ class EngineHost:
         self._ports: dict[str, PortReservation] = {}
         self._servers: dict[str, ServerProcess] = {}
 
+    def check_toolchain(self, host: str) -> None:
+        """Raises `UsageError` if this node lacks what an engine needs on a GPU."""
+        if missing := list(missing_tools(os.environ | {"PATH": engine_path()})):
+            listed = "".join(f"\n  - {tool.problem}: {tool.remedy}" for tool in missing)
+            raise UsageError(f"SGLang compiles kernels as it starts, and cannot on the node {host}:{listed}")
+
     def reserve_ports(self, name: str, host: str) -> int:
         self._ports[name] = PortReservation(host, _PORTS_PER_SERVER)
         return self._ports[name].port
@@ -25,7 +33,7 @@ class EngineHost:
         defaults = collective_interfaces(host) | {"SGLANG_HOST_IP": host}
         environment = {key: os.environ.get(key, value) for key, value in defaults.items()} | environment
         # The server calls its own routes with a client that would follow the proxy variables.
-        environment |= bypass_proxy(host)
+        environment |= bypass_proxy(host) | {"PATH": engine_path()}
         if "--enable-memory-saver" in arguments:
             # The memory saver refuses expandable segments, which long-context jobs often set for the trainer.
             for key in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():

@@ -34,6 +34,8 @@ _REFUSED = {
     f"sglang_{name}": _PLACED_BY_THE_JOB
     for name in ("host", "port", "nccl_port", "dist_init_addr", "nnodes", "node_rank", "base_gpu_id", "device")
 }
+# What these ask for, cached prompts and sessions that stay on their engine, the job's own router does too.
+_OWN_POLICIES = {("--router-policy", policy) for policy in ("cache_aware", "consistent_hashing", "manual")}
 # GPU kernels and layouts, and speculative decoding. None of them changes the distribution of samples.
 _GPU_ONLY = (
     "sglang_attention_backend",
@@ -72,6 +74,14 @@ def server_options(config: Config) -> Options:
 
 def router_options(config: Config) -> Options:
     return _read("router", config.engine.router_args, config.device)
+
+
+def uses_stock_router(config: Config) -> bool:
+    """Whether requests go through sglang-router: the user's, or one started for flags that only it has."""
+    if config.engine.sglang_router_ip:
+        return True
+    given = split_passthrough(config.engine.router_args, ())[1]
+    return any(flag != "--router-host" and (flag, *values) not in _OWN_POLICIES for flag, values in given.items())
 
 
 def plugin_attributes(config: Config) -> dict[str, Any]:

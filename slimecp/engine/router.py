@@ -1,6 +1,7 @@
-"""sglang-router, which spreads requests over the engines: our own beside the driver, or the user's."""
+"""The router as the driver sees it: a process beside the driver, or the user's."""
 
 import contextlib
+import logging
 import os
 import socket
 import time
@@ -12,9 +13,11 @@ from slimecp.config import Config
 from slimecp.engine.client import Endpoint, EngineClient, EngineDown
 from slimecp.engine.command import flag_list
 from slimecp.engine.network import LOOPBACK, PortReservation, host_and_port
-from slimecp.engine.options import router_options
+from slimecp.engine.options import router_options, uses_stock_router
 from slimecp.engine.process import ServerProcess
 from slimecp.errors import JobError, UsageError
+
+logger = logging.getLogger(__name__)
 
 _DEADLINE_SECONDS = 120
 
@@ -23,7 +26,7 @@ class Router:
     def __init__(self, config: Config, logs: Path) -> None:
         self._process: ServerProcess | None = None
         self._reserved: list[PortReservation] = []
-        self._added: set[str] = set()
+        self._added: dict[str, EngineClient] = {}
         if config.engine.sglang_router_ip and config.engine.sglang_router_port:
             if router_options(config).arguments:
                 raise UsageError("--router-* flags cannot reach the running router that --sglang-router-ip names")
@@ -31,6 +34,8 @@ class Router:
         else:
             self._launch(config, logs / "router.log")
         self._endpoint = Endpoint("the router", f"http://{host_and_port(self.ip, self.port)}", _DEADLINE_SECONDS)
+        if uses_stock_router(config):
+            logger.info("These flags put sglang-router in place of the job's own, and it drops some request fields")
 
     def _launch(self, config: Config, log: Path) -> None:
         given = router_options(config)
@@ -40,28 +45,46 @@ class Router:
             self._reserved = [PortReservation(host, port=config.engine.sglang_router_port or 0)]
         except OSError as error:
             raise UsageError(f"--sglang-router-port: the router cannot listen on {host}: {error.strerror}") from None
-        self._reserved.append(PortReservation(LOOPBACK))
         self.ip = socket.gethostbyname(socket.gethostname()) if host == "0.0.0.0" else host
         self.port = self._reserved[0].port
-        defaults = {
+        settings = {
             "--host": host,
             "--port": self.port,
-            "--prometheus-host": LOOPBACK,
-            "--prometheus-port": self._reserved[1].port,
             "--request-timeout-secs": config.engine.sglang_router_request_timeout_secs,
-            "--balance-abs-threshold": 8,  # its own 64 would leave engines idle while one queues long samples
-            "--log-level": "warn",
         }
-        # The job watches the engines itself. A paused or busy one would fail the router's checks.
-        arguments = [*flag_list(defaults), "--disable-health-check", "--disable-circuit-breaker", *given.arguments]
-        # Its HTTP client would send requests for the engines to a proxy, even with NO_PROXY=*.
+        if uses_stock_router(config):
+            self._reserved.append(PortReservation(LOOPBACK))
+            settings |= {
+                "--prometheus-host": LOOPBACK,
+                "--prometheus-port": self._reserved[1].port,
+                "--balance-abs-threshold": 8,  # its own 64 would leave engines idle while one queues long samples
+                "--log-level": "warn",
+            }
+            # The job watches the engines itself. A paused or busy one would fail the router's checks.
+            arguments = [*flag_list(settings), "--disable-health-check", "--disable-circuit-breaker", *given.arguments]
+        else:
+            rollout = config.rollout
+            settings |= {"--group-size": rollout.n_samples_per_prompt, "--groups": rollout.over_sampling_batch_size}
+            arguments = ["--own", *flag_list(settings)]
+        # sglang-router would send requests for the engines to a proxy, even with NO_PROXY=*.
         direct = {name: "" for name in os.environ if name.lower().endswith("_proxy")} | {"HF_HUB_OFFLINE": "1"}
-        self._process = ServerProcess("slimecp.engine.router_main", arguments, direct, log)
+        self._new_process = lambda: ServerProcess("slimecp.engine.router_main", arguments, direct, log)
+        self._process = self._new_process()
+
+    def restart(self) -> None:
+        """Replaces a router of the job's by a new one, at the same address and with the same engines."""
+        if self._process is None:
+            raise JobError(f"{self._endpoint} is not the job's to restart")
+        self._process.stop()
+        self._process = self._new_process()
+        self._wait("start", lambda: self._workers() is not None)
+        for engine in list(self._added.values()):
+            self.add(engine)
 
     def add(self, engine: EngineClient) -> None:
         """Returns once the router sends requests to the engine."""
         self._wait("start", lambda: self._workers() is not None)
-        self._added.add(engine.url)
+        self._added[engine.url] = engine
         if not self._entries(engine.url):
             worker = {"url": engine.url, "worker_type": "regular", "api_key": engine.api_key}
             self._endpoint.call("POST", "/workers", worker)
@@ -72,7 +95,7 @@ class Router:
             self._endpoint.call("DELETE", f"/workers/{entry['id']}")
         # Removal is asynchronous, and a restarted engine may get the same address.
         self._wait(f"drop {url}", lambda: not self._entries(url))
-        self._added.discard(url)
+        self._added.pop(url, None)
 
     def check_process(self) -> None:
         if self._process and (status := self._process.exit_status()) is not None:

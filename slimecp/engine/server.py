@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from slimecp.config import Config
 from slimecp.engine.client import EngineClient, EngineDown
@@ -22,6 +23,9 @@ logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 60
 _MAX_RESTARTS_PER_HOUR = 3
 _DEFAULT_WATCHDOG_SECONDS = 300
+_CACHES = ("kv_cache", "cuda_graph")
+
+type PauseMode = Literal["abort", "retract", "in_place"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Engine(ABC):
         self.index = index
         self.name = f"engine {index}"
         self._config = config
-        self._paused = False
+        self._paused: PauseMode | None = None
         self._released: set[str] = set()
 
     @abstractmethod
@@ -66,29 +70,44 @@ class Engine(ABC):
     def drain(self) -> None:
         self._prompt_client().drain()
 
-    def pause(self) -> None:
-        """Aborts running requests and holds back new ones."""
-        if not self._paused:
-            self._prompt_client().post("/pause_generation")
+    def pause(self, mode: PauseMode = "abort") -> None:
+        """Holds back new requests. Running ones end with what they have under `abort`, and else go on at `resume`.
+
+        `retract` then computes their caches again, under the new weights. `in_place` keeps every cache as it is.
+        """
+        if self._paused:
+            return
+        if mode == "retract":
+            self._prompt_client().retract()
+        else:
+            self._prompt_client().post("/pause_generation", mode=mode)
+        if mode == "abort":
             self.drain()
-            self._paused = True
+        self._paused = mode
 
     def release_memory(self) -> None:
-        self.pause()  # SGLang exits if it has a request while its memory is released
-        if not self._released:
-            self._released = {"weights", "kv_cache", "cuda_graph"}
-            self.client.post("/release_memory_occupation", tags=sorted(self._released))
+        self.pause()  # SGLang exits if a request runs while its memory is released
+        self._release_memory("weights", *_CACHES)
 
     def prepare_for_weights(self) -> None:
         self.pause()
+        if self._config.cluster.offload_rollout and self._paused != "in_place":
+            self._release_memory(*_CACHES)  # an engine that has just started still has them, and buckets need the room
         self._resume_memory("weights")
 
     def resume(self) -> None:
-        # The caches come back only after the weights were sent, which leaves their room to the buckets.
-        self._resume_memory("kv_cache", "cuda_graph")
-        self.drain()
+        self._resume_memory(*_CACHES)
+        if self._paused == "retract":
+            self._prompt_client().flush()
+        elif self._paused != "in_place":
+            self.drain()
         self.client.post("/continue_generation")
-        self._paused = False
+        self._paused = None
+
+    def _release_memory(self, *tags: str) -> None:
+        if wanted := set(tags) - self._released:
+            self._released |= wanted
+            self.client.post("/release_memory_occupation", tags=sorted(wanted))
 
     def _resume_memory(self, *tags: str) -> None:
         if wanted := self._released.intersection(tags):
@@ -146,6 +165,9 @@ class ManagedEngine(Engine):
         if self._job_key and given.get("sglang_tokenizer_worker_num", 1) > 1:
             raise UsageError("--sglang-tokenizer-worker-num cannot be used with the key that guards a multi-node job")
         self._restart_times: list[float] = []
+        if config.device == "cuda":  # now, since a colocated engine starts only after the trainer has loaded
+            for node in nodes:
+                node.host.check_toolchain(node.address)
 
     def start(self) -> None:
         self._launch()
@@ -176,7 +198,7 @@ class ManagedEngine(Engine):
         self._restart_times.append(now)
         logger.warning("%s, and will be restarted. %s", cause, self._log_tail())
         self.stop()
-        self._paused, self._released = False, set()
+        self._paused, self._released = None, set()
 
     def stop(self) -> None:
         def stop(node: EngineNode) -> None:

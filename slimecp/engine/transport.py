@@ -27,12 +27,17 @@ class StreamTransport:
 
     def __init__(self, stream: Callable[[Sequence[Receiver], int], list[str]]) -> None:
         self._stream = stream
+        self._interrupted = False
 
     def send(self, receivers: Sequence[Receiver], version: int) -> list[str]:
+        if self._interrupted:  # as by a trainer's death. SGLang refuses to begin an update while one is open
+            for_each(receivers, lambda receiver: receiver.client.request("POST", "/end_weight_update", {}))
+        self._interrupted = True
         # The selector leaves a speculative draft model alone.
         for_each(receivers, lambda receiver: receiver.client.post("/begin_weight_update", selector="target"))
         names = self._stream(receivers, version)
         for_each(receivers, lambda receiver: receiver.client.post("/end_weight_update"))
+        self._interrupted = False
         return names
 
 

@@ -83,24 +83,28 @@ def test_a_gpu_that_torch_cannot_use_is_a_problem(run, monkeypatch):
 
 
 def test_old_and_busy_cards_and_missing_compilers_are_named(monkeypatch, tmp_path):
-    cards = [("H100", 9, 79), ("V100", 7, 79), ("H100", 9, 20)]
+    cards = [("H100", 9, 79), ("V100", 7, 79), ("B200", 10, 20)]
     answers = {
         "is_available": lambda: True,
         "device_count": lambda: len(cards),
         "get_device_properties": lambda i: SimpleNamespace(name=cards[i][0], major=cards[i][1], minor=0),
+        "get_device_capability": lambda: (10, 0),
         "mem_get_info": lambda i: (cards[i][2] << 30, 80 << 30),
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
     for name in ("PATH", "CUDA_HOME", "CC"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
     _, *findings = devices.check_devices(driver_sees_gpu=True)
     assert [(finding.status, finding.text) for finding in findings] == [
         ("ok", "GPU 0: H100, sm_90, 79 of 80 GiB free"),
         ("problem", "GPU 1: V100, sm_70, 79 of 80 GiB free"),
-        ("warning", "GPU 2: H100, sm_90, 20 of 80 GiB free"),
+        ("warning", "GPU 2: B200, sm_100, 20 of 80 GiB free"),
         ("problem", "No C compiler is on PATH"),
-        ("warning", "nvcc was not found"),
+        ("problem", f"CUDA_HOME is {tmp_path}, which has no bin/nvcc"),
+        ("problem", "The C++ compiler `c++` is not on PATH"),
+        ("warning", "On this card SGLang downloads kernels from NVIDIA as it starts"),
     ]
 
 

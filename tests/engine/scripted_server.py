@@ -1,7 +1,7 @@
 """Stands in for an SGLang server that misbehaves on cue.
 
 `faults.json`, in the model's folder, lists one {route: fault} for each launch; later launches behave.
-Every request is appended to `requests.log` there.
+Every request is appended to `requests.log` there, and its variables are in `environment.json`.
 """
 
 import json
@@ -55,5 +55,6 @@ class Handler(BaseHTTPRequestHandler):
 worker = subprocess.Popen(["sleep", "600"], start_new_session=True)
 with (folder / "pids").open("a") as pids:
     pids.write(f"{os.getpid()} {worker.pid}\n")
+(folder / "environment.json").write_text(json.dumps(dict(os.environ)))
 misbehave(faults.get("start"))
 ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()

@@ -6,8 +6,10 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -15,13 +17,13 @@ import torch
 
 from harness.ranks import run_ranks
 from slimecp.engine import EngineFleet, host
-from slimecp.engine.client import EngineDown
+from slimecp.engine.client import Endpoint, EngineDown
 from slimecp.engine.network import LOOPBACK, PortReservation
 from slimecp.engine.process import ServerProcess
 from slimecp.engine.router import Router
 from slimecp.engine.sender import WeightSender
 from slimecp.engine.server import ExternalEngine
-from slimecp.engine.transport import DiskTransport, Receiver
+from slimecp.engine.transport import DiskTransport, Receiver, StreamTransport
 from slimecp.errors import JobError, UsageError
 from tests.engine.setups import job_config, local_engine, shapes_only, weight_source
 
@@ -186,6 +188,43 @@ def test_memory_returns_in_two_stages_around_the_update(scripted):
     assert job.routes().index("/pause_generation") < job.routes().index("/release_memory_occupation")
 
 
+def test_the_first_colocated_sync_runs_without_the_caches_too(scripted, monkeypatch):
+    monkeypatch.setenv("PATH", os.defpath)
+    job = scripted(flags=["--colocate"])
+    job.fleet.start()
+    job.fleet.sync_weights()
+    steps = [(route, body.get("tags")) for route, body in job.received() if "memory" in route or route == UPDATE]
+    caches = ["cuda_graph", "kv_cache"]
+    assert steps == [("/release_memory_occupation", caches), (UPDATE, None), ("/resume_memory_occupation", caches)]
+    variables = json.loads((job.folder / "environment.json").read_text())
+    assert variables["PATH"] == f"{os.path.dirname(sys.executable)}:{os.defpath}"
+    assert variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] == "0"
+    assert variables["SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE"] == "0"
+
+
+@pytest.mark.parametrize(("mode", "flush"), [("retract", ["/flush_cache"]), ("in_place", [])])
+def test_a_sync_that_keeps_requests_aborts_none(scripted, mode, flush):
+    job = scripted()
+    job.fleet.start()
+    job.fleet.sync_weights()
+    before = len(job.routes())
+    job.fleet.sync_weights(mode)
+    assert job.routes()[before:] == ["/pause_generation", *flush, UPDATE, *flush, "/continue_generation"]
+    assert job.received()[before][1] == {"mode": mode}
+
+
+def test_a_sync_that_the_trainer_broke_off_serves_nothing_and_can_be_repeated(scripted):
+    job = scripted()
+    job.fleet.start()
+    stream = Mock(side_effect=[JobError("trainer rank 1 died"), []])
+    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream)))
+    with pytest.raises(JobError, match="rank 1"):
+        fleet.sync_weights()
+    fleet.sync_weights()
+    steps = [route[1:].partition("_")[0] for route in job.routes() if "_update" in route or "continue" in route]
+    assert steps == ["begin", "end", "begin", "end", "continue"]
+
+
 def test_an_engine_that_dies_during_training_restarts_only_at_the_next_sync(scripted):
     job = scripted()
     job.fleet.start()
@@ -268,19 +307,22 @@ def test_a_lost_external_engine_is_named(scripted):
         external.start()
 
 
-def test_proxy_variables_are_ignored(scripted, monkeypatch):
+@pytest.mark.parametrize("flags", [(), ("--router-policy", "random")], ids=["own router", "sglang-router"])
+def test_proxy_variables_are_ignored_and_a_restarted_router_has_its_engines(scripted, monkeypatch, flags):
     with socket.create_server((LOOPBACK, 0)) as proxy:
         for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
             monkeypatch.setenv(name, f"http://{LOOPBACK}:{proxy.getsockname()[1]}")
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
-        job = scripted()
+        job = scripted(flags=flags)
         router = Router(job.config, job.folder)
         try:
             EngineFleet(job.config, [job.engine], router, None).start()
+            router.restart()
+            Endpoint("router", f"http://{router.ip}:{router.port}", 60).call("POST", "/generate", {"text": "routed"})
         finally:
             router.stop()
-        assert "/health" in job.routes()  # the real router's own request
+        assert "routed" in [body.get("text") for _, body in job.received()]
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()

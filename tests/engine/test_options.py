@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from slimecp.engine import plugin_attributes
-from slimecp.engine.command import ServerAddress, server_arguments
+from slimecp.engine.command import ServerAddress, server_arguments, server_environment
 from slimecp.engine.options import _parser
 from slimecp.errors import UsageError
 from tests.engine.setups import job_config, job_flags, shapes_only
@@ -38,7 +38,8 @@ def test_a_launchers_flags_reach_a_gpu_server_under_their_present_names(configur
     assert (server.cuda_graph_bs_decode, server.mamba_radix_cache_strategy) == ([1, 2, 4], "extra_buffer")
     assert (server.mem_fraction_static, server.speculative_algorithm, server.ep_size) == (0.7, "EAGLE", 2)
     assert (server.tp_size, server.nnodes, server.node_rank, server.device) == (2, 2, 1, "cuda")
-    assert server.enable_memory_saver and server.enable_draft_weights_cpu_backup
+    assert server.enable_memory_saver and server.enable_draft_weights_cpu_backup and server.disable_prefill_cuda_graph
+    assert server_environment(configured(LAUNCHER_FLAGS, "cuda"))["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] == "1"
     assert not server.trust_remote_code and not server.disable_overlap_schedule
     assert "--sglang-cuda-graph-bs is now called --sglang-cuda-graph-bs-decode" in caplog.text
 

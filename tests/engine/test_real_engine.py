@@ -235,6 +235,27 @@ def test_abort_returns_partial_samples_and_leaves_the_engine_idle(served):
         assert 0 < len(reply["output_token_logprobs"]) < 4000
 
 
+def test_a_retracting_sync_loses_no_token_and_names_the_weights_of_each(served, tmp_path):
+    source, batch, length = served.config.model_dir, prompts(5, 70, 130), 150
+    weights = {"1": trainer_weights(source, seed=1), "2": trainer_weights(source, seed=2)}
+    folders = {version: write_weights(source, tmp_path / version, each) for version, each in weights.items()}
+    fleet = served.fleet(served.streaming(lambda: weights[str(fleet.weight_version)]))
+    fleet.sync_weights()
+    running = [in_background(lambda p=prompt: served.generate(p, tokens=length)) for prompt in batch]
+    while served.engine.client.call("GET", "/v1/loads")["loads"][0]["num_running_reqs"] < 3:
+        time.sleep(0.01)
+    fleet.sync_weights("retract")
+    models = {version: load_reference(folder) for version, folder in folders.items()}
+    for prompt, request in zip(batch, running, strict=True):
+        reply = request.result(120)
+        scored, spans = reply["output_token_logprobs"], reply["weight_versions"]
+        assert (len(scored), [span["version"] for span in spans], spans[-1]["end"]) == (length, ["1", "2"], length)
+        for span in spans:
+            before = [*prompt, *(token for _, token, _ in scored[: span["start"]])]
+            part = {"output_token_logprobs": scored[span["start"] : span["end"]]}
+            assert log_prob_gap(models[span["version"]], before, part) < 1e-4
+
+
 def test_control_routes_need_the_jobs_key_which_appears_nowhere(served):
     with httpx.Client(base_url=served.engine.client.url, trust_env=False) as plugin:
         assert plugin.post("/pause_generation", json={}).status_code == 401

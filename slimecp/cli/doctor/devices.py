@@ -1,5 +1,6 @@
 """Checks of the GPUs, and of the kernels that a job would run on them."""
 
+import importlib.util
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ import psutil
 import torch
 
 from slimecp.cli.doctor.finding import Finding
+from slimecp.engine.toolchain import engine_path, missing_tools
 from slimecp.ops import check_backend, resolve_backend
 from slimecp.ops.attention.choice import choose_kernel
 from slimecp.ops.attention.torch_kernels import CudaEfficient
@@ -26,6 +28,7 @@ def check_devices(driver_sees_gpu: bool) -> Iterator[Finding]:
         yield Finding("ok", f"{host}, CUDA {torch.version.cuda}")
         yield from map(_check_gpu, range(torch.cuda.device_count()))
         yield from _check_compilers()
+        yield from _check_downloads()
     elif driver_sees_gpu:
         remedy = f"install a driver for CUDA {torch.version.cuda} (`nvidia-smi` shows the highest it supports)"
         text = "The NVIDIA driver reports a GPU, but torch cannot use it"
@@ -71,9 +74,22 @@ def _check_gpu(index: int) -> Finding:
 def _check_compilers() -> Iterator[Finding]:
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
         yield Finding("problem", "No C compiler is on PATH", "Triton builds its launchers with one; install gcc")
-    if not (shutil.which("nvcc") or shutil.which(f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin/nvcc")):
-        remedy = "SGLang compiles some kernels at first use; install the CUDA toolkit, or set CUDA_HOME"
-        yield Finding("warning", "nvcc was not found", remedy)
+    missing = list(missing_tools(os.environ | {"PATH": engine_path()}))
+    for tool in missing:
+        yield Finding("problem", tool.problem, f"SGLang compiles kernels as it starts; {tool.remedy}")
+    if not missing:
+        yield Finding("ok", "SGLang has nvcc, a C++ compiler and ninja")
+
+
+def _check_downloads() -> Iterator[Finding]:
+    """On sm_100 and sm_103, SGLang's default attention is FlashInfer's binary kernels, which its wheel lacks."""
+    provided = os.environ.get("FLASHINFER_CUBIN_DIR") or importlib.util.find_spec("flashinfer_cubin")
+    if torch.cuda.get_device_capability()[0] == 10 and not provided:
+        remedy = (
+            "for nodes without internet, set FLASHINFER_CUBIN_DIR to a folder that they see, "
+            "and fill it once with `flashinfer download-cubin`"
+        )
+        yield Finding("warning", "On this card SGLang downloads kernels from NVIDIA as it starts", remedy)
 
 
 def _self_check(backend: str, heads: _Heads, dtype: torch.dtype, device: str, where: str) -> Finding:
