@@ -93,7 +93,7 @@ class Checkpoints:
         load_rectangles(folder, wanted)
 
     def _owned_rectangles(self, with_optimizer: bool) -> Iterator[ShardedTensor]:
-        for owned in self._optimizer.owned_ranges():
+        for owned in (*self._optimizer.owned_ranges(), *self._optimizer.frozen_ranges()):
             shard = self._shards[owned.parameter]
             if shard.is_copy:
                 continue

@@ -44,12 +44,13 @@ class ReferenceWeights:
 
 
 class ParkedModel:
-    """Frees the memory behind the weight and gradient buffers. Every view of them is valid again after `restore`."""
+    """Frees the memory behind the weights and their gradients. Every view of them is valid again after `restore`."""
 
     def __init__(self, model: DistributedDataParallel) -> None:
         self.weights = host_copies(model)
         buffers = (*model.buffers, *model.expert_parallel_buffers)
         storages = [data.untyped_storage() for buffer in buffers for data in (buffer.param_data, buffer.grad_data)]
+        storages += [frozen.untyped_storage() for frozen in self.weights if not frozen.requires_grad]
         self._sizes = [(storage, storage.size()) for storage in storages]
         self._free()
 

@@ -38,8 +38,9 @@ class OwnedRange:
 
 def with_gradient_buffers(model: nn.Module, groups: ProcessGroupCollection) -> DistributedDataParallel:
     options = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     layout = DistributedOptimizer.compute_full_param_layout(
-        list(model.parameters()), None, groups.dp_cp.size(), options, groups.expt_dp.size()
+        trained, None, groups.dp_cp.size(), options, groups.expt_dp.size()
     )
     return DistributedDataParallel(model.config, options, model, full_param_layout=layout)
 
@@ -133,6 +134,14 @@ class Optimizer:
             for parameter, shard in zip(parameters, shards, strict=True):
                 start = shard.storage_offset() - parameter.storage_offset()
                 yield OwnedRange(parameter, start, shard, part.optimizer.state_of(shard))
+
+    def frozen_ranges(self) -> Iterator[OwnedRange]:
+        """Nobody updates a frozen parameter, so the ranks that hold it each answer for an even run of it."""
+        for parameter in self._model.parameters():
+            if not parameter.requires_grad:
+                group = self._model.dp_cp_group if getattr(parameter, "allreduce", True) else self._model.expt_dp_group
+                start, stop = (parameter.numel() * (group.rank() + end) // group.size() for end in (0, 1))
+                yield OwnedRange(parameter, start, parameter.detach().view(-1)[start:stop], {})
 
     def move_state(self, device: torch.device) -> None:
         for part in self._parts:
