@@ -92,6 +92,6 @@ class ScriptedEngine:
         finish = "abort" if reply.hang else "length" if len(tokens) < len(wanted) else reply.finish
         meta_info = {"finish_reason": {"type": finish}, "weight_version": "1"}
         if tokens:  # a request aborted in the queue has none of these
-            meta_info |= {"prompt_tokens": len(request["input_ids"]), "completion_tokens": len(tokens)}
+            meta_info |= {"prompt_tokens": len(request.get("input_ids", ())), "completion_tokens": len(tokens)}
             meta_info |= {"cached_tokens": 1, "output_token_logprobs": [[-0.5, token, None] for token in tokens]}
         return web.json_response({"text": self.tokenizer.decode(tokens), "meta_info": meta_info})

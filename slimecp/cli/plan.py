@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from slimecp.config import parse_config
 from slimecp.memory.plan import make_plan
 from slimecp.memory.report import plan_json, plan_text
+from slimecp.plugins.preflight import check_plan_flags
 
 
 def main(argv: Sequence[str]) -> int:
     if "--help" in argv or "-h" in argv:
         print("slimecp plan FLAGS [--gpu-memory-gib 80] [--json] tells whether train.py's job fits in GPU memory.\n")
-    plan = make_plan(parse_config([word for word in argv if word != "--json"], purpose="plan"))
+    config = parse_config([word for word in argv if word != "--json"], purpose="plan")
+    check_plan_flags(config)
+    plan = make_plan(config)
     print(json.dumps(plan_json(plan), indent=2) if "--json" in argv else plan_text(plan))
     return 0 if plan.fits else 1

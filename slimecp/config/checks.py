@@ -61,21 +61,16 @@ def training_problems(config: Config) -> Iterator[str]:
         yield "bf16 for --exp-avg-dtype or --exp-avg-sq-dtype needs --use-precision-aware-optimizer"
 
 
-def run_problems(config: Config) -> Iterator[str]:
-    """What a real run needs beyond a plan."""
-    if config.model.gdn_backend == "fla" and (config.device == "cpu" or find_spec("fla") is None):
-        yield "--gdn-backend fla needs a GPU and the fla-core package"
-    yield from _rollout_problems(config)
-    yield from _eval_problems(config)
-    yield from _output_problems(config)
+def flag_problems(config: Config) -> Iterator[str]:
+    """Contradictions in the rest of the job. They need no file and no further flag to show, so a plan has them too."""
+    yield from _sampling_problems(config)
+    yield from length_problems(config)
+    yield from _validation_problems(config)
+    yield from _naming_problems(config)
 
 
-def _rollout_problems(config: Config) -> Iterator[str]:
-    rollout, hooks, debug = config.rollout, config.hooks, config.debug
-    if "rollout_batch_size" not in config.given:
-        yield "--rollout-batch-size is required"
-    if not config.given & {"num_rollout", "num_epoch"}:
-        yield "--num-rollout or --num-epoch is required"
+def _sampling_problems(config: Config) -> Iterator[str]:
+    rollout, debug = config.rollout, config.debug
     if rollout.over_sampling_batch_size < rollout.rollout_batch_size:
         yield (
             f"--over-sampling-batch-size {rollout.over_sampling_batch_size} is below "
@@ -89,6 +84,59 @@ def _rollout_problems(config: Config) -> Iterator[str]:
         yield "--debug-rollout-only excludes --debug-train-only and --load-debug-rollout-data"
     if rollout.num_epoch and not config.data.rollout_global_dataset:
         yield "--num-epoch cannot count prompts under --disable-rollout-global-dataset; give --num-rollout"
+
+
+def length_problems(config: Config) -> Iterator[str]:
+    prompt, context = config.rollout.rollout_max_prompt_len, config.rollout.rollout_max_context_len
+    if prompt and context and prompt >= context:
+        yield f"--rollout-max-prompt-len {prompt} must be below --rollout-max-context-len {context}"
+
+
+def _validation_problems(config: Config) -> Iterator[str]:
+    settings = config.eval
+    validates = settings.val_data or settings.val_size
+    if settings.val_data and settings.val_size:
+        yield "--val-data and --val-size exclude each other"
+    if settings.val_size and settings.val_size > 1 and not settings.val_size.is_integer():
+        yield f"--val-size {settings.val_size} must be a whole number of rows, or a share below 1"
+    if validates and config.algorithm.loss_type != "sft_loss":
+        yield "--val-data and --val-size need --loss-type sft_loss; for RL give --eval-prompt-data"
+    if validates and settings.eval_interval is None:
+        yield "--val-data and --val-size need --eval-interval"
+
+
+def _naming_problems(config: Config) -> Iterator[str]:
+    checkpoint, debug = config.checkpoint, config.debug
+    if checkpoint.save_interval and not (checkpoint.save or checkpoint.save_hf):
+        yield "--save-interval needs --save"
+    templates = {
+        "--save-hf": checkpoint.save_hf,
+        "--save-debug-rollout-data": debug.save_debug_rollout_data,
+        "--load-debug-rollout-data": debug.load_debug_rollout_data,
+        "--save-debug-train-data": debug.save_debug_train_data,
+    }
+    for name, template in templates.items():
+        try:
+            (template or "").format(rollout_id=0, **({"rank": 0} if name == "--save-debug-train-data" else {}))
+        except (KeyError, IndexError, ValueError, AttributeError, TypeError):
+            yield f"{name} {template} may hold no braces but {{rollout_id}}"
+
+
+def run_problems(config: Config) -> Iterator[str]:
+    """What a real run needs beyond a plan: required flags, files and packages."""
+    if config.model.gdn_backend == "fla" and (config.device == "cpu" or find_spec("fla") is None):
+        yield "--gdn-backend fla needs a GPU and the fla-core package"
+    yield from _rollout_problems(config)
+    yield from _eval_problems(config)
+    yield from _output_problems(config)
+
+
+def _rollout_problems(config: Config) -> Iterator[str]:
+    rollout, hooks, debug = config.rollout, config.hooks, config.debug
+    if "rollout_batch_size" not in config.given:
+        yield "--rollout-batch-size is required"
+    if not config.given & {"num_rollout", "num_epoch"}:
+        yield "--num-rollout or --num-epoch is required"
     if debug.load_debug_rollout_data:
         return
     reads_prompts = config.data.rollout_global_dataset and hooks.data_source_path == BUILT_IN_DATA_SOURCE
@@ -111,25 +159,14 @@ def data_problems(config: Config, required: bool = True) -> Iterator[str]:
             yield "--prompt-data is required"
     elif required:
         yield from _missing_file("--prompt-data", config.data.prompt_data)
-    prompt, context = config.rollout.rollout_max_prompt_len, config.rollout.rollout_max_context_len
-    if prompt and context and prompt >= context:
-        yield f"--rollout-max-prompt-len {prompt} must be below --rollout-max-context-len {context}"
 
 
 def _eval_problems(config: Config) -> Iterator[str]:
     settings = config.eval
     validates = settings.val_data or settings.val_size
-    if settings.val_data and settings.val_size:
-        yield "--val-data and --val-size exclude each other"
-    if settings.val_size and settings.val_size > 1 and not settings.val_size.is_integer():
-        yield f"--val-size {settings.val_size} must be a whole number of rows, or a share below 1"
-    if validates and config.algorithm.loss_type != "sft_loss":
-        yield "--val-data and --val-size need --loss-type sft_loss; for RL give --eval-prompt-data"
     if settings.val_data:
         yield from _missing_file("--val-data", settings.val_data)
     if settings.eval_interval is None:
-        if validates:
-            yield "--val-data and --val-size need --eval-interval"
         return
     if not (validates or config.given & {"eval_prompt_data", "eval_config", "eval_function_path"}):
         yield "--eval-interval needs --eval-prompt-data, --eval-config, --val-data or --val-size"
@@ -140,24 +177,11 @@ def _eval_problems(config: Config) -> Iterator[str]:
 
 def _output_problems(config: Config) -> Iterator[str]:
     checkpoint, debug = config.checkpoint, config.debug
-    if checkpoint.save_interval and not (checkpoint.save or checkpoint.save_hf):
-        yield "--save-interval needs --save"
     sources = [name for name in (checkpoint.hf_checkpoint, checkpoint.ref_load) if name]
     if checkpoint.save_hf and Path(checkpoint.save_hf).resolve() in [Path(n).expanduser().resolve() for n in sources]:
         yield f"--save-hf {checkpoint.save_hf} would overwrite --hf-checkpoint or --ref-load"
     if checkpoint.load and os.path.isfile(checkpoint.load):
         yield f"--load {checkpoint.load} is a file; give the checkpoint's folder"
-    templates = {
-        "--save-hf": checkpoint.save_hf,
-        "--save-debug-rollout-data": debug.save_debug_rollout_data,
-        "--load-debug-rollout-data": debug.load_debug_rollout_data,
-        "--save-debug-train-data": debug.save_debug_train_data,
-    }
-    for name, template in templates.items():
-        try:
-            (template or "").format(rollout_id=0, **({"rank": 0} if name == "--save-debug-train-data" else {}))
-        except (KeyError, IndexError, ValueError, AttributeError, TypeError):
-            yield f"{name} {template} may hold no braces but {{rollout_id}}"
     folders = {
         "--save": checkpoint.save,
         "--save-hf": checkpoint.save_hf,

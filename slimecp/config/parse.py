@@ -7,7 +7,14 @@ from typing import Literal
 
 from slimecp.config import hub
 from slimecp.config.architecture import Architecture, read_architecture
-from slimecp.config.checks import data_problems, refusals, run_problems, training_problems
+from slimecp.config.checks import (
+    data_problems,
+    flag_problems,
+    length_problems,
+    refusals,
+    run_problems,
+    training_problems,
+)
 from slimecp.config.defaults import with_defaults
 from slimecp.config.device import detect_device
 from slimecp.config.eval_sets import resolve_eval_sets
@@ -36,23 +43,32 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
     unreadable = bool(problems)
     if purpose != "data":
         problems += refusals(arguments.values)
+    architecture = None
+    if purpose != "data" and (not unreadable or "hf_checkpoint" in arguments.values):
+        try:
+            architecture = _architecture(arguments)
+        except UsageError as error:
+            problems.insert(0, str(error))  # an unsupported family explains the flags that only it takes
     if unreadable:  # further checks would only complain about the values that were lost
         raise _usage_error(problems)
 
-    architecture = None
-    if purpose != "data":
+    if architecture is not None:
         with _collecting(problems):
-            architecture = _architecture(arguments)
             problems += shape_problems(arguments.values, architecture)
     config = _assemble(arguments, _device(arguments, purpose), architecture)
     if purpose == "data":
-        problems += data_problems(config)
+        problems += [*data_problems(config), *length_problems(config)]
     else:
-        problems += [*layout_problems(config), *training_problems(config)]
+        problems += [
+            *layout_problems(config),
+            *training_problems(config),
+            *engine_problems(config),
+            *flag_problems(config),
+        ]
     if purpose == "train":
         with _collecting(problems):
             config = replace(config, eval=replace(config.eval, datasets=resolve_eval_sets(config)))
-        problems += [*engine_problems(config), *run_problems(config)]
+        problems += run_problems(config)
         if reference := config.checkpoint.ref_load:
             with _collecting(problems):
                 hub.local_folder(reference, "--ref-load", hub.CONFIG_FILES)

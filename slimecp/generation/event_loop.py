@@ -15,6 +15,7 @@ class _LoopThread:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.awaited: set[concurrent.futures.Future[Any]] = set()
+        self.failure: JobError | None = None
         self.thread = threading.Thread(target=self._serve, name="rollout-loop", daemon=True)
         self.thread.start()
 
@@ -40,7 +41,7 @@ def run[Result](coroutine: Coroutine[Any, Any, Result]) -> Result:
     try:
         return future.result()
     except concurrent.futures.CancelledError:
-        raise JobError("the rollout was cancelled") from None
+        raise current.failure or JobError("the rollout was cancelled") from None
     finally:
         future.cancel()  # after Ctrl-C
         current.awaited.discard(future)
@@ -51,6 +52,13 @@ def cancel_all() -> None:
     with _lock:
         for future in _current.awaited.copy() if _current else ():
             future.cancel()
+
+
+def give_up(loop: asyncio.AbstractEventLoop, failure: JobError) -> None:
+    """Raises `failure` in everyone who waits for a loop that is blocked for good."""
+    if (current := _current) and current.loop is loop:
+        current.failure = failure
+        cancel_all()
 
 
 def shut_down() -> None:

@@ -15,6 +15,7 @@ import aiohttp
 import orjson
 
 from slimecp.errors import JobError
+from slimecp.generation.window import Window, no_room_reply
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class RequestPolicy:
     deadline_seconds: float = 14400.0  # of one attempt
     retry_seconds: float = 1.0
     engines_recovering: Callable[[], bool] = lambda: False  # failures meanwhile use up no attempts
+    window: Window | None = None
 
 
 policy = RequestPolicy()
@@ -40,7 +42,9 @@ _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, asyncio.
 
 
 async def post(url: str, payload: Any, max_retries: int = 60, headers: Mapping[str, str] | None = None) -> Any:
-    """The parsed JSON reply, or its text if it is not JSON."""
+    """The parsed JSON reply, or its text if it is not JSON. A request to the engines is kept within their window."""
+    if payload and policy.window and url == policy.window.url and (payload := policy.window.fit(payload)) is None:
+        return no_room_reply()
     return await _with_retries(url, payload or {}, max_retries, headers)
 
 

@@ -4,15 +4,17 @@ import math
 import statistics
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from slimecp.generation.checks import is_finite_number
 from slimecp.sample import Sample, SampleStatus
 
 type Metrics = dict[str, float]
 
 _REPETITION_WINDOW = 10_000
 _REPETITION_COMPRESSION = 10
+_MOST_REWARD_COMPONENTS = 256  # keys that differ from sample to sample would flood the metrics
 
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> Metrics:
@@ -23,13 +25,13 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     lengths = [sample.effective_response_length for sample in samples]
     cached = sum(sample.prefix_cache_info.cached_tokens for sample in samples)
     prompt_tokens = sum(sample.prefix_cache_info.total_prompt_tokens for sample in samples)
-    metrics = _spread("response_len/", lengths) | {
-        "response_len/median": statistics.median(lengths),
+    metrics = _spread_and_median("response_len/", lengths) | {
         "truncated_ratio": statistics.fmean(sample.status is SampleStatus.TRUNCATED for sample in samples),
         "repetition_frac": statistics.fmean(_repeats_itself(sample.response) for sample in samples),
         "prefix_cache_hit_rate": cached / prompt_tokens if prompt_tokens else 0.0,
         "avg_cached_tokens_per_sample": cached / len(samples),
     }
+    metrics |= prefixed("reward/", _reward_components(samples))
     if any(sample.spec_info.spec_verify_ct for sample in samples):
         metrics["spec_accept_rate"] = statistics.fmean(sample.spec_info.spec_accept_rate for sample in samples)
         metrics["spec_accept_length"] = statistics.fmean(sample.spec_info.spec_accept_length for sample in samples)
@@ -87,7 +89,36 @@ def speed_metrics(samples: Sequence[Sample], seconds: float, gpus: int | None) -
         if gpus:
             metrics[f"{kind}tokens_per_gpu_per_sec"] = sum(lengths) / seconds / gpus
         metrics[f"longest_{kind}sample_tokens_per_sec"] = max(lengths) / seconds
+    if any(outside := [float(sample.non_generation_time) for sample in samples]):
+        metrics |= _spread_and_median("non_generation_time/", outside)
     return metrics
+
+
+def reward_value(sample: Sample, key: str | None) -> Any:
+    return sample.reward.get(key) if isinstance(sample.reward, Mapping) else sample.reward
+
+
+def _reward_components(samples: Sequence[Sample]) -> Metrics:
+    """The mean of each number in dict rewards, over the samples that have it."""
+    values = defaultdict(list)
+    for sample in samples:
+        if isinstance(sample.reward, Mapping):
+            for name, value in _numbers_in(sample.reward):
+                values[name].append(value)
+    names = list(values)[:_MOST_REWARD_COMPONENTS]
+    return {name: statistics.fmean(values[name]) for name in names}
+
+
+def _numbers_in(reward: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in reward.items():
+        if isinstance(value, Mapping):
+            yield from _numbers_in(value, f"{prefix}{name}/")
+        elif is_finite_number(value):
+            yield f"{prefix}{name}", float(value)
+
+
+def _spread_and_median(prefix: str, values: Sequence[float]) -> Metrics:
+    return _spread(prefix, values) | {f"{prefix}median": statistics.median(values)}
 
 
 def _spread(prefix: str, values: Sequence[float]) -> Metrics:

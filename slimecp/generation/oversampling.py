@@ -10,8 +10,7 @@ from typing import Any
 
 from slimecp.errors import JobError
 from slimecp.generation.checks import SampleError
-from slimecp.generation.sampler import Group, Sampler, flatten
-from slimecp.sample import SampleStatus
+from slimecp.generation.sampler import Group, Sampler, flatten, is_cut_short
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +44,11 @@ class Batch:
     filter_drops: Counter[str] = field(default_factory=Counter)
     failed: int = 0  # a plugin raised, or gave something that cannot be trained on
     aborted: int = 0  # a sample came back aborted and unscored although the batch was not full
+
+    def drop_metrics(self) -> dict[str, float]:
+        counts = {f"rollout/dynamic_filter/drop_{reason}": count for reason, count in self.filter_drops.items()}
+        counts |= {"rollout/failed_groups": self.failed, "rollout/aborted_groups": self.aborted}
+        return {name: count for name, count in counts.items() if count}
 
     def describe_drops(self) -> str:
         counts = self.filter_drops + Counter(failed=self.failed, aborted=self.aborted)
@@ -120,7 +124,7 @@ class BatchFiller:
         self._drops_in_a_row += 1
         try:
             group = task.result()
-            if any(sample.status is SampleStatus.ABORTED and sample.reward is None for sample in flatten(group)):
+            if is_cut_short(group):
                 batch.aborted += 1
                 logger.warning("Dropped group %s: a sample was aborted", next(flatten(group)).group_index)
                 return

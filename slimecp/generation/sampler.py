@@ -39,7 +39,7 @@ class Sampler:
             self.run_episode(episode, self._params_for(member, sampling_params), evaluation)
             for member, episode in enumerate(group)
         )
-        if self.score_by_group and not self.aborted:
+        if self.score_by_group and not self.aborted and (evaluation or not is_cut_short(group)):
             await self.hooks.score_together(list(flatten(group)), evaluation)
         return group
 
@@ -95,6 +95,11 @@ async def gather_or_cancel[Result](coroutines: Iterable[Awaitable[Result]]) -> l
     finally:
         for task in tasks:
             task.cancel()
+
+
+def is_cut_short(group: Group) -> bool:
+    """Whether a sample was aborted and its generator gave it no reward, so that the group cannot be trained on."""
+    return any(sample.status is SampleStatus.ABORTED and sample.reward is None for sample in flatten(group))
 
 
 def _needs_reward(sample: Sample) -> bool:

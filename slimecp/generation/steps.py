@@ -1,13 +1,15 @@
 """Runs the steps of one sample (generator, sample hooks, reward), and checks what each gives back."""
 
+import asyncio
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from slimecp.generation.checks import SampleError, SampleRules
+from slimecp.generation.checks import SampleError, SampleRules, check_fields
 from slimecp.generation.sampler import Episode, SampleHooks
 from slimecp.generation.stacks import describe_exception
+from slimecp.generation.stalls import StallWatch
 from slimecp.sample import Sample, SampleStatus
 
 
@@ -17,15 +19,16 @@ class Step:
 
     culprit: str  # the flag and the path, for messages
     call: Callable[[], Any]
+    may_take_long: bool = False  # it waits only for the engines, which have their own watchdog
 
     async def run(self, sample: Sample) -> Any:
         """A failure is charged to `sample`."""
         try:
             result = self.call()
             return await result if inspect.isawaitable(result) else result
-        except SampleError:
+        except (SampleError, asyncio.CancelledError, GeneratorExit):
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # SystemExit would end the event loop
             raise SampleError(self.culprit, sample, describe_exception(error)) from error
 
 
@@ -42,6 +45,8 @@ class Steps(Protocol):
 class CheckedSteps:
     steps: Steps
     rules: SampleRules
+    stalls: StallWatch = field(default_factory=StallWatch)
+    is_aborting: Callable[[], bool] = lambda: False
 
     def as_hooks(self) -> SampleHooks:
         return SampleHooks(self.generate, self.after_generate, self.score, self.score_together)
@@ -50,7 +55,8 @@ class CheckedSteps:
         step = self.steps.generator(sample, sampling_params, evaluation)
         episode = await self._run(step, sample)
         for each in _adopt(episode, sample, step.culprit):
-            self.rules.check(each, step.culprit, evaluation)
+            if not (each.status is SampleStatus.ABORTED and self.is_aborting()):  # else it may be continued later
+                self.rules.check(each, step.culprit, evaluation)
         return episode
 
     async def after_generate(self, sample: Sample, evaluation: bool) -> Sample:
@@ -61,6 +67,8 @@ class CheckedSteps:
                 raise SampleError(step.culprit, sample, f"it returned {result!r:.60}, not a Sample or None")
             sample = result or sample
             self.rules.check(sample, step.culprit, evaluation)
+        if not evaluation:
+            self.rules.check_log_probs(sample, self.steps.generator(sample, {}, evaluation).culprit)
         return sample
 
     async def score(self, sample: Sample, evaluation: bool) -> None:
@@ -80,7 +88,7 @@ class CheckedSteps:
             self.rules.check_scored(sample, step.culprit, evaluation)
 
     async def _run(self, step: Step, sample: Sample) -> Any:
-        return await step.run(sample)
+        return await self.stalls.run(step.run(sample), step.culprit, sample, quiet=step.may_take_long)
 
 
 def _adopt(episode: Any, source: Sample, culprit: str) -> list[Sample]:
@@ -88,13 +96,13 @@ def _adopt(episode: Any, source: Sample, culprit: str) -> list[Sample]:
     samples = episode if isinstance(episode, list) else [episode]
     if not samples or not all(isinstance(each, Sample) for each in samples):
         raise SampleError(culprit, source, f"it returned {episode!r:.60}, not a Sample or a list of them")
+    for each in samples:
+        each.group_index = source.group_index if each.group_index is None else each.group_index
+        each.index = source.index if each.index is None else each.index
+        check_fields(each, culprit)
     if len({each.rollout_id for each in samples}) > 1:
         raise SampleError(culprit, source, "the samples of one call must share one rollout_id")
     for each in samples:
-        if not isinstance(each.status, SampleStatus):
-            raise SampleError(culprit, source, f"status is {each.status!r}, not a Sample.Status")
-        each.group_index = source.group_index if each.group_index is None else each.group_index
-        each.index = source.index if each.index is None else each.index
         if isinstance(episode, list) and each.rollout_id is None:
             each.rollout_id = source.index
     return samples

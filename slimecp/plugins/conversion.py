@@ -1,7 +1,9 @@
 """From samples to training sequences, through the user's reward and conversion hooks."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from slimecp import packing
@@ -11,6 +13,8 @@ from slimecp.errors import JobError
 from slimecp.generation.checks import is_finite_number
 from slimecp.plugins.hooks import Hook, configured_hook
 from slimecp.sample import Sample, SampleStatus
+
+logger = logging.getLogger(__name__)
 
 _REQUIRED_COLUMNS = ("tokens", "response_lengths", "rewards")
 _SAMPLE_FIELD_BY_COLUMN = {
@@ -26,6 +30,23 @@ _SAMPLE_FIELD_BY_COLUMN = {
 
 
 def to_sequences(samples: list[Sample], args: Namespace, config: Config) -> list[TrainSequence]:
+    sequences = _through_hooks(samples, args, config)
+    if cause := _why_nothing_is_learned(sequences, args):
+        logger.warning("This rollout has nothing to train on: %s", cause)
+    return sequences
+
+
+def _why_nothing_is_learned(sequences: Sequence[TrainSequence], args: Namespace) -> str | None:
+    trained = [sequence for sequence in sequences if sequence.loss_mask.any()]
+    if not trained:
+        return "every response is empty, masked by its loss_mask, or marked remove_sample"
+    other_signal = args.custom_advantage_function_path or args.use_opd or args.advantage_estimator == "ppo"
+    if args.loss_type == "policy_loss" and not other_signal and not any(sequence.reward for sequence in trained):
+        return f"every advantage is 0, with a mean reward of {fmean(each.raw_reward for each in trained):.3g}"
+    return None
+
+
+def _through_hooks(samples: list[Sample], args: Namespace, config: Config) -> list[TrainSequence]:
     if convert := configured_hook(args, "custom_convert_samples_to_train_data_path"):
         return _from_train_data(convert(args, samples), convert, config)
     rewards = None

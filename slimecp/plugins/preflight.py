@@ -2,10 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from importlib.util import find_spec
 
+from slimecp.config import Config
+from slimecp.config.sections.generation import BUILT_IN_ROLLOUT
+from slimecp.engine import plugin_attributes
 from slimecp.errors import UsageError
 from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.prompts import Prompt
+from slimecp.generation.window import Window
+from slimecp.plugins.args import flat_args
 from slimecp.plugins.filters import check_reward_nonzero_std
 from slimecp.plugins.hooks import configured_hook, load_hook
 from slimecp.plugins.rewards import grader_name, rm_type_of
@@ -15,8 +21,27 @@ _NEED_LABELS = ("math", "deepscaler", "dapo", "f1")
 
 
 def check_training_flags(args: Namespace) -> None:
+    _check_grader_name(args)
+    _check_filter(args)
+
+
+def check_plan_flags(config: Config) -> None:
+    """What a job checks as it starts, without opening its files or importing the user's code."""
+    args = flat_args(config)
+    if args.rollout_function_path == BUILT_IN_ROLLOUT and not args.load_debug_rollout_data:
+        _check_grader_name(args)
+        if (args.dynamic_sampling_filter_path or "").startswith("slime."):
+            _check_filter(args)
+    if not args.debug_train_only and find_spec("sglang"):
+        plugin_attributes(config)  # imports SGLang only if it was given flags
+
+
+def _check_grader_name(args: Namespace) -> None:
     if args.rm_type and not args.custom_rm_path:
         grader_name(args.rm_type.strip())
+
+
+def _check_filter(args: Namespace) -> None:
     dynamic_filter = configured_hook(args, "dynamic_sampling_filter_path")
     one_reward_per_group = args.n_samples_per_prompt == 1 and not args.custom_generate_function_path
     if dynamic_filter and dynamic_filter.function is check_reward_nonzero_std and one_reward_per_group:
@@ -46,6 +71,17 @@ def check_eval_set(args: Namespace, eval_set: EvalSet) -> None:
     if not (eval_set.custom_rm_path or args.custom_rm_path or args.rollout_sample_hook_path):
         rm_type = eval_set.metadata_overrides.get("rm_type")
         _check_graders(args, eval_set.prompts, source, rm_type, bool(args.eval_reward_key))
+
+
+def check_window(args: Namespace, window: Window, prompts: Sequence[Prompt], eval_sets: Sequence[EvalSet]) -> None:
+    """Needs the engines, which alone know how large their cache came out. A generator may send part of a prompt."""
+    if args.custom_generate_function_path:
+        return
+    if (args.rollout_max_prompt_len or window.tokens) >= window.tokens:
+        window.check_prompts(prompts, f"--prompt-data {args.prompt_data}", "--rollout-max-prompt-len")
+    for eval_set in eval_sets:
+        if not eval_set.generate_function_path and (args.eval_max_prompt_len or window.tokens) >= window.tokens:
+            window.check_prompts(eval_set.prompts, f"evaluation set {eval_set.name!r}", "--eval-max-prompt-len")
 
 
 def _check_text(prompts: Sequence[Prompt], source: str) -> None:

@@ -70,5 +70,5 @@ def _sample_metrics(args: Namespace, samples: Sequence[Sample], groups: Sequence
 
 def _reward_groups(samples: Sequence[Sample], key: str | None) -> list[list[Any]]:
     """Empty if the rewards are in a form that only the user's hooks can read."""
-    rewards = [each.reward.get(key) if isinstance(each.reward, Mapping) else each.reward for each in samples]
+    rewards = [metrics.reward_value(each, key) for each in samples]
     return metrics.rewards_by_group(samples, rewards) if all(map(is_finite_number, rewards)) else []

@@ -6,11 +6,11 @@ from typing import Any
 
 from slimecp.errors import JobError
 from slimecp.generation import event_loop
-from slimecp.generation.checks import SampleError
 from slimecp.generation.evaluation import EvalOutcome, evaluate
-from slimecp.generation.oversampling import Batch, BatchFiller, BatchPlan, DynamicFilterOutput
+from slimecp.generation.oversampling import Batch, BatchFiller, BatchPlan
 from slimecp.generation.sampler import Episode, Group, flatten, gather_or_cancel
 from slimecp.plugins.data_source import DataSource
+from slimecp.plugins.filters import Judge
 from slimecp.plugins.hooks import configured_hook, describe_exception
 from slimecp.plugins.state import GenerateState
 from slimecp.sample import Sample, SampleStatus
@@ -49,7 +49,8 @@ def generate_rollout(
 ) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
     if evaluation:
         return _evaluate(args)
-    batch = _fill_batch(args, data_source)
+    judge = Judge(args)
+    batch = _fill_batch(args, data_source, judge)
     if args.partial_rollout and batch.leftover:
         for sample in flatten(batch.leftover):
             if sample.response:
@@ -59,23 +60,11 @@ def generate_rollout(
         sample_filter(args, batch.kept)
     if process_all := configured_hook(args, "rollout_all_samples_process_path"):
         process_all(args, batch.judged, data_source.get_samples)
-    metrics = {f"rollout/dynamic_filter/drop_{reason}": count for reason, count in batch.filter_drops.items()}
-    losses = {"rollout/failed_groups": batch.failed, "rollout/aborted_groups": batch.aborted}
-    return RolloutFnTrainOutput(batch.kept, metrics | {name: count for name, count in losses.items() if count})
+    return RolloutFnTrainOutput(batch.kept, batch.drop_metrics() | judge.take_metrics())
 
 
-def _fill_batch(args: Namespace, data_source: DataSource) -> Batch:
+def _fill_batch(args: Namespace, data_source: DataSource, judge: Judge) -> Batch:
     state = GenerateState(args)
-    dynamic_filter = configured_hook(args, "dynamic_sampling_filter_path")
-
-    def judge(group: Group) -> DynamicFilterOutput:
-        if dynamic_filter is None:
-            return DynamicFilterOutput(keep=True)
-        try:
-            verdict = dynamic_filter.function(args, group)
-            return verdict if isinstance(verdict, DynamicFilterOutput) else DynamicFilterOutput(keep=bool(verdict))
-        except (Exception, SystemExit) as error:
-            raise SampleError(dynamic_filter.name, next(flatten(group)), describe_exception(error)) from error
 
     def fetch(count: int) -> list[Group]:
         try:

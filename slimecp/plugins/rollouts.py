@@ -1,6 +1,8 @@
 """Loads the user's code and data, and hands them to the rollout driver as callables."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +12,11 @@ from slimecp.engine import plugin_attributes
 from slimecp.errors import JobError, UsageError
 from slimecp.generation import dumps, http
 from slimecp.generation.driver import RolloutCalls, RolloutDriver, RolloutResult
+from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.metrics import Metrics
+from slimecp.generation.prompts import Prompt
 from slimecp.generation.sampler import flatten
+from slimecp.generation.screening import without_bad_groups
 from slimecp.generation.watchdog import Engines
 from slimecp.plugins import conversion, preflight, reports, sft
 from slimecp.plugins.args import flat_args
@@ -20,6 +25,7 @@ from slimecp.plugins.data_source import RolloutDataSource
 from slimecp.plugins.hooks import check_hooks, describe_exception, load_hook
 from slimecp.plugins.rewards import math_checker
 from slimecp.plugins.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, generate_rollout
+from slimecp.plugins.sample_hooks import sample_rules
 from slimecp.plugins.settings import load_training_prompts
 from slimecp.plugins.state import GenerateState
 from slimecp.sample import Sample
@@ -66,6 +72,7 @@ class Rollouts:
     def connect(self, engines: Engines | None) -> None:
         if engines is not None:
             self._state.connect(engines)
+            self._check_window()
         self._driver.engines = engines
 
     def generate(self, rollout_id: int) -> RolloutResult:
@@ -100,6 +107,16 @@ class Rollouts:
     def _evaluates(self) -> bool:
         return not self._config.debug.debug_train_only and self._eval_function.function is not sft.generate_rollout
 
+    @property
+    def _known_prompts(self) -> Sequence[Prompt]:
+        """A subclass of the data source may rewrite its prompts as it serves them."""
+        return self._source.stream.prompts if type(self._source).__module__ == RolloutDataSource.__module__ else []
+
+    @property
+    def _known_eval_sets(self) -> list[EvalSet]:
+        is_built_in = self._evaluates and self._eval_function.function is generate_rollout
+        return self._state.eval_sets if is_built_in and self._args.eval_interval else []
+
     def _generate(self, rollout_id: int) -> RolloutResult:
         self._state.begin(rollout_id)
         self._checkpoints.before_rollout(rollout_id)
@@ -112,7 +129,23 @@ class Rollouts:
         samples = list(flatten([nested]))
         if not samples or not all(isinstance(sample, Sample) for sample in samples):
             raise JobError(f"{self._rollout_function.name} must return samples, not {nested!r:.80}")
-        return RolloutResult(samples, metrics or {})
+        return self._screened(RolloutResult(samples, metrics or {}))
+
+    def _screened(self, rollout: RolloutResult) -> RolloutResult:
+        args, function = self._args, self._rollout_function
+        if function.function in (generate_rollout, sft.generate_rollout) or self._replay:
+            return rollout
+        rules = None  # the conversion to sequences names a bad sample just as well, but cannot drop it
+        if args.max_failed_group_share and not args.custom_convert_samples_to_train_data_path:
+            rules = sample_rules(args)
+            rules = replace(rules, any_reward=rules.any_reward or args.loss_type != "policy_loss")
+        samples, failed = without_bad_groups(
+            rollout.samples, function.name, rules, args.n_samples_per_prompt, args.max_failed_group_share
+        )
+        if failed:
+            failed += int(rollout.metrics.get("rollout/failed_groups", 0))
+            return RolloutResult(samples, rollout.metrics | {"rollout/failed_groups": failed})
+        return rollout
 
     def _evaluate(self, rollout_id: int) -> RolloutResult:
         self._state.begin(rollout_id)
@@ -157,20 +190,22 @@ class Rollouts:
         if self._replay:
             self._check_replay(self._replay)
             return
-        # A subclass may rewrite its prompts as it serves them.
-        is_built_in = type(self._source).__module__ == RolloutDataSource.__module__
-        prompts = self._source.stream.prompts if is_built_in else []
+        prompts = self._known_prompts
         if self._rollout_function.function is sft.generate_rollout:
             sft.check_conversations(args, prompts, f"--prompt-data {args.prompt_data}")
         if self._rollout_function.function is generate_rollout:
             preflight.check_training_prompts(args, prompts)
-        if self._evaluates and self._eval_function.function is generate_rollout and args.eval_interval:
-            for eval_set in self._state.eval_sets:
-                preflight.check_eval_set(args, eval_set)
+        for eval_set in self._known_eval_sets:
+            preflight.check_eval_set(args, eval_set)
         if self._rollout_function.function is generate_rollout and not args.custom_generate_function_path:
             _ = self._state.tokenizer
         if 0 < len(prompts) < args.rollout_batch_size:
             logger.warning("Prompts will repeat within a rollout: there are only %d", len(prompts))
+
+    def _check_window(self) -> None:
+        if window := http.policy.window:
+            prompts = self._known_prompts if self._rollout_function.function is generate_rollout else []
+            preflight.check_window(self._args, window, prompts, self._known_eval_sets)
 
     def _check_replay(self, template: str) -> None:
         first = dumps.dump_path(template, self._args.start_rollout_id or 0)

@@ -8,6 +8,7 @@ from typing import Any
 
 from slimecp.generation.checks import SampleRules
 from slimecp.generation.sampler import Episode
+from slimecp.generation.stalls import StallWatch
 from slimecp.generation.steps import CheckedSteps, Step
 from slimecp.plugins.hooks import load_hook
 from slimecp.plugins.rewards import async_rm, batched_async_rm, reward_source
@@ -21,6 +22,7 @@ class SampleHookCalls:
     args: Namespace
     built_in_generator: Callable[[Sample, dict[str, Any], int | None], Awaitable[Sample]]
     rollout_id: int | None = None
+    is_aborting: Callable[[], bool] = lambda: False
 
     def generator(self, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Step:
         args = self.args
@@ -28,7 +30,8 @@ class SampleHookCalls:
             hook = load_hook("custom_generate_function_path", path)
             return hook.bind(args, sample, sampling_params, evaluation=evaluation)
         max_context = args.eval_max_context_len if evaluation else args.rollout_max_context_len
-        return Step("generation", partial(self.built_in_generator, sample, sampling_params, max_context))
+        call = partial(self.built_in_generator, sample, sampling_params, max_context)
+        return Step("generation", call, may_take_long=True)
 
     def sample_hooks(self, evaluation: bool) -> list[Callable[[Sample], Step]]:
         hooks = (load_hook("rollout_sample_hook_path", path) for path in self.args.rollout_sample_hook_path or ())
@@ -42,7 +45,8 @@ class SampleHookCalls:
 
     @cached_property
     def checked(self) -> CheckedSteps:
-        return CheckedSteps(self, sample_rules(self.args))
+        stalls = StallWatch(getattr(self.args, "sample_timeout_secs", None))
+        return CheckedSteps(self, sample_rules(self.args), stalls, self.is_aborting)
 
     # The released way to reach `checked`.
 
@@ -62,11 +66,15 @@ class SampleHookCalls:
 def sample_rules(args: Namespace) -> SampleRules:
     """A plugin's own test may leave out of `args` what it does not use."""
     setting = vars(args).get
+    reshaped = setting("custom_convert_samples_to_train_data_path")
+    corrects = setting("use_tis") or setting("use_rollout_logprobs")
     return SampleRules(
         reward_key=setting("reward_key"),
         eval_reward_key=setting("eval_reward_key"),
         any_reward=has_own_reward_format(args),
         scored_by_group=bool(setting("group_rm")),
+        vocab_size=None if reshaped else setting("vocab_size"),
+        needs_log_probs=bool(corrects and not (reshaped or setting("rollout_sample_filter_path"))),
     )
 
 

@@ -5,11 +5,12 @@ from argparse import Namespace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from slimecp.generation import router
+from slimecp.generation import http, router
 from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.sampler import Sampler
 from slimecp.generation.tokenizer import Tokenizer
 from slimecp.generation.watchdog import Engines
+from slimecp.generation.window import Window
 from slimecp.plugins.sample_hooks import SampleHookCalls
 from slimecp.plugins.settings import load_eval_sets, rollout_sampling_params, tokenizer_of
 from slimecp.sample import Sample
@@ -37,12 +38,15 @@ class GenerateState(metaclass=SingletonMeta):
     def __init__(self, args: Namespace) -> None:
         self.args = args
         self.engines: Engines | None = None
-        self._calls = SampleHookCalls(args, self.generate_through_router)
+        self._calls = SampleHookCalls(args, self.generate_through_router, is_aborting=lambda: self.aborted)
 
     def connect(self, engines: Engines) -> None:
         self.engines = engines
         self.args.sglang_router_ip, self.args.sglang_router_port = engines.router_ip, engines.router_port
         self.sampler.semaphore = asyncio.Semaphore(self.args.sglang_server_concurrency * engines.engine_count)
+        url = router.Router(engines.router_ip, engines.router_port).generate_url
+        tokens = getattr(engines, "window", None)
+        http.policy.window = Window(tokens, url, lambda: self.tokenizer) if tokens else None
 
     def begin(self, rollout_id: int) -> None:
         self._calls.rollout_id = rollout_id

@@ -70,12 +70,24 @@ def test_a_job_that_does_not_fit_says_why_and_its_suggestions_fit(run, flags_for
 
 @pytest.mark.parametrize(
     "flags",
-    ["--tensor-model-parallel-size 3", "--gpu-memory-gib 0", "--sglang-mem-fraction-static most --colocate", "--jsn"],
+    [
+        *("--tensor-model-parallel-size 3", "--gpu-memory-gib 0", "--sglang-mem-fraction-static most --colocate"),
+        *("--jsn", "--over-sampling-batch-size 1 --rollout-batch-size 8", "--rollout-top-k 0", "--rm-type maths"),
+        *("--rollout-num-gpus 3 --rollout-num-gpus-per-engine 2", "--save-interval 2", "--val-size 2"),
+        *("--rollout-max-prompt-len 9 --rollout-max-context-len 9", "--sglang-no-such-option"),
+    ],
 )
 def test_bad_flags_are_named(run, flags_for, flags):
     status, output = run(*flags_for("4B", flags))
     assert status == 2
     assert flags.split()[0] in output.err
+
+
+def test_an_unsupported_family_is_named_before_the_flags_that_only_it_takes(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba2"}))
+    status, output = run("--hf-checkpoint", str(tmp_path), "--mamba-state-dim", "128")
+    assert status == 2
+    assert output.err.index("mamba2") < output.err.index("--mamba-state-dim")
 
 
 def test_planning_needs_neither_torch_nor_the_files_of_a_run(flags_for):

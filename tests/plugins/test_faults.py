@@ -48,6 +48,23 @@ def test_a_bad_reward_names_the_plugin_and_the_sample(job, body, problem):
         ("sample.response_length = 3", "must hold a prompt"),
         ("sample.reward = float('nan')", "the reward is nan"),
         ("sample.status = 'completed'", "not a Sample.Status"),
+        ("sample.tokens[-1] = 10**7", "token 10000000 is outside the model's vocabulary"),
+        ("sample.tokens[0] = -1", "flat list of token ids"),
+        ("sample.tokens[1] = 2.5", "flat list of token ids"),
+        ("sample.tokens = None", "flat list of token ids"),
+        ("sample.loss_mask = [1, 2]", "only 0 and 1"),
+        ("sample.loss_mask = 1", "only 0 and 1"),
+        ("sample.rollout_log_probs = -0.5", "not a list"),
+        ("sample.rollout_log_probs = [0.0, -1e300]", "not a finite number"),
+        ("sample.response = None", "response is None, not text"),
+        ("sample.metadata = 'note'", "metadata is 'note', not a dict"),
+        ("sample.metadata['raw_reward'] = 'high'", "raw_reward.* not a finite number"),
+        ("sample.non_generation_time = None", "non_generation_time is None"),
+        ("sample.group_index = [1]", "group_index is"),
+        ("sample.status, sample.tokens, sample.reward = Sample.Status.ABORTED, [], 0", "must hold a prompt"),
+        ("waited = asyncio.Future(); waited.cancel(); await waited", "cancelled"),
+        ("asyncio.current_task().cancel(); await asyncio.sleep(0)", "cancelled"),
+        ("raise KeyboardInterrupt", "KeyboardInterrupt"),
         ("return None", "it returned None"),
         ("return []", r"it returned \[\]"),
         ("return [Sample(rollout_id=1), Sample(rollout_id=2)]", "share one rollout_id"),
@@ -58,6 +75,43 @@ def test_a_bad_generator_names_the_plugin_and_the_sample(job, fault, problem):
     job.write_plugin(GENERATOR.format(fault=fault))
     with pytest.raises(JobError, match=rf"--custom-generate-function-path plugin.generate .* sample 2 .*{problem}"):
         job.open("--custom-generate-function-path plugin.generate").generate(0)
+    rollouts = job.open("--custom-generate-function-path plugin.generate --max-failed-group-share 0.5")
+    result = rollouts.generate(0)
+    assert (result.metrics["rollout/failed_groups"], len(rollouts.to_sequences(result.samples))) == (1, 4)
+
+
+def test_a_sample_without_the_log_probs_that_a_correction_needs_fails_its_group(job):
+    job.write_plugin(GENERATOR.format(fault="return sample\n        sample.rollout_log_probs = [-1.0, -1.0]"))
+    with pytest.raises(JobError, match=r"plugin.generate .* sample 2 .*rollout_log_probs is missing"):
+        job.open("--custom-generate-function-path plugin.generate --use-tis").generate(0)
+
+
+def test_a_bad_group_of_a_rollout_function_leaves_the_loss_and_the_batch_keeps_its_size(job):
+    job.write_plugin("""
+        def rollout(args, rollout_id, data_source, evaluation=False):
+            groups = data_source.get_samples(2)
+            for sample in sum(groups, []):
+                sample.tokens, sample.response_length, sample.reward = [1, 2], 1, sample.index
+            groups[0][1].tokens = [1, 10**7]
+            return groups
+    """)
+    rollouts = job.open("--rollout-function-path plugin.rollout --max-failed-group-share 0.5")
+    result = rollouts.generate(0)
+    assert result.metrics["rollout/failed_groups"] == 1
+    assert [each.mask_total for each in rollouts.to_sequences(result.samples)] == [0, 0, 1, 1]
+    with pytest.raises(JobError, match=r"plugin.rollout failed on sample 1 .*vocabulary"):
+        job.open("--rollout-function-path plugin.rollout --max-failed-group-share 0.4").generate(0)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [("sample.loss_mask = [0] * sample.response_length", "masked"), ("sample.reward = 1", "every advantage is 0")],
+)
+def test_a_rollout_with_nothing_to_train_on_warns(job, caplog, change, cause):
+    job.write_plugin(f"def hook(args, sample): sample.reward = sample.index; {change}")
+    rollouts = job.open("--rollout-sample-hook-path plugin.hook")
+    rollouts.to_sequences(rollouts.generate(0).samples)
+    assert "nothing to train on" in caplog.text and cause in caplog.text
 
 
 def test_a_group_reward_of_the_wrong_length_is_named(job):
@@ -72,14 +126,6 @@ def test_a_filter_that_raises_is_named(job):
         job.open("--dynamic-sampling-filter-path plugin.keep").generate(0)
 
 
-def test_an_allowed_share_of_failed_groups_is_dropped_and_counted(job):
-    job.write_plugin(GENERATOR.format(fault="raise ValueError"))
-    result = job.open("--custom-generate-function-path plugin.generate --max-failed-group-share 0.5").generate(0)
-    assert result.metrics["rollout/failed_groups"] == 1
-    assert len(result.samples) == 4
-    assert "q1" not in [sample.prompt for sample in result.samples]
-
-
 @pytest.mark.parametrize(("share", "message"), [(0.5, "--max-failed-group-share"), (1, r"failed: \d+")])
 def test_a_plugin_that_always_fails_ends_the_job_at_any_share(job, share, message):
     job.write_plugin("async def reward(args, sample): raise ValueError")
@@ -87,9 +133,10 @@ def test_a_plugin_that_always_fails_ends_the_job_at_any_share(job, share, messag
         job.open(f"--custom-rm-path plugin.reward --max-failed-group-share {share} --max-sampling-rounds 2").generate(0)
 
 
-def test_a_sample_that_the_engine_aborted_is_not_trained_on(job):
+@pytest.mark.parametrize("flags", ["", "--group-rm"])
+def test_a_sample_that_the_engine_aborted_is_not_trained_on(job, flags):
     job.engine.script = lambda prompt, request: Reply("a", finish="abort" if prompt == "q0" else "stop")
-    result = job.open().generate(0)
+    result = job.open(flags).generate(0)
     assert result.metrics["rollout/aborted_groups"] == 1
     assert {sample.status.value for sample in result.samples} == {"completed"}
 

@@ -86,6 +86,26 @@ def test_dropped_groups_are_replaced_and_the_surplus_is_aborted(job):
     assert job.engine.running == 0
 
 
+def test_metrics_show_the_reward_before_the_filter_its_parts_and_the_time_in_tools(job):
+    job.write_plugin("""
+        async def reward(args, sample):
+            sample.non_generation_time = sample.index
+            return {"score": sample.group_index, "parts": {"tidy": sample.index == 2}, "verdict": "text"}
+        def keep(args, group): return group[0].group_index > 0
+    """)
+    flags = "--custom-rm-path plugin.reward --reward-key score --dynamic-sampling-filter-path plugin.keep"
+    metrics = job.open(f"{flags} --rollout-batch-size 1").generate(0).metrics
+    assert metrics["rollout/raw_reward_unfiltered"] == 0.5
+    parts = {name: value for name, value in metrics.items() if name.startswith("rollout/reward/")}
+    assert parts == {"rollout/reward/score": 1, "rollout/reward/parts/tidy": 0.5}
+    assert [metrics[f"perf/non_generation_time/{name}"] for name in ("min", "median", "mean", "max")] == [
+        2,
+        2.5,
+        2.5,
+        3,
+    ]
+
+
 def test_the_fallback_filter_fills_the_batch_without_a_second_round(job):
     rollouts = job.open(f"--over-sampling-batch-size 5 --dynamic-sampling-filter-path {NONZERO_STD}_with_fallback")
     result = rollouts.generate(0)

@@ -69,6 +69,9 @@ class RolloutConfig:
     max_failed_group_share: float = flag(
         0.0, "Share of a rollout's groups that may fail in a plugin and be dropped.", at_least=0, at_most=1
     )
+    sample_timeout_secs: float | None = flag(
+        None, "A generator, sample hook or reward that takes longer for one sample fails its group.", above=0
+    )
 
     num_rollout_per_epoch: int | None = None  # set by `Config.with_dataset_size` under --num-epoch
 
