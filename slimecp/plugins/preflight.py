@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from slimecp.config import Config
+from slimecp.config.passthrough import passthrough_attributes
 from slimecp.config.sections.generation import BUILT_IN_ROLLOUT
 from slimecp.engine import plugin_attributes
 from slimecp.errors import UsageError
@@ -32,8 +33,10 @@ def check_plan_flags(config: Config) -> None:
         _check_grader_name(args)
         if (args.dynamic_sampling_filter_path or "").startswith("slime."):
             _check_filter(args)
-    if not args.debug_train_only and find_spec("sglang"):
-        plugin_attributes(config)  # imports SGLang only if it was given flags
+    passed = passthrough_attributes(config.engine.server_args + config.engine.router_args)
+    # SGLang's parser takes seconds to import, and the planner checks that one flag itself.
+    if passed.keys() - {"sglang_mem_fraction_static"} and not args.debug_train_only and find_spec("sglang"):
+        plugin_attributes(config)
 
 
 def _check_grader_name(args: Namespace) -> None:
