@@ -74,6 +74,15 @@ class EngineClient(Endpoint):
         """The reply comes from the scheduler, so it also shows that the whole engine responds."""
         return dict(self.call("GET", "/server_info"))
 
+    def window(self) -> int | None:
+        """The most tokens of a request, by the context length and the cache, less those kept for draft tokens."""
+        settings = self.settings()
+        topk, steps, drafts = (
+            settings.get(f"speculative_{name}") or 0 for name in ("eagle_topk", "num_steps", "num_draft_tokens")
+        )
+        longest = settings.get("max_req_input_len")
+        return longest - max(topk * steps, drafts) if longest else None
+
     def drain(self) -> None:
         """Aborts every request, waits until the engine is idle, and empties its prefix cache."""
         # The engine flushes as soon as it is idle. Requests that were still on their way need another abort.

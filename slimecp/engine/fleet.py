@@ -26,6 +26,7 @@ class EngineFleet:
         self.engine_count = len(engines)
         self.weight_version = 0
         self.rollouts_at: dict[int, int] = {}  # how many the trainer had finished when each version was made
+        self.window: int | None = None  # the most tokens, input and output, that every engine takes in a request
         self._engines = engines
         self._router = router
         self._source = source
@@ -42,6 +43,7 @@ class EngineFleet:
             self._router.add(engine.client)
 
         for_each(self._engines, start)
+        self.window = min(filter(None, (engine.client.window() for engine in self._engines)), default=None)
         self._serving = True
 
     def stop(self) -> None:
