@@ -5,7 +5,7 @@ import contextlib
 import io
 import os
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-_IPC_DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
+# Places among the arguments of torch's rebuild_cuda_tensor.
+_IPC_DEVICE_ARGUMENT = 6
+_IPC_COUNTER_ARGUMENTS = slice(11, 13)
 
 
 def _load_from_bytes(data: bytes) -> Any:
@@ -27,14 +29,34 @@ _load_from_bytes.__module__ = "torch.storage"
 
 
 @dataclass(frozen=True)
+class IpcHandle:
+    """Unpickles as the same GPU memory. It names the GPU by UUID, as the engine numbers its GPUs differently."""
+
+    rebuild: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "IpcHandle":
+        """torch keeps the memory from other uses until the handle has been opened and dropped, or released."""
+        torch.cuda.current_stream(tensor.device).synchronize()
+        rebuild, arguments = reduce_tensor(tensor)
+        gpu = str(torch.cuda.get_device_properties(tensor.device).uuid)
+        return cls(rebuild, (*arguments[:_IPC_DEVICE_ARGUMENT], gpu, *arguments[_IPC_DEVICE_ARGUMENT + 1 :]))
+
+    def release(self) -> None:
+        """For a handle that nobody will open."""
+        torch.UntypedStorage._release_ipc_counter_cuda(*self.arguments[_IPC_COUNTER_ARGUMENTS])
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        return self.rebuild, self.arguments
+
+
+@dataclass(frozen=True)
 class Bucket:
     tensors: list[tuple[str, Tensor]]  # widest dtype first, so that every tensor is aligned without padding
 
     def pack(self, device: torch.device) -> Tensor:
-        buffer = torch.empty(sum(tensor.nbytes for _, tensor in self.tensors), dtype=torch.uint8, device=device)
-        for (_, tensor), entry in zip(self.tensors, self._entries(), strict=True):
-            buffer[entry.start_idx : entry.end_idx].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-        return buffer
+        return torch.cat([tensor.detach().to(device).reshape(-1).view(torch.uint8) for _, tensor in self.tensors])
 
     def description(self) -> dict[str, Any]:
         """What an engine needs to know to receive the packed buffer by broadcast."""
@@ -44,9 +66,11 @@ class Bucket:
             "shapes": [list(tensor.shape) for _, tensor in self.tensors],
         }
 
-    def serialize(self, buffer: Tensor) -> str:
+    def serialize(self, buffer: Tensor | IpcHandle) -> str:
         """The payload for one engine rank: a handle to the packed buffer on a GPU, or a copy of it on a CPU."""
-        content = {"flattened_tensor": _IpcHandle(buffer) if buffer.is_cuda else buffer, "metadata": self._entries()}
+        if isinstance(buffer, Tensor) and buffer.is_cuda:
+            buffer = IpcHandle.of(buffer)
+        content = {"flattened_tensor": buffer, "metadata": self._entries()}
         # Megatron swaps in a loader of its own, which the pickle would then name and SGLang would refuse.
         with mock.patch.object(torch.storage, "_load_from_bytes", _load_from_bytes):
             return base64.b64encode(pickle.dumps(content)).decode()
@@ -92,16 +116,3 @@ def shareable_allocations() -> Iterator[None]:
         yield
     finally:
         torch._C._accelerator_setAllocatorSettings(settings)
-
-
-class _IpcHandle:
-    """Unpickles as the same GPU memory. It names the GPU by UUID, as the engine numbers its GPUs differently."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-
-    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
-        torch.cuda.synchronize(self._tensor.device)
-        rebuild, arguments = reduce_tensor(self._tensor)
-        gpu = str(torch.cuda.get_device_properties(self._tensor.device).uuid)
-        return rebuild, (*arguments[:_IPC_DEVICE_ARGUMENT], gpu, *arguments[_IPC_DEVICE_ARGUMENT + 1 :])

@@ -1,171 +1,195 @@
-"""The trainer's side of a weight sync: buckets go to the engines by broadcast, or by handle on shared GPUs."""
+"""The trainer's side of a weight sync: buckets go to the engines by broadcast, or by handle on shared GPUs.
 
-import uuid
-from collections.abc import Iterable, Sequence
+A bucket is delivered in the background, while the next one is gathered and packed.
+"""
+
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d
 
 from slimecp.config import Config
-from slimecp.engine.buckets import Bucket, into_buckets, shareable_allocations
-from slimecp.engine.client import EngineDown
-from slimecp.engine.rendezvous import open_store
-from slimecp.engine.threads import concurrently, for_each
+from slimecp.engine.broadcast import BroadcastGroup
+from slimecp.engine.buckets import Bucket, IpcHandle, into_buckets, shareable_allocations
+from slimecp.engine.threads import for_each, in_background
 from slimecp.engine.transport import Receiver
 from slimecp.errors import JobError
+from slimecp.memory.weight_sync import bucket_bytes, sends_fused_experts
+from slimecp.weights.shards import Gathering
+
+_MESSAGE_BYTES = 2048  # a pickled handle takes about 500
+
+type NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 class WeightSender:
     """Lives on every trainer rank. `host` is the address at which the engines reach rank 0."""
 
     def __init__(self, config: Config, rank: int, host: str) -> None:
-        self._rank = rank
-        self._host = host
+        self._config, self._rank, self._host = config, rank, host
         self._bucket_bytes = config.cluster.update_weight_buffer_size
-        self._colocated = config.cluster.colocate
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
         on_gpu = config.device == "cuda"
         self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        self._handle_group: Any = None
-        if on_gpu and self._colocated:
-            self._handle_group = dist.new_group(backend="gloo", timeout=self._timeout)
-        self._broadcast_group: _BroadcastGroup | None = None
+        self._by_handle = on_gpu and config.cluster.colocate
+        self._everyone: Any = dist.new_group(backend="gloo", timeout=self._timeout) if on_gpu else None
+        self._engine_groups: dict[range, Any] = {}  # of the trainer ranks that share GPUs with one engine
+        self._broadcast_group: BroadcastGroup | None = None
 
-    def send(self, weights: Iterable[tuple[str, Tensor]], receivers: Sequence[Receiver], version: int) -> list[str]:
+    def sync(
+        self, named_weights: Callable[[Gathering], NamedTensors], receivers: Sequence[Receiver], version: int
+    ) -> list[str]:
+        """Like `send`, but first tells `named_weights` what the engines take and what the cards have room for."""
+        if self._everyone is not None:
+            room = torch.tensor(_free_bytes(self._device))
+            dist.all_reduce(room, dist.ReduceOp.MIN, group=self._everyone)
+            self._bucket_bytes = bucket_bytes(self._config, int(room))
+        wanted = Gathering(self._bucket_bytes, sends_fused_experts(self._config), on_every_rank=self._by_handle)
+        return self.send(named_weights(wanted), receivers, version)
+
+    def send(self, weights: NamedTensors, receivers: Sequence[Receiver], version: int) -> list[str]:
         """Collective. Returns the names sent. Rank 0 raises an engine's failure, after keeping step to the end."""
-        # The other ranks wait in the next tensor's collective, so a stuck engine must be given up well before that.
+        # The other ranks wait in the next bucket's collective, so a stuck engine must be given up well before that.
         patience = self._timeout.total_seconds() / 2
         receivers = [replace(receiver, client=receiver.client.within(patience)) for receiver in receivers]
-        fields = {
+        delivery = _Delivery(version)
+        deliver = self._way_to(receivers)
+        names: list[str] = []
+        for bucket in into_buckets(weights, self._bucket_bytes):
+            names += [name for name, _ in bucket.tensors]
+            if deliver and not delivery.failure:
+                deliver(bucket, delivery)
+            del bucket  # before the next one is gathered
+        delivery.wait()
+        failures = [delivery.failure]
+        if self._by_handle:
+            failures *= dist.get_world_size()
+            dist.all_gather_object(failures, delivery.failure, group=self._everyone)
+            delivery.buffer = None
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()  # the engines' caches return next, and need the room
+        if self._rank:
+            return []
+        if failure := next(filter(None, failures), None):
+            raise failure
+        return names
+
+    def _way_to(self, receivers: list[Receiver]) -> Callable[[Bucket, "_Delivery"], None] | None:
+        """What this rank does with each bucket."""
+        if self._by_handle:
+            own = None
+            for receiver in receivers:
+                ranks = range(receiver.first_rank, receiver.first_rank + receiver.gpu_count)
+                if ranks not in self._engine_groups:
+                    self._engine_groups[ranks] = dist.new_group(list(ranks), self._timeout, "gloo")
+                if self._rank in ranks:
+                    own = partial(self._share, receiver, self._engine_groups[ranks])
+            return own
+        if self._rank:
+            return None
+        return partial(self._copy if self._config.cluster.colocate else self._broadcast, receivers)
+
+    def _broadcast(self, receivers: list[Receiver], bucket: Bucket, delivery: "_Delivery") -> None:
+        buffer, fields = bucket.pack(self._device), bucket.description() | delivery.fields
+        if buffer.is_cuda:
+            torch.cuda.current_stream().synchronize()  # the broadcast has a stream of its own
+
+        def broadcast() -> None:
+            self._broadcast_group = self._broadcast_group or BroadcastGroup(
+                receivers, self._host, self._device, self._timeout
+            )
+            try:
+                self._broadcast_group.send(buffer, fields)
+            except JobError:
+                self._leave_broadcast_group()
+                raise
+
+        delivery.wait()
+        is_new = not (self._broadcast_group and self._broadcast_group.reaches(receivers))
+        if is_new:
+            self._leave_broadcast_group()
+        delivery.start(broadcast)
+        if is_new:
+            delivery.wait()  # NCCL must not set a communicator up while this process runs collectives on others
+
+    def _leave_broadcast_group(self) -> None:
+        if self._broadcast_group:
+            self._broadcast_group.abandon()
+            self._broadcast_group = None
+
+    def _copy(self, receivers: list[Receiver], bucket: Bucket, delivery: "_Delivery") -> None:
+        payload = bucket.serialize(bucket.pack(self._device))
+        delivery.start(lambda: for_each(receivers, lambda to: _load(to, [payload] * to.gpu_count, delivery.fields)))
+
+    def _share(self, receiver: Receiver, group: Any, bucket: Bucket, delivery: "_Delivery") -> None:
+        """Each engine rank reads the bucket of the trainer rank on its own GPU. The first of these posts for all."""
+        with shareable_allocations():
+            buffer = bucket.pack(self._device)
+        own = IpcHandle.of(buffer)
+        delivery.wait()
+        handles = _exchange(None if delivery.failure else own, group)
+        if handles[0] is None:
+            own.release()
+            delivery.failure = delivery.failure or _PostFailed()
+            return
+        delivery.buffer = buffer
+        torch.cuda.ipc_collect()  # the last bucket's memory can hold the next
+        if self._rank == receiver.first_rank:
+            payloads = [bucket.serialize(handle) for handle in handles]
+            delivery.start(lambda: _load(receiver, payloads, delivery.fields))
+
+
+class _PostFailed(JobError):
+    """On the ranks that do not post. The one that does comes before them, so its error is the one raised."""
+
+
+class _Delivery:
+    """The bucket on its way to the engines. After a failure nothing more is sent."""
+
+    def __init__(self, version: int) -> None:
+        self.fields = {
             "load_format": "flattened_bucket",
             "selector": "target",
             "flush_cache": False,
             "weight_version": str(version),
         }
-        names: list[str] = []
-        failure = None
-        for bucket in into_buckets(weights, self._bucket_bytes):
-            names += [name for name, _ in bucket.tensors]
-            if failure:
-                continue
-            try:
-                if self._handle_group is not None:
-                    self._share(bucket, receivers, fields)
-                elif self._rank == 0:
-                    (self._copy if self._colocated else self._broadcast)(bucket, receivers, fields)
-            except JobError as error:
-                failure = error
-        if self._handle_group is not None:
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()  # the engines' caches return next, and need the room
-        if self._rank:
-            return []
-        if failure:
-            raise failure
-        return names
+        self.failure: JobError | None = None
+        self.buffer: Tensor | None = None  # kept while an engine may be reading it
+        self._running: Future[object] | None = None
 
-    def _broadcast(self, bucket: Bucket, receivers: Sequence[Receiver], fields: dict[str, Any]) -> None:
-        if self._broadcast_group and not self._broadcast_group.reaches(receivers):
-            self._broadcast_group.abandon()
-            self._broadcast_group = None
-        if self._broadcast_group is None:
-            self._broadcast_group = _BroadcastGroup(receivers, self._host, self._device, self._timeout)
+    def start(self, deliver: Callable[[], object]) -> None:
+        self.wait()
+        if not self.failure:
+            self._running = in_background(deliver)
+
+    def wait(self) -> None:
+        running, self._running = self._running, None
         try:
-            self._broadcast_group.send(bucket.pack(self._device), bucket.description() | fields)
-        except JobError:
-            self._broadcast_group.abandon()
-            self._broadcast_group = None
-            raise
-
-    def _copy(self, bucket: Bucket, receivers: Sequence[Receiver], fields: dict[str, Any]) -> None:
-        payload = bucket.serialize(bucket.pack(self._device))
-        for_each(receivers, lambda receiver: _load(receiver, [payload] * receiver.gpu_count, fields))
-
-    def _share(self, bucket: Bucket, receivers: Sequence[Receiver], fields: dict[str, Any]) -> None:
-        """Each engine rank reads the bucket of the trainer rank on its own GPU. Every rank raises a failure."""
-        own = None
-        # A handle that nobody opens would pin its buffer for good.
-        if any(0 <= self._rank - receiver.first_rank < receiver.gpu_count for receiver in receivers):
-            with shareable_allocations():
-                buffer = bucket.pack(self._device)
-            own = bucket.serialize(buffer)
-        payloads: list[Any] = [None] * dist.get_world_size()
-        dist.gather_object(own, payloads if self._rank == 0 else None, dst=0, group=self._handle_group)
-        outcome: list[JobError | None] = [None]
-        if self._rank == 0:
-            try:
-                for_each(receivers, lambda to: _load(to, payloads[to.first_rank :][: to.gpu_count], fields))
-            except JobError as error:
-                outcome = [error]
-        # This also keeps every buffer alive until its engine has answered.
-        dist.broadcast_object_list(outcome, src=0, group=self._handle_group)
-        if outcome[0]:
-            raise outcome[0]
+            if running:
+                running.result()
+        except JobError as error:
+            self.failure = error
 
 
 def _load(receiver: Receiver, payloads: list[str], fields: dict[str, Any]) -> None:
     receiver.client.post("/update_weights_from_tensor", serialized_named_tensors=payloads, **fields)
 
 
-class _BroadcastGroup:
-    """Trainer rank 0 and every rank of some engines, in a process group outside the trainer's own world."""
+def _exchange(handle: IpcHandle | None, group: Any) -> list[Any]:
+    """Everyone's handle in one collective, where `all_gather_object` takes two."""
+    message = bytearray(pickle.dumps(handle and tuple(vars(handle).values())).ljust(_MESSAGE_BYTES))
+    messages = torch.empty(group.size(), len(message), dtype=torch.uint8)
+    dist.all_gather(list(messages), torch.frombuffer(message, dtype=torch.uint8), group=group)
+    return [(fields := pickle.loads(row.numpy().tobytes())) and IpcHandle(*fields) for row in messages]
 
-    def __init__(self, receivers: Sequence[Receiver], host: str, device: torch.device, timeout: timedelta) -> None:
-        self._receivers = list(receivers)
-        self._device = device
-        self._name = f"slimecp-{uuid.uuid4().hex}"
-        store = open_store(host, timeout)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        *offsets, size = accumulate((receiver.gpu_count for receiver in receivers), initial=1)
-        fields = {"master_address": host, "master_port": store.port, "world_size": size, "backend": backend}
 
-        def join() -> Any:
-            # The same private call, with the same prefixes, that SGLang makes on its side.
-            shared = dist.PrefixStore(self._name, store)
-            name = distributed_c10d.GroupName(self._name)
-            # The timeout outlasts the HTTP deadline, so that a stuck engine is reported before NCCL ends this process.
-            group, _ = distributed_c10d._new_process_group_helper(
-                size, 0, [], dist.Backend(backend), shared, name, timeout=timeout
-            )
-            distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}  # type: ignore[index]
-            return group
-
-        invitations = (
-            partial(to.client.post, "/init_weights_update_group", group_name=self._name, rank_offset=offset, **fields)
-            for to, offset in zip(receivers, offsets, strict=True)
-        )
-        self._group = self._together(join, *invitations)[0]
-
-    def reaches(self, receivers: Sequence[Receiver]) -> bool:
-        return self._receivers == list(receivers)
-
-    def send(self, buffer: Tensor, fields: dict[str, Any]) -> None:
-        def broadcast() -> None:
-            if buffer.is_cuda:
-                torch.cuda.set_device(self._device)
-            dist.broadcast(buffer, src=0, group=self._group)
-
-        if buffer.is_cuda:
-            torch.cuda.synchronize()  # the broadcast runs on another thread's stream
-        route = "/update_weights_from_distributed"
-        requests = (partial(to.client.post, route, group_name=self._name, **fields) for to in self._receivers)
-        self._together(broadcast, *requests)
-
-    def abandon(self) -> None:
-        # An unfinished NCCL broadcast would block the GPU. Destroying a gloo group would wait for its own.
-        if self._device.type == "cuda":
-            distributed_c10d._abort_process_group(self._group)
-
-    def _together(self, *calls: Any) -> list[Any]:
-        try:
-            return concurrently(*calls)
-        except RuntimeError as error:
-            engines = ", ".join(str(receiver.client) for receiver in self._receivers)
-            raise EngineDown(f"the weight broadcast to {engines} failed: {error}") from None
+def _free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from slimecp.weights.table import Block, Entry, HfTensor, matrix_shape
+from slimecp.weights.rounds import Cut, Piece, Round, Teams, plan_rounds, with_fused_experts
+from slimecp.weights.table import Block, Entry, matrix_shape
 
 
 @dataclass(frozen=True)
@@ -31,61 +34,128 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class _Holders:
-    dtype: torch.dtype
-    by_cut: list[list[int]]  # the global ranks that hold each cut
+class Gathering:
+    """How the weights are wanted."""
+
+    bucket_bytes: int = 512 << 20  # exchanged at a time
+    fused_experts: bool = False
+    on_every_rank: bool = True  # else only rank 0 gets tensors, and only the ranks that it needs do any work
+
+
+type Held = dict[int, tuple[int, int, torch.dtype]]  # a rank's cut, the number of cuts and the dtype, by table position
+
+_AS_IN_A_CHECKPOINT = Gathering()
 
 
 class WeightGatherer:
-    """Puts shards together again, one parameter at a time. Construction and iteration are collective."""
+    """Puts shards together again, a bucket at a time; `rounds` says how. Construction and iteration are collective."""
 
-    def __init__(self, table: Sequence[Entry], shards: Sequence[Shard], device: torch.device) -> None:
+    def __init__(
+        self,
+        table: Sequence[Entry],
+        shards: Sequence[Shard],
+        device: torch.device,
+        node_width: int = 1,
+        timeout: timedelta | None = None,
+    ) -> None:
         self._table, self._device = table, device
         position = {id(entry): index for index, entry in enumerate(table)}
         self._shards = {position[id(shard.entry)]: shard for shard in shards}
-        mine = [(index, shard.rank, shard.ranks, shard.parameter.dtype) for index, shard in self._shards.items()]
-        everyone: list = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, mine)
-        self._holders: dict[int, _Holders] = {}
-        for global_rank, held in enumerate(everyone):
-            for index, cut, cuts, dtype in held:
-                holders = self._holders.setdefault(index, _Holders(dtype, [[] for _ in range(cuts)]))
-                holders.by_cut[cut].append(global_rank)
+        everyone = self._everyones_share(
+            {index: (shard.rank, shard.ranks, shard.parameter.dtype) for index, shard in self._shards.items()}
+        )
+        self._dtypes = {index: dtype for held in everyone for index, (_, _, dtype) in held.items()}
+        self._holdings = [
+            {index: Cut(cut, cuts, dtype.itemsize) for index, (cut, cuts, dtype) in held.items()} for held in everyone
+        ]
+        self._teams = Teams.of(self._holdings, node_width)
+        self._team, self._peers = _own_group(self._teams.members(), timeout), _own_group(self._teams.peers(), timeout)
+        self._rounds: dict[tuple[int, bool], list[Round]] = {}
+
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [group for group in (self._team, self._peers) if group is not None]
 
     def named_tensors(
-        self, stand_ins: Mapping[torch.Tensor, torch.Tensor] | None = None
+        self, stand_ins: Mapping[torch.Tensor, torch.Tensor] | None = None, wanted: Gathering = _AS_IN_A_CHECKPOINT
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole tensors, on every rank. `stand_ins` gives the values of parameters that have left the device.
-
-        A tensor is yielded as soon as it is complete, so only one rank's experts are ever held at once.
-        """
-        for index, entry in enumerate(self._table):
-            holders = self._holders[index]
-            unfinished: dict[HfTensor, tuple[torch.Tensor, int]] = {}
-            for cut in range(len(holders.by_cut)):
-                matrix = self._fetch(index, cut, stand_ins or {})
-                for block in entry.blocks(cut, len(holders.by_cut)):
+        """Whole tensors, each as soon as it is complete. `stand_ins` gives values to use in place of parameters."""
+        rank, teams = dist.get_rank(), self._teams
+        if not wanted.on_every_rank and rank % teams.stage_size >= teams.size:
+            return
+        own_rows = _OwnRows(self._shards, stand_ins or {})
+        unfinished: dict[str, tuple[torch.Tensor, int]] = {}
+        for round_ in self._plan(wanted):
+            slots = self._exchange(round_, own_rows, whole=wanted.on_every_rank or rank < teams.size)
+            for piece in round_.pieces if wanted.on_every_rank or rank == 0 else ():
+                rows = own_rows(piece) if slots is None else self._rows_in(slots[piece.member], piece)
+                for block in piece.blocks:
                     tensor = block.tensor
-                    if tensor not in unfinished:
-                        unfinished[tensor] = matrix.new_empty(matrix_shape(tensor.shape)), 0
-                    whole, filled = unfinished.pop(tensor)
-                    whole[block.in_tensor] = matrix[block.in_parameter]
+                    whole, filled = unfinished.pop(tensor.name, None) or (
+                        torch.empty(matrix_shape(tensor.shape), dtype=rows.dtype, device=self._device),
+                        0,
+                    )
+                    whole[block.in_tensor].copy_(rows[block.in_parameter], non_blocking=whole.is_cuda)
                     filled += block.height * block.width
                     if filled == math.prod(tensor.shape):
                         yield tensor.name, whole.view(tensor.shape)
                     else:
-                        unfinished[tensor] = whole, filled
+                        unfinished[tensor.name] = whole, filled
+                    del whole
+                del rows
+            del slots  # before the next round's are made
 
-    def _fetch(self, index: int, cut: int, stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-        holders = self._holders[index]
-        shape = self._table[index].local_shape(len(holders.by_cut))
-        owners = holders.by_cut[cut]
-        held_by_all = len(owners) == dist.get_world_size()
-        if held_by_all or dist.get_rank() == owners[0]:
-            parameter = self._shards[index].parameter
-            matrix = stand_ins.get(parameter, parameter).detach().to(self._device).view(shape)
-        else:
-            matrix = torch.empty(shape, dtype=holders.dtype, device=self._device)
-        if not held_by_all:
-            dist.broadcast(matrix, src=owners[0])
-        return matrix
+    def _everyones_share(self, own: Held) -> list[Held]:
+        everyone = [own] * dist.get_world_size()
+        dist.all_gather_object(everyone, own)
+        return everyone
+
+    def _plan(self, wanted: Gathering) -> list[Round]:
+        key = wanted.bucket_bytes, wanted.fused_experts
+        if key not in self._rounds:
+            table = [with_fused_experts(entry) for entry in self._table] if wanted.fused_experts else self._table
+            self._rounds[key] = plan_rounds(table, self._holdings, self._teams, wanted.bucket_bytes)
+        return self._rounds[key]
+
+    def _exchange(self, round_: Round, own_rows: "_OwnRows", whole: bool) -> torch.Tensor | None:
+        """The round's slots, of which only this rank's is filled unless `whole`. None if this rank holds every weight."""
+        if not self.groups:
+            return None
+        stage, place = divmod(dist.get_rank(), self._teams.stage_size)
+        member = place % self._teams.size
+        slots = torch.empty(self._teams.size, round_.slot_bytes, dtype=torch.uint8, device=self._device)
+        for piece in round_.pieces if stage == round_.stage else ():
+            if piece.member == member:
+                self._rows_in(slots[member], piece).copy_(own_rows(piece), non_blocking=slots.is_cuda)
+        if self._peers is not None:
+            dist.broadcast(slots[member], group=self._peers, group_src=round_.stage)
+        if self._team is not None and whole:
+            dist.all_gather_into_tensor(slots.view(-1), slots[member], group=self._team)
+        return slots
+
+    def _rows_in(self, slot: torch.Tensor, piece: Piece) -> torch.Tensor:
+        return slot[piece.start : piece.end].view(self._dtypes[piece.entry]).view(-1, piece.width)
+
+
+class _OwnRows:
+    """Reads pieces from this rank's parameters. It asks for each stand-in once, since that may have to be computed."""
+
+    def __init__(self, shards: Mapping[int, Shard], stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        self._shards, self._stand_ins = shards, stand_ins
+        self._entry = -1
+
+    def __call__(self, piece: Piece) -> torch.Tensor:
+        if piece.entry != self._entry:
+            parameter = self._shards[piece.entry].parameter
+            self._entry = piece.entry
+            self._matrix = self._stand_ins.get(parameter, parameter).detach().view(-1, piece.width)
+        return self._matrix[piece.rows]
+
+
+def _own_group(groups: list[list[int]], timeout: timedelta | None) -> Any:
+    """None for a group of one."""
+    if len(groups[0]) == 1:
+        return None
+    if len(groups) == 1:
+        return dist.group.WORLD
+    return dist.new_subgroups_by_enumeration(groups, timeout)[0]
