@@ -28,7 +28,7 @@ from harness.ops.compiler import one_rank_of
 from harness.ops.meters import Dispatches, saved_bytes
 from harness.ranks import run_ranks
 from slimecp.models.common import ModelConfig, Pack, RMSNorm
-from slimecp.models.qwen3_5.gdn import GatedDeltaNet
+from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.ops import SequenceLayout
 
 LAYERS = ("slimecp", "Megatron", "gather")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from slimecp.models.qwen3_5.gdn import GatedDeltaNet
+from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.ops import SequenceLayout
 
 

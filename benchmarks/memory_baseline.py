@@ -13,18 +13,19 @@ from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
+from slimecp import blocks
 from slimecp.losses.head import Head
 from slimecp.models import layer
 from slimecp.models.common import ModelConfig, Pack
-from slimecp.models.qwen3_5.gdn import GatedDeltaNet
+from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.ops import SequenceLayout
 
 
 class ReplicatedDeltaNet(GatedDeltaNet):
-    def __init__(self, config: ModelConfig, groups: ProcessGroupCollection) -> None:
+    def __init__(self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.GatedDeltaNet) -> None:
         unsplit, alone = copy.copy(config), copy.copy(groups)
         unsplit.sequence_parallel, alone.tp = False, dist.new_group([dist.get_rank()])
-        super().__init__(unsplit, alone)
+        super().__init__(unsplit, alone, spec)
         self.token_group = groups.tp if config.sequence_parallel else alone.tp
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
@@ -41,5 +42,5 @@ def _score_from_logits(head: Head, hidden: Tensor, targets: Tensor) -> tuple[Ten
 
 
 def install() -> None:
-    mock.patch.object(layer, "GatedDeltaNet", ReplicatedDeltaNet).start()
+    mock.patch.dict(layer.MODULES, {blocks.GatedDeltaNet: ReplicatedDeltaNet}).start()
     mock.patch.object(Head, "score", _score_from_logits).start()

@@ -17,25 +17,29 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import slimecp.trainer  # makes Megatron importable without a GPU
 
 # isort: split
+from functools import partial
+
 from megatron.core import parallel_state
 from megatron.core.fusions import fused_bias_swiglu
 from megatron.core.pipeline_parallel import p2p_communication
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 from benchmarks import memory_baseline
 from benchmarks.memory_device import META, CountingDevice
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
 from slimecp.engine.buckets import into_buckets
+from slimecp.memory.estimate import GIB
 from slimecp.memory.meter import Meter
 from slimecp.memory.pieces import token_multiple
+from slimecp.memory.plan import DEFAULT_CARD
 from slimecp.memory.shapes import ROUTING_IMBALANCE, RankShape
 from slimecp.memory.workload import Workload
-from slimecp.models import common
-from slimecp.models.llama import attention
+from slimecp.models import attention, common, dispatch
+from slimecp.models.build import build_model
 from slimecp.ops import SequenceLayout
-from slimecp.trainer import heads
+from slimecp.trainer import heads, passes
 from slimecp.trainer import trainer as trainer_module
+from slimecp.trainer.recomputation import Recomputation
 from slimecp.weights import shards
 from slimecp.weights.start import Format, StartPoint, WeightSource
 from slimecp.weights.table import Split
@@ -116,7 +120,7 @@ def _trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:
     rank = RankShape(config, Workload(max(lengths), sum(lengths)))
     with _become_rank(config, rank, 0) as device:
         groups = trainer_module.initialize_groups(config)
-        mixer = _build_on_device(_as_on_a_gpu(config), groups).decoder.layers[0].linear_attn
+        mixer = build_model(_as_on_a_gpu(config), groups).decoder.layers[0].linear_attn
         pack = common.Pack(layout=SequenceLayout(lengths, groups.cp, multiple=token_multiple(config)), rotary=None)
         shape = (rank.own_tokens, 1, config.architecture.hidden_size)
         hidden = torch.empty(shape, dtype=getattr(torch, config.dtype), device=META, requires_grad=True)
@@ -171,7 +175,6 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (torch.Tensor, "type", _cuda_type_name),
         (torch, "Generator", lambda *_, generator=torch.Generator: generator()),
         (trainer_module, "find_start", lambda _: start),
-        (trainer_module, "build_model", _build_on_device),
         (trainer_module, "check_backend", lambda *_: None),
         (trainer_module, "load_weights", lambda *_: None),
         (trainer_module, "reading_metrics", lambda _: {}),
@@ -179,15 +182,16 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (heads, "head_tile", lambda _: rank.head_tile),
         (p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream, stream)),
         (p2p_communication, "_batched_p2p_ops", lambda **_: []),
-        (MoEAlltoAllTokenDispatcher, "preprocess", _route_evenly),
+        (dispatch, "rows_by_rank", partial(_route_evenly, rank)),
+        (passes, "Recomputation", lambda _, groups: Recomputation(_with_a_card(config), groups)),
     ]
     for owner, name, value in replacements:
         mock.patch.object(owner, name, value).start()
 
 
-def _build_on_device(*args: Any, build: Callable = trainer_module.build_model) -> Any:
-    with META:  # Megatron makes routers on the host, and a parameter cannot move from there to this device
-        return build(*args)
+def _with_a_card(config: Config) -> Config:
+    cluster = replace(config.cluster, gpu_memory_gib=config.cluster.gpu_memory_gib or DEFAULT_CARD / GIB)
+    return replace(config, device="cuda", cluster=cluster)
 
 
 def _cuda_type_name(tensor: torch.Tensor, *args: Any, type_name: Callable = torch.Tensor.type) -> Any:
@@ -195,17 +199,10 @@ def _cuda_type_name(tensor: torch.Tensor, *args: Any, type_name: Callable = torc
     return type_name(tensor, *args) if args else type_name(tensor).replace(".meta", "")
 
 
-def _route_evenly(dispatcher: MoEAlltoAllTokenDispatcher, routing_map: torch.Tensor) -> torch.Tensor:
-    """Every expert gets the same share, but under expert parallelism this rank's get the planner's surplus."""
-    ranks, experts = dispatcher.ep_size, dispatcher.num_local_experts
-    dispatcher.num_out_tokens = sent = len(routing_map) * dispatcher.config.moe_router_topk
-    received = int(sent * (ROUTING_IMBALANCE if ranks > 1 else 1))
-    counts = torch.linspace(0, received, ranks * experts + 1, dtype=torch.float64).long().diff().view(ranks, experts)
-    if ranks > 1:
-        dispatcher.input_splits, dispatcher.output_splits = torch.full((ranks,), sent // ranks), counts.sum(1)
-    dispatcher.num_global_tokens_per_local_expert = counts
-    dispatcher.cuda_sync_point = "no_sync"
-    return counts.sum(0)
+def _route_evenly(rank: RankShape, *_: torch.Tensor) -> list[list[int]]:
+    """Every rank is sent the same share, but this one's experts get the planner's surplus."""
+    share = rank.own_tokens * rank.model.moe.top_k // rank.ep
+    return [[share] * rank.ep, [int(share * ROUTING_IMBALANCE)] * rank.ep]
 
 
 class _Gatherer(shards.WeightGatherer):

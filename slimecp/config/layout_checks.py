@@ -14,25 +14,11 @@ def layout_problems(config: Config) -> Iterator[str]:
             f"{split.pipeline_model_parallel_size} x --context-parallel-size {split.context_parallel_size}"
         )
     if config.known_architecture is not None:
-        yield from _tensor_problems(config)
+        for spec in config.architecture.specs:
+            yield from spec.split_problems(split.tensor_model_parallel_size, split.expert_model_parallel_size)
         yield from _pipeline_problems(config)
         yield from _expert_problems(config)
     yield from _batch_problems(config)
-
-
-def _tensor_problems(config: Config) -> Iterator[str]:
-    model, size = config.architecture, config.parallel.tensor_model_parallel_size
-    counts = {
-        "attention heads": model.heads,
-        "GDN key heads": model.gdn and model.gdn.key_heads,
-        "MLP width": model.ffn_size,
-        "shared expert's width": model.moe and model.moe.shared_expert_size,
-    }
-    for what, count in counts.items():
-        if count and count % size:
-            yield f"--tensor-model-parallel-size {size} does not divide the model's {what} ({count})"
-    if model.kv_heads % size and size % model.kv_heads:
-        yield f"--tensor-model-parallel-size {size} must divide the {model.kv_heads} KV heads or be a multiple of them"
 
 
 def _pipeline_problems(config: Config) -> Iterator[str]:
@@ -51,16 +37,14 @@ def _pipeline_problems(config: Config) -> Iterator[str]:
 
 
 def _expert_problems(config: Config) -> Iterator[str]:
-    split, moe = config.parallel, config.architecture.moe
+    split = config.parallel
     size = split.expert_model_parallel_size
-    if moe is None:
+    if config.architecture.moe is None:
         if size > 1:
             yield f"--expert-model-parallel-size {size} needs a model with experts"
         return
     if split.expert_tensor_parallel_size > 1:
         yield "--expert-tensor-parallel-size must be 1: experts are not split; raise --expert-model-parallel-size"
-    if moe.experts % size:
-        yield f"--expert-model-parallel-size {size} does not divide the model's {moe.experts} experts"
     stage_ranks = config.world_size // split.pipeline_model_parallel_size
     if stage_ranks % size:
         yield f"--expert-model-parallel-size {size} does not divide the {stage_ranks} GPUs of a pipeline stage"

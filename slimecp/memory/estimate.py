@@ -1,14 +1,18 @@
 """One GPU's memory at the peak of each phase, term by term."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
+from slimecp.blocks import Cost, Layer
+from slimecp.blocks.recomputation import Run, StageShare, by_run, plain_runs
 from slimecp.config import Config
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.errors import UsageError
-from slimecp.memory.layers import Cost, head_cost, layer_cost
+from slimecp.memory.layers import head_cost
 from slimecp.memory.parameters import ParameterCounts
 from slimecp.memory.pieces import OPTIMIZER_PIECE
+from slimecp.memory.recomputation import USABLE, chosen_runs, flagged_runs
 from slimecp.memory.shapes import RankShape
 from slimecp.memory.workload import Workload
 
@@ -51,6 +55,9 @@ class StagePlan:
     in_flight: int  # micro-batches between their forward and their backward
     phases: dict[str, Usage]
     host_bytes: int  # per GPU
+    runs: tuple[Run, ...] = ()  # how the largest micro-batch is recomputed
+    may_save: int = 0  # bytes that any micro-batch may hold between its forward and its backward
+    forgone: int = 0  # results that full recomputation keeps where it has room, and here has none for
 
     @property
     def peak(self) -> int:
@@ -67,21 +74,20 @@ class Estimator:
     def peak(self, config: Config, context_len: int) -> int:
         return max(stage.peak for stage in self.stages(config, Workload.of(config, context_len)))
 
-    def stages(self, config: Config, work: Workload) -> list[StagePlan]:
-        rank = RankShape(config, work)
-        costs = {kind: layer_cost(rank, kind) for kind in set(rank.model.layer_types)}
-        edges = list(accumulate(config.stage_layers, initial=0))
+    def stages(self, config: Config, work: Workload, micro_batches: int | None = None) -> list[StagePlan]:
+        """By default a step has enough micro-batches to fill the pipeline."""
+        rank, stacks = RankShape(config, work), stage_stacks(config)
         return [
-            self._stage(rank, costs, index, rank.model.layer_types[edges[index] : edges[index + 1]])
-            for index in range(len(edges) - 1)
+            self._stage(rank, StageShare(layers, rank.share), index, micro_batches or len(stacks))
+            for index, layers in enumerate(stacks)
         ]
 
-    def _stage(self, rank: RankShape, costs: dict[str, Cost], index: int, kinds: tuple[str, ...]) -> StagePlan:
+    def _stage(self, rank: RankShape, stage: StageShare, index: int, micro_batches: int) -> StagePlan:
         config, cluster = rank.config, rank.config.cluster
-        in_flight = config.parallel.pipeline_model_parallel_size - index
-        first, last = index == 0, in_flight == 1
-        held = self._counts.of_stage(rank, kinds, first, last)
-        layers = [costs[kind] for kind in kinds]
+        to_the_end = config.parallel.pipeline_model_parallel_size - index
+        first, last, in_flight = index == 0, to_the_end == 1, min(to_the_end, micro_batches)
+        held = self._counts.of_stage(rank, stage.layers, first, last)
+        layers = stage.costs
 
         options = config.optimizer
         moments = [_MOMENT_BYTES[options.exp_avg_dtype], _MOMENT_BYTES[options.exp_avg_sq_dtype]]
@@ -90,13 +96,16 @@ class Estimator:
         owned = held.dense * rank.tp // stage_ranks + held.experts * rank.ep // stage_ranks
         weights, optimizer = rank.width * held.total, sum(state) * owned
         on_device = 0 if options.optimizer_cpu_offload else optimizer
-        kept = _kept_buffers(rank, len(layers))
         serving, loading, resting = self._engine(rank)
 
         def usage(working: int, activations: int = 0, engine: int = resting, parked: bool = False) -> Usage:
             allowance = CUDA_CONTEXT + NCCL * (config.world_size > 1) + int(FRAGMENTATION * (activations + working))
             resident = (0, 0, 0) if parked else (weights, 4 * held.total, on_device)
-            return Usage(*resident, activations, kept + working, engine, allowance)
+            return Usage(*resident, activations, working, engine, allowance)
+
+        def backward(runs: Sequence[Run]) -> Usage:
+            activations, working = _backward_peak(rank, stage, runs, in_flight, first, last)
+            return usage(working, activations)
 
         phases = {}
         forward = _forward_peak(rank, layers, first, last)
@@ -104,8 +113,8 @@ class Estimator:
         if config.algorithm.compute_advantages_and_returns:
             # The reference weights wait on the host, and are swapped in one parameter at a time.
             phases["log_probs"] = usage(max(forward, rank.width * held.largest * has_reference))
-        activations, working = _backward_peak(rank, layers, in_flight, first, last)
-        phases["backward"] = usage(working, activations)
+        may_save = self._may_save(config, stage, in_flight, backward)
+        phases["backward"] = backward(runs := chosen_runs(config, stage, may_save))
         widened = len(state) if options.optimizer_cpu_offload else moments.count(2)
         piece = min(OPTIMIZER_PIECE, held.largest)
         phases["optimizer_step"] = usage(piece * (4 * widened + (6 if 2 in moments else 0)))
@@ -118,7 +127,22 @@ class Estimator:
 
         host = weights * (has_reference + cluster.offload_train)
         host += optimizer if options.optimizer_cpu_offload or cluster.offload_train else 0
-        return StagePlan(len(layers), in_flight, phases, host)
+        return StagePlan(len(layers), in_flight, phases, host, runs, may_save, stage.forgone(runs))
+
+    def _may_save(
+        self, config: Config, stage: StageShare, in_flight: int, backward: Callable[[Sequence[Run]], Usage]
+    ) -> int:
+        """What the largest micro-batch must save, and an equal part of the room that is left."""
+
+        def room(runs: Sequence[Run]) -> float:
+            usage, limit = backward(runs), USABLE * self.capacity
+            return (limit - usage.total) / (1 + FRAGMENTATION) if config.device == "cuda" else limit - usage.tensors
+
+        runs = plain_runs(len(stage.layers), None, None)
+        if config.parallel.recompute_granularity == "auto" and room(runs) >= 0:
+            return stage.saved_bytes(runs)
+        runs = flagged_runs(config, len(stage.layers))
+        return stage.saved_bytes(runs) + int(max(room(runs), 0)) // in_flight
 
     def _engine(self, rank: RankShape) -> tuple[int, int, int]:
         """What a colocated engine holds while it generates, while it takes weights, and while the trainer works."""
@@ -155,11 +179,9 @@ def _engine_share(config: Config) -> float:
     raise UsageError(f"--sglang-mem-fraction-static must be a number above 0 and at most 1, not {share}")
 
 
-def _kept_buffers(rank: RankShape, layers: int) -> int:
-    """Megatron keeps the buffer that sequence parallelism gathers into, and each layer's last routing."""
-    moe = rank.model.moe
-    routing = layers * rank.own_tokens * (moe.experts + 8 * moe.top_k) if moe else 0
-    return routing + (rank.gathered if rank.stream < rank.gathered else 0)
+def stage_stacks(config: Config) -> list[tuple[Layer, ...]]:
+    edges = pairwise(accumulate(config.stage_layers, initial=0))
+    return [config.architecture.stack[start:stop] for start, stop in edges]
 
 
 def _forward_peak(rank: RankShape, layers: list[Cost], first: bool, last: bool) -> int:
@@ -168,16 +190,17 @@ def _forward_peak(rank: RankShape, layers: list[Cost], first: bool, last: bool) 
     return max(in_layers, head_cost(rank).forward + rank.stream * (not first) if last else 0)
 
 
-def _backward_peak(rank: RankShape, layers: list[Cost], in_flight: int, first: bool, last: bool) -> tuple[int, int]:
+def _backward_peak(
+    rank: RankShape, stage: StageShare, runs: Sequence[Run], in_flight: int, first: bool, last: bool
+) -> tuple[int, int]:
     """The saved activations and the working set, at the moment when their sum is highest."""
     moments, saved = [], 0
-    for run, recomputed in _runs(rank.config, layers):
+    for run, layers in by_run(runs, list(zip(stage.costs, stage.kept_bytes(runs), strict=True))):
         inside = 0
-        for layer in run:
-            # The gradient of the run's output, and that output if it has just been recomputed.
-            moments.append((saved, inside + layer.backward + rank.stream * (1 + recomputed)))
-            inside += layer.saved
-        saved += rank.stream if recomputed else inside
+        for cost, _ in layers:  # once replayed, what a layer kept is a part of what it saves
+            moments.append((saved, inside + cost.backward + rank.stream))  # with the gradient of the run's output
+            inside += cost.saved
+        saved += rank.stream + sum(kept for _, kept in layers) if run.recomputed else inside
     if last:
         moments.append((saved, head_cost(rank).backward))
     if first:
@@ -185,11 +208,3 @@ def _backward_peak(rank: RankShape, layers: list[Cost], in_flight: int, first: b
     own, working = max(moments, key=sum)
     neighbours = rank.stream * (2 - first - last)  # the gradients received from and last sent to other stages
     return (in_flight - 1) * saved + own, working + neighbours
-
-
-def _runs(config: Config, layers: list[Cost]) -> list[tuple[list[Cost], bool]]:
-    """The runs of layers that Megatron executes as one, and whether it recomputes them."""
-    method, count = config.parallel.recompute_method, config.parallel.recompute_num_layers or 0
-    if method == "uniform":
-        return [(layers[start : start + count], True) for start in range(0, len(layers), count)]
-    return [([layer], position < count) for position, layer in enumerate(layers)]

@@ -1,11 +1,13 @@
 """A plan as a table for people, and as JSON."""
 
+from collections import Counter
 from dataclasses import asdict, fields
 from typing import Any
 
 from slimecp.memory import estimate
-from slimecp.memory.estimate import GIB, Usage
+from slimecp.memory.estimate import GIB, StagePlan, Usage
 from slimecp.memory.plan import Plan
+from slimecp.memory.recomputation import USABLE
 from slimecp.memory.shapes import ROUTING_IMBALANCE
 
 _FORMAT_VERSION = 1
@@ -86,6 +88,9 @@ def _assumptions(plan: Plan) -> list[str]:
         f"The allowance is {estimate.CUDA_CONTEXT / GIB:g} GiB for the CUDA context{nccl} and "
         f"{estimate.FRAGMENTATION:.0%} of activations and working memory for fragmentation."
     ]
+    for index, stage in enumerate(plan.stages):
+        if config.parallel.recompute_granularity in ("full", "auto"):
+            lines.append(f"Stage {index}, on the largest micro-batch, {_recomputation(stage)}.")
     if config.algorithm.needs_reference:
         lines.append("The reference model waits in host memory, and is swapped in one parameter at a time.")
     if config.parallel.expert_model_parallel_size > 1:
@@ -104,6 +109,16 @@ def _assumptions(plan: Plan) -> list[str]:
     elif not config.debug.debug_train_only:
         lines.append("Engines have GPUs of their own, which this plan does not cover.")
     return lines
+
+
+def _recomputation(stage: StagePlan) -> str:
+    layers = [names for run in stage.runs if run.recomputed for names in run.kept]
+    if not layers:
+        return "recomputes nothing"
+    counts = Counter(sorted(name.replace("_", " ") for names in layers for name in names))
+    kept = ", ".join(f"{name} in {count}" for name, count in counts.items()) or "nothing"
+    less = f"; it keeps less than it would like, to stay within {USABLE:.0%} of the card" * bool(stage.forgone)
+    return f"recomputes {len(layers)} layers and keeps {kept}{less}"
 
 
 def _verdict(plan: Plan) -> list[str]:

@@ -2,13 +2,14 @@
 
 import math
 
+from slimecp.blocks import Share
+from slimecp.blocks.moe import ROUTING_IMBALANCE
 from slimecp.config import Config
 from slimecp.memory.pieces import head_tile, token_multiple
 from slimecp.memory.workload import Workload
 from slimecp.models.tables import padded_vocab_size
 
-# Under expert parallelism, the busiest rank is taken to receive this multiple of an even share of the tokens.
-ROUTING_IMBALANCE = 2.0
+__all__ = ["ROUTING_IMBALANCE", "RankShape"]
 
 
 class RankShape:
@@ -26,12 +27,15 @@ class RankShape:
         self.visible_keys = min(self.tokens * self.cp, self.tokens // self.blocks + work.context_len)
         self.vocabulary = padded_vocab_size(self.model, self.tp) // self.tp
         self.head_tile = head_tile(config)
-        self.gathered = self.columns(self.model.hidden_size)  # bytes of the hidden states of all the rank's tokens
-        self.stream = self.width * self.own_tokens * self.model.hidden_size  # and of those it keeps between layers
+        self.share = Share(
+            *(self.tp, self.cp, self.ep, self.model.hidden_size, self.width),
+            *(self.tokens, self.own_tokens, self.blocks, self.visible_keys, work.pairs),
+            drops_cores=parallel.recompute_granularity == "selective",
+        )
+        self.gathered, self.stream = self.share.gathered, self.share.stream
 
     def columns(self, count: int) -> int:
-        """Bytes of an activation with that many values per token."""
-        return self.width * self.tokens * count
+        return self.share.columns(count)
 
     def weights(self, rows: int) -> int:
         """Bytes of a projection's weight, or of its gradient before that is added to the float32 buffer."""

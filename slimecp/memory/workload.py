@@ -1,8 +1,10 @@
 """The largest micro-batch that a job's flags allow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slimecp.config import Config
+from slimecp.config.flops import causal_pairs
 
 _ASSUMED_PROMPT = 2048
 _HOW_TO_SAY = "give --rollout-max-context-len if you know better"
@@ -12,12 +14,31 @@ _HOW_TO_SAY = "give --rollout-max-context-len if you know better"
 class Workload:
     context_len: int  # the longest sample, prompt included
     micro_batch_tokens: int  # over all CP ranks
+    known_pairs: int | None = None
+
+    @property
+    def pairs(self) -> int:
+        """Of a query and a key that it sees, where not known as if the samples were as long as they can be."""
+        if self.known_pairs is not None:
+            return self.known_pairs
+        whole, rest = divmod(self.micro_batch_tokens, max(self.context_len, 1))
+        return whole * causal_pairs(self.context_len) + causal_pairs(rest)
 
     @classmethod
     def of(cls, config: Config, context_len: int) -> "Workload":
         if budget := token_budget(config):
             return cls(context_len, max(budget, context_len))  # a longer sample gets a micro-batch to itself
         return cls(context_len, context_len * config.parallel.micro_batch_size)
+
+    @classmethod
+    def of_lengths(cls, lengths: Sequence[int]) -> "Workload":
+        return cls(max(lengths, default=1), max(sum(lengths), 1), sum(map(causal_pairs, lengths)))
+
+    @classmethod
+    def covering(cls, works: Sequence["Workload"]) -> "Workload":
+        """At least as large as each, in every respect."""
+        sizes = ((work.context_len, work.micro_batch_tokens, work.pairs) for work in works)
+        return cls(*map(max, zip(*sizes, strict=True)))
 
 
 @dataclass(frozen=True)

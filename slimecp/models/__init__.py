@@ -1,1 +1,1 @@
-"""Model families on megatron-core. Weight tables import without torch; `build` needs Megatron."""
+"""A torch module for each kind of block. Weight tables import without torch; `build` needs Megatron."""

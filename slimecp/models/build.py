@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.models.hybrid import PipelineSplit
-from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_block import HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec
@@ -14,6 +14,7 @@ from megatron.core.transformer import ModuleSpec
 from slimecp.config import Config
 from slimecp.models.common import ModelConfig, RMSNorm
 from slimecp.models.layer import DecoderLayer
+from slimecp.models.stack import Stack
 from slimecp.models.tables import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, padded_vocab_size
 from slimecp.weights.shards import Shard
 from slimecp.weights.table import Entry, Split
@@ -28,7 +29,7 @@ def build_model(config: Config, groups: ProcessGroupCollection) -> HybridModel:
     shape = config.architecture
     model = HybridModel(
         model_config,
-        ModuleSpec(module=HybridStack, submodules=HybridStackSubmodules(final_norm=RMSNorm)),
+        ModuleSpec(module=Stack, submodules=HybridStackSubmodules(final_norm=RMSNorm)),
         vocab_size=padded_vocab_size(shape, groups.tp.size()),
         max_sequence_length=shape.max_positions,
         hybrid_layer_config_list=layers,
@@ -37,8 +38,6 @@ def build_model(config: Config, groups: ProcessGroupCollection) -> HybridModel:
         share_embeddings_and_output_weights=shape.tied_embeddings,
         pg_collection=groups,
     )
-    if config.device == "cuda" and torch.cuda.is_available():  # the planner traces a GPU job without one
-        model.cuda()  # Megatron creates the router and the shared expert's gate on the host
     return model
 
 
@@ -93,7 +92,7 @@ def _model_config(config: Config) -> ModelConfig:
         sequence_parallel=parallel.sequence_parallel,
         variable_seq_lengths=True,
         deallocate_pipeline_outputs=True,
-        recompute_granularity=parallel.recompute_granularity,
+        recompute_granularity=None if parallel.recompute_granularity == "auto" else parallel.recompute_granularity,
         recompute_method=parallel.recompute_method,
         recompute_num_layers=parallel.recompute_num_layers,
         # Gradients are summed, never averaged: the loss already carries the whole step's divisor.
@@ -111,9 +110,8 @@ def _moe_options(config: Config) -> dict[str, Any]:
         "num_moe_experts": moe.experts,
         "moe_router_topk": moe.top_k,
         "moe_ffn_hidden_size": moe.expert_size,
-        "moe_shared_expert_intermediate_size": moe.shared_expert_size,
-        "moe_shared_expert_gate": True,
-        # A softmax over the chosen experts equals the full softmax, renormalised.
+        "moe_shared_expert_intermediate_size": moe.shared_expert_size or None,
+        "moe_shared_expert_gate": moe.shared_expert_size > 0,
         "moe_router_pre_softmax": not moe.normalize_top_k,
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",

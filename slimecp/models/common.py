@@ -13,7 +13,9 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from slimecp.config.architecture import Architecture
+from slimecp.blocks import Architecture
+from slimecp.blocks.recomputation import Run
+from slimecp.models.linear import ColumnLinear, RowLinear
 from slimecp.ops import SequenceLayout
 
 
@@ -30,6 +32,7 @@ class Pack(PackedSeqParams):
 
     layout: SequenceLayout = field(kw_only=True)
     rotary: tuple[Tensor, Tensor] = field(kw_only=True)  # cosines and sines, [T, 1, rotary dim / 2]
+    runs: tuple[Run, ...] = ()  # how backward recomputes this stage; by default, as the flags say and keeping nothing
 
 
 def new_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:
@@ -45,23 +48,24 @@ def marked(parameter: nn.Parameter, **attributes: object) -> nn.Parameter:
 
 
 def column_linear(
-    config: ModelConfig, groups: ProcessGroupCollection, outputs: int, bias: bool = False
-) -> tensor_parallel.ColumnParallelLinear:
-    return tensor_parallel.ColumnParallelLinear(
-        config.hidden_size, outputs, config=config, init_method=config.init_method, bias=bias, tp_group=groups.tp
+    config: ModelConfig, groups: ProcessGroupCollection, outputs: int, bias: bool = False, result: str = "mixer_in"
+) -> ColumnLinear:
+    return ColumnLinear(
+        config.hidden_size,
+        outputs,
+        result,
+        config=config,
+        init_method=config.init_method,
+        bias=bias,
+        tp_group=groups.tp,
     )
 
 
-def row_linear(config: ModelConfig, groups: ProcessGroupCollection, inputs: int) -> tensor_parallel.RowParallelLinear:
-    return tensor_parallel.RowParallelLinear(
-        inputs,
-        config.hidden_size,
-        config=config,
-        init_method=config.init_method,
-        bias=False,
-        input_is_parallel=True,
-        skip_bias_add=True,
-        tp_group=groups.tp,
+def row_linear(
+    config: ModelConfig, groups: ProcessGroupCollection, inputs: int, result: str = "mixer_out"
+) -> RowLinear:
+    return RowLinear(
+        inputs, config.hidden_size, result, config=config, init_method=config.init_method, tp_group=groups.tp
     )
 
 

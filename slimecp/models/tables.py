@@ -1,18 +1,12 @@
-"""The weight table of a whole model: its family's layers, between the embedding and the head."""
+"""The weight table of a whole model: its blocks' entries, between the embedding and the head."""
 
 from dataclasses import replace
 
-from slimecp.config.architecture import Architecture
-from slimecp.models.llama import weights as llama
-from slimecp.models.qwen3_5 import weights as qwen3_5
-from slimecp.models.qwen3_next import weights as qwen3_next
-from slimecp.weights.hf_folder import EMBEDDING, OUTPUT
-from slimecp.weights.table import Entry, HfTensor, Split
+from slimecp.blocks import Architecture
+from slimecp.blocks.table import Entry, HfTensor, Split
 
 EMBEDDING_PARAMETER = "embedding.word_embeddings.weight"
 OUTPUT_PARAMETER = "output_layer.weight"
-
-_FAMILIES = {"llama": llama, "qwen2": llama, "qwen3": llama, "qwen3_5": qwen3_5, "qwen3_next": qwen3_next}
 
 
 def padded_vocab_size(shape: Architecture, tensor_parallel_size: int) -> int:
@@ -25,15 +19,20 @@ def weight_table(shape: Architecture, tensor_parallel_size: int = 1) -> list[Ent
         tensor = HfTensor(name, (shape.vocab_size, shape.hidden_size))
         return Entry(parameter, Split.ROWS, ((tensor.rows(0, padded_vocab_size(shape, tensor_parallel_size)),),))
 
-    table = [vocabulary(EMBEDDING_PARAMETER, EMBEDDING)]
-    for layer in range(shape.layers):
-        prefix = f"model.layers.{layer}."
-        norms = ("input_layernorm.weight", "post_attention_layernorm.weight")
-        entries = [llama.same_name(prefix, norm, Split.NONE, shape.hidden_size) for norm in norms]
-        entries += _FAMILIES[shape.family].layer_entries(shape, layer, prefix)
-        table += [replace(entry, layer=layer) for entry in entries]
-    final_norm = HfTensor("model.norm.weight", (shape.hidden_size,))
-    table.append(Entry.stacking("decoder.final_norm.weight", Split.NONE, final_norm))
+    def norm(parameter: str, name: str) -> Entry:
+        return Entry.stacking(parameter, Split.NONE, HfTensor(name, (shape.hidden_size,)))
+
+    names = shape.names
+    table = [vocabulary(EMBEDDING_PARAMETER, names.embedding)]
+    for number, layer in enumerate(shape.stack):
+        prefix = names.layer.format(number)
+        entries = [
+            norm("input_layernorm.weight", prefix + names.mixer_norm),
+            norm("post_attention_layernorm.weight", prefix + names.feed_forward_norm),
+            *layer.entries(prefix),
+        ]
+        table += [replace(entry, layer=number) for entry in entries]
+    table.append(norm("decoder.final_norm.weight", names.final_norm))
     if not shape.tied_embeddings:
-        table.append(vocabulary(OUTPUT_PARAMETER, OUTPUT))
+        table.append(vocabulary(OUTPUT_PARAMETER, names.output))
     return table

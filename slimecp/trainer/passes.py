@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from slimecp.config import Config
 from slimecp.losses.responses import Response
 from slimecp.memory.pieces import token_multiple
+from slimecp.memory.workload import Workload
 from slimecp.models.common import Pack
 from slimecp.models.rotary import Rotary
 from slimecp.ops import SequenceLayout
 from slimecp.trainer.heads import LanguageHead, ModelHead, Output
 from slimecp.trainer.inputs import local_inputs
+from slimecp.trainer.recomputation import Recomputation
 
 __all__ = ["Output", "Passes"]
 
@@ -39,6 +41,7 @@ class Passes[Out]:
         self._on_micro_batch, self._score_masked = on_micro_batch, score_masked
         self._head: ModelHead[Any] = head or LanguageHead(config, groups)
         self._rotary = Rotary(config.architecture, device)
+        self.recomputation = Recomputation(config, groups)
 
     def forward(self, micro_batches: Sequence[Sequence[Response]], read: Callable[[Out], Result]) -> list[Result]:
         """Returns what `read` made of each micro-batch that has samples. Only the last stage has results."""
@@ -63,12 +66,15 @@ class Passes[Out]:
         finish: Callable[[Out], tuple[Tensor, Result]],
         forward_only: bool,
     ) -> list[Result]:
+        works = [Workload.of_lengths([len(each.sequence.tokens) for each in batch]) for batch in micro_batches]
+        plans = iter([()] * len(works) if forward_only else self.recomputation.plan(works))
+
         def forward_step(pending: Iterator[Sequence[Response]], model: nn.Module) -> tuple[Tensor, Callable]:
             responses = next(pending)
             layout = self.layout(responses)
             self._on_micro_batch(sum(len(response.sequence.tokens) for response in responses))
             inputs = local_inputs(responses, layout, self._device, self._score_masked)
-            pack = Pack(layout=layout, rotary=self._rotary.angles(layout.positions(self._device)))
+            pack = Pack(layout=layout, rotary=self._rotary.angles(layout.positions(self._device)), runs=next(plans))
             hidden = model(inputs.tokens[None], None, None, packed_seq_params=pack, output_processor=_keep_hidden)
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Result | None]:

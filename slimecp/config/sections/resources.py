@@ -68,8 +68,10 @@ class ParallelConfig:
     sequence_parallel: bool = flag(False, "Split activations between layers over the TP ranks too.")
     decoder_first_pipeline_num_layers: int | None = flag(None, "Layers on the first stage.", at_least=1)
     decoder_last_pipeline_num_layers: int | None = flag(None, "Layers on the last stage.", at_least=1)
-    recompute_granularity: Literal["full", "selective"] | None = flag(
-        None, "Recompute whole layers in backward, or only their cheap parts."
+    recompute_granularity: Literal["auto", "full", "selective"] | None = flag(
+        None,
+        "What backward computes again. `auto`: only what each micro-batch has no room to keep. `full`: whole layers, "
+        "but for attention and routing. `selective`: only what lies between a mixer's projections.",
     )
     recompute_method: Literal["uniform", "block"] | None = flag(
         None,

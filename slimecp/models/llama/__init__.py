@@ -1,1 +1,1 @@
-"""Llama, and the dense Qwen2 and Qwen3, which add projection biases and query and key norms."""
+"""Released names, served by `slimecp.blocks` and the modules in `slimecp.models`. Nothing new belongs here."""

@@ -1,1 +1,1 @@
-"""Qwen3.5: Gated DeltaNet and gated attention layers, with dense or mixture-of-experts feed-forward blocks."""
+"""Released names, served by `slimecp.blocks` and the modules in `slimecp.models`. Nothing new belongs here."""

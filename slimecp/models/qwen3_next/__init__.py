@@ -1,1 +1,1 @@
-"""Qwen3-Next: the layers of Qwen3.5, with the GDN input projections fused differently on disk."""
+"""Released names, served by `slimecp.blocks` and the modules in `slimecp.models`. Nothing new belongs here."""

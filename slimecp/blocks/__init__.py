@@ -1,0 +1,32 @@
+"""The kinds of block that layers are made of. Each is a frozen spec of plain sizes, and needs no torch.
+
+A spec answers for its own weights, FLOPs, memory, exchanges and splits. `slimecp.models` has a module for each.
+"""
+
+from slimecp.blocks.architecture import Architecture, TensorNames
+from slimecp.blocks.attention import Attention
+from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
+from slimecp.blocks.layer import Layer
+from slimecp.blocks.mlp import Mlp
+from slimecp.blocks.moe import Moe, MoeShape
+from slimecp.blocks.share import Share
+from slimecp.blocks.spec import Cost, Exchange, FeedForward, Keepable, Mixer, Spec
+
+__all__ = [
+    "Architecture",
+    "Attention",
+    "Cost",
+    "Exchange",
+    "FeedForward",
+    "GatedDeltaNet",
+    "GdnShape",
+    "Keepable",
+    "Layer",
+    "Mixer",
+    "Mlp",
+    "Moe",
+    "MoeShape",
+    "Share",
+    "Spec",
+    "TensorNames",
+]

@@ -1,0 +1,97 @@
+"""Full causal attention with grouped queries and rotary positions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slimecp.blocks.share import Share
+from slimecp.blocks.spec import Cost, Exchange, Keepable, Mixer, undivided
+from slimecp.blocks.table import Entry, HfTensor, Split, same_name
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    kind = "full_attention"
+    module = "self_attn"
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    gated: bool = False  # each head's output is scaled by a sigmoid, projected beside its query
+
+    @property
+    def mixed_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        kv_size = self.kv_heads * self.head_dim
+        return self.mixed_size * (1 + self.gated), kv_size, kv_size
+
+    @property
+    def projected_size(self) -> int:
+        return sum(self.qkv_sizes)
+
+    @property
+    def pair_flops(self) -> int:
+        return 4 * self.mixed_size  # once for the score and once for the value
+
+    def entries(self, prefix: str) -> list[Entry]:
+        def fused(kind: str, *columns: int) -> Entry:
+            sizes = zip("qkv", self.qkv_sizes, strict=True)
+            tensors = (HfTensor(f"{prefix}self_attn.{name}_proj.{kind}", (size, *columns)) for name, size in sizes)
+            return Entry.stacking(f"self_attn.qkv_proj.{kind}", Split.ROWS, *tensors)
+
+        entries = [
+            fused("weight", self.hidden_size),
+            same_name(prefix, "self_attn.o_proj.weight", Split.COLUMNS, self.hidden_size, self.mixed_size),
+        ]
+        if self.qkv_bias:
+            entries.append(fused("bias"))
+        if self.qk_norm:
+            entries += [same_name(prefix, f"self_attn.{name}_norm.weight", Split.NONE, self.head_dim) for name in "qk"]
+        return entries
+
+    def core_memory(self, share: Share) -> Cost:
+        query_size, kv_size = self.mixed_size // share.tp, self._kv_size(share)
+        queries, keys = share.columns(query_size), share.columns(kv_size)
+        gate = 2 * queries if self.gated else 0  # its sigmoid and the gated output; in backward, two gradients
+        inputs = queries + keys * (3 if share.tp > self.kv_heads else 1)  # rotated; k and v of a head that ranks share
+        whole_stream = 2 * keys * share.cp if share.cp > 1 else 0
+        # FlashAttention sums dQ in float32, and under grouped queries holds dK and dV for every query head.
+        visible = 2 * share.width * share.visible_keys * (kv_size + (query_size if query_size > kv_size else 0))
+        kernel = visible + queries * (share.width + 4) // (share.width * share.blocks)
+        exchange = queries + whole_stream * (share.width + 4) // share.width if share.cp > 1 else 0
+        return Cost(
+            saved=inputs + queries + gate,
+            forward=inputs + max(2 * whole_stream, whole_stream + 2 * queries, queries + gate),
+            backward=inputs + queries + (gate or queries) + kernel + exchange,
+        )
+
+    def keepable(self, share: Share) -> list[Keepable]:
+        size = share.columns(self.mixed_size // share.tp) + 4 * share.tokens * self.heads // share.tp  # and log-sums
+        return [Keepable("attention", size, share.flops(0, self.pair_flops), always=True), *super().keepable(share)]
+
+    def exchanges(self, share: Share) -> list[Exchange]:
+        exchanges = super().exchanges(share)
+        if share.tp > self.kv_heads:
+            slices = share.columns(2 * self.kv_heads * self.head_dim) * (share.tp - 1) // share.tp
+            exchanges += [Exchange("tp", slices, serves="kv_heads"), Exchange("tp", slices, backward=True)]
+        if share.cp > 1:
+            others = share.columns(2 * self._kv_size(share)) * (share.cp - 1)
+            own_keys = share.flops(0, self.pair_flops) / share.cp
+            exchanges += [
+                Exchange("cp", others, own_keys, serves="attention"),
+                Exchange("cp", others, own_keys, backward=True),
+                Exchange("cp", others * 4 // share.width, own_keys, backward=True),  # dK and dV, in float32
+            ]
+        return exchanges
+
+    def split_problems(self, tp: int, ep: int) -> Iterator[str]:
+        yield from undivided("attention heads", self.heads, tp)
+        if self.kv_heads % tp and tp % self.kv_heads:
+            yield f"--tensor-model-parallel-size {tp} must divide the {self.kv_heads} KV heads or be a multiple of them"
+
+    def _kv_size(self, share: Share) -> int:
+        return max(self.kv_heads // share.tp, 1) * self.head_dim

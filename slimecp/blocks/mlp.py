@@ -1,0 +1,54 @@
+"""A gated feed-forward block, with its width split over TP."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slimecp.blocks.share import Share
+from slimecp.blocks.spec import Cost, Exchange, FeedForward, Keepable, projection_exchanges, undivided
+from slimecp.blocks.table import Entry, HfTensor, Split
+
+
+@dataclass(frozen=True)
+class Mlp(FeedForward):
+    unread = "mlp_out"
+
+    size: int
+    tensors: tuple[str, str, str] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")  # the first is activated
+
+    @property
+    def token_flops(self) -> int:
+        return 6 * self.hidden_size * self.size
+
+    @property
+    def unread_flops(self) -> int:
+        return 2 * self.hidden_size * self.size
+
+    def entries(self, prefix: str, module: str = "mlp.") -> list[Entry]:
+        gate, up = (HfTensor(f"{prefix}{name}.weight", (self.size, self.hidden_size)) for name in self.tensors[:2])
+        down = HfTensor(f"{prefix}{self.tensors[2]}.weight", (self.hidden_size, self.size))
+        return [
+            Entry.stacking(f"{module}linear_fc1.weight", Split.ROWS, gate, up),
+            Entry.stacking(f"{module}linear_fc2.weight", Split.COLUMNS, down),
+        ]
+
+    def memory(self, share: Share) -> Cost:
+        inner = share.columns(self.size // share.tp)
+        saved = 3 * inner  # gate, up and their product
+        gathered, scattered = (share.gathered, share.stream) if share.sequence_parallel else (0, 0)
+        return Cost(
+            saved=saved,
+            forward=max(saved, inner + share.gathered + 2 * scattered, 2 * inner + gathered),
+            backward=max(
+                saved + inner + gathered, saved + 2 * inner, 2 * inner + share.gathered + gathered + scattered
+            ),
+        )
+
+    def keepable(self, share: Share) -> list[Keepable]:
+        size = share.columns(2 * self.size // share.tp)
+        return [Keepable("mlp_in", size, share.flops(self.token_flops - self.unread_flops))]
+
+    def exchanges(self, share: Share) -> list[Exchange]:
+        return projection_exchanges(share, "mlp", 2 * self.size, self.size)
+
+    def split_problems(self, tp: int, ep: int) -> Iterator[str]:
+        return undivided("MLP width", self.size, tp)

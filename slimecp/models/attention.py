@@ -1,0 +1,61 @@
+"""Full attention, with heads split over TP and tokens over CP."""
+
+from functools import partial
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor, nn
+
+from slimecp import blocks
+from slimecp.models.common import ModelConfig, Pack, RMSNorm, column_linear, row_linear, run_core
+from slimecp.models.rotary import rotate
+from slimecp.ops import causal_attention
+
+
+class Attention(nn.Module):
+    def __init__(
+        self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.Attention | None = None
+    ) -> None:
+        super().__init__()
+        self.config, self.tp_group = config, groups.tp
+        self.spec = spec = spec or config.architecture.only(blocks.Attention)
+        query_size, key_size, value_size = spec.qkv_sizes
+        self.local_sizes = [size // groups.tp.size() for size in (query_size, key_size + value_size)]
+        self.qkv_proj = column_linear(config, groups, spec.projected_size, bias=spec.qkv_bias)
+        self.o_proj = row_linear(config, groups, spec.mixed_size)
+        head_norm = partial(RMSNorm, config, spec.head_dim, config.layernorm_epsilon, per_head=True)
+        norm = head_norm if spec.qk_norm else nn.Identity
+        self.q_norm, self.k_norm = norm(), norm()
+
+    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
+        """hidden is [T, 1, H], or its share of T under sequence parallelism."""
+        projected = self.qkv_proj(hidden)[0].squeeze(1)
+        return self.o_proj(run_core(self.config, partial(self._attend, pack=pack), projected).unsqueeze(1))[0]
+
+    def _attend(self, projected: Tensor, pack: Pack) -> Tensor:
+        size = self.spec.head_dim
+        q, kv = projected.split(self.local_sizes, -1)
+        k, v = self._own_kv_heads(kv).unflatten(-1, (2, -1, size)).unbind(1)
+        if self.spec.gated:
+            q, gate = q.unflatten(-1, (-1, 2, size)).unbind(2)
+        else:
+            q = q.unflatten(-1, (-1, size))
+        q, k = rotate(self.q_norm(q), *pack.rotary), rotate(self.k_norm(k), *pack.rotary)
+        output = causal_attention(q, k, v, pack.layout)
+        if self.spec.gated:
+            output = output * torch.sigmoid(gate)
+        return output.flatten(1)
+
+    def _own_kv_heads(self, kv: Tensor) -> Tensor:
+        """With more ranks than KV heads, each rank projects a slice of a head and fetches the other slices.
+
+        No weight is held twice, so no gradient needs a special sum and the norm counts each once.
+        """
+        ranks_per_head = self.tp_group.size() // self.spec.kv_heads
+        if ranks_per_head <= 1:
+            return kv
+        # Gathers along the first axis, and sums the gradient over the ranks in backward.
+        slices = tensor_parallel.gather_from_sequence_parallel_region(kv.contiguous(), group=self.tp_group)
+        slices = slices.view(self.spec.kv_heads, ranks_per_head, len(kv), 2, -1)
+        return slices[self.tp_group.rank() // ranks_per_head].permute(1, 2, 0, 3).flatten(1)
