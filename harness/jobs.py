@@ -56,6 +56,14 @@ def series(path, name):
     return [line[name] for line in lines if name in line]
 
 
+def signal_all(process, number):
+    """As a scheduler ends a job. Its helpers get the signal first, which is the harder order."""
+    driver = psutil.Process(process.pid)
+    for each in [*driver.children(recursive=True), driver]:
+        with suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from slimecp.batch import TrainReport, TrainStep
+from slimecp.cluster.pulse import RankRegister, send_pulses
 from slimecp.config import Config
 from slimecp.engine.host import EngineHost
 from slimecp.engine.network import collective_interfaces
@@ -32,11 +34,18 @@ def _follow_driver(directory: str) -> None:
         os.chdir(directory)
 
 
-class HostActor(EngineHost):
-    """Holds some GPUs of one node for the job, and runs the engines placed on them."""
+def _leave_sigterm_to_driver() -> None:
+    """A scheduler signals every process of a job. The driver then saves, for which it needs its actors."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+
+
+class HostActor(EngineHost, RankRegister):
+    """Holds some GPUs of one node for the job, runs the engines placed on them, and watches their ranks."""
 
     def __init__(self, directory: str) -> None:
-        super().__init__()
+        EngineHost.__init__(self)
+        RankRegister.__init__(self)
+        _leave_sigterm_to_driver()
         _follow_driver(directory)
 
     def facts(self) -> NodeFacts:
@@ -50,6 +59,7 @@ class TrainerActor:
     def __init__(self, config: Config, rank: int, local_rank: int, address: str, directory: str) -> None:
         from slimecp.tracking import set_up_logging
 
+        _leave_sigterm_to_driver()
         _follow_driver(directory)
         set_up_logging()
         if rank:
@@ -58,6 +68,9 @@ class TrainerActor:
             os.environ.setdefault(name, value)
         self._config, self._rank, self._local_rank, self._address = config, rank, local_rank, address
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
+
+    def report_to(self, host: Any, name: str) -> None:
+        send_pulses(lambda pulse: host.note_pulse.remote(name, pulse))
 
     def open_store(self) -> int | None:
         """Rank 0 opens the rendezvous and returns its port. The other ranks use the time to import torch too."""

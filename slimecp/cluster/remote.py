@@ -52,3 +52,8 @@ class RemoteObject:
                 raise as_job_error(error, self._name) from None
 
         return call
+
+
+def actor_of(remote: Any) -> Any:
+    """The handle behind a `RemoteObject`, for calls that nobody waits for."""
+    return remote._actor

@@ -1,8 +1,6 @@
 """All the trainer's ranks, called as one."""
 
-import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate
 
@@ -10,65 +8,77 @@ import ray
 
 from slimecp.batch import TrainReport, TrainStep
 from slimecp.cluster.actors import TrainerActor
-from slimecp.cluster.placement import Placement, Slot, thread_count
-from slimecp.cluster.remote import as_job_error, start_actor
+from slimecp.cluster.placement import Placement
+from slimecp.cluster.pulse import Vigil
+from slimecp.cluster.ranks import Ranks
 from slimecp.cluster.session import ray_calls
 from slimecp.config import Config
 from slimecp.engine.sync import send_deadline
+from slimecp.engine.threads import in_background
 from slimecp.engine.transport import Receiver
-from slimecp.errors import JobError
+from slimecp.errors import TrainerLost
 
 if TYPE_CHECKING:
     from slimecp.trainer import Trainer
 
-_ROOT_CAUSE_SECONDS = 2
+_START_SECONDS = 600  # Ray may first have to set up the job's environment on a node
+_DISK_SECONDS = 3600  # one fsync of a rank's whole share
 
 
 class TrainerGroup:
     """Thread-safe: every rank sees the calls in the same order."""
 
     def __init__(self, config: Config, placement: Placement) -> None:
-        self._config = config
-        self._master = placement.trainer[0].bundle.address
-        self._lock = threading.RLock()
+        self._config, self._placement = config, placement
+        self._timeout = 60 * config.cluster.distributed_timeout_minutes
+        self._lock = threading.Lock()
         self._data_parallel_ranks: list[int] = []
         self.rollouts_trained = 0
-        self._ranks = [
-            start_actor(
-                TrainerActor,
-                *(config, rank, slot.local_rank, slot.bundle.address),
-                group=placement.group,
-                bundle=slot.bundle.index,
-                gpus=0,  # its host holds them, so that a colocated engine can have the same ones
-                environment=_environment(config, rank, slot, placement.trainer),
-            )
-            for rank, slot in enumerate(placement.trainer)
-        ]
+        self._ranks = Ranks(TrainerActor, config, placement)
+
+    @property
+    def lost(self) -> TrainerLost | None:
+        """Once it is set, every call raises it, until `replace_ranks`."""
+        return self._ranks.lost
 
     def start(self) -> None:
-        port = self._on_actors(TrainerActor.open_store)[0]
+        patience = max(self._timeout, _START_SECONDS)
+        port = self._on_actors(Vigil(patience, patience), TrainerActor.open_store)[0]
         assert port is not None
-        self._data_parallel_ranks = self._on_actors(TrainerActor.build, self._master, port)
+        master = self._placement.trainer[0].bundle.address
+        self._data_parallel_ranks = self._on_actors(self._vigil(patience), TrainerActor.build, master, port)
+
+    def replace_ranks(self, config: Config) -> None:
+        """Between `stop` and another `start`. `config` says where the new ranks find their weights."""
+        with self._lock:
+            self._config, self._ranks = config, Ranks(TrainerActor, config, self._placement)
 
     def train(self, rollout_id: int, shares: Sequence[tuple[TrainStep, ...]]) -> TrainReport:
         """`shares` are by data-parallel rank. Returns rank 0's report."""
         stored = [ray.put(share) for share in shares]
-        with self._lock, ray_calls.admitted():
+
+        def submit(actors: list[Any]) -> list[ray.ObjectRef]:
             self.rollouts_trained += 1
-            ranks = zip(self._ranks, self._data_parallel_ranks, strict=True)
-            return _results([actor.train.remote(rollout_id, stored[share]) for actor, share in ranks])[0]
+            ranks = zip(actors, self._data_parallel_ranks, strict=True)
+            return [actor.train.remote(rollout_id, stored[share]) for actor, share in ranks]
+
+        return self._await(submit, self._vigil())[0]
 
     def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
         return self._on_trainers(lambda trainer: trainer.validate(steps))[0]
 
-    def save(self, rollout_id: int) -> None:
-        self._on_trainers(lambda trainer: trainer.save(rollout_id))
+    def save(self, rollout_id: int, weight_version: int | None = None) -> None:
+        self._on_trainers(lambda trainer: trainer.save(rollout_id, weight_version), _DISK_SECONDS)
 
     def wait_for_save(self) -> None:
-        self._on_trainers(lambda trainer: trainer.wait_for_save())
+        self._on_trainers(lambda trainer: trainer.wait_for_save(), _DISK_SECONDS)
 
     def save_hf(self, folder: str, exact: bool = False) -> None:
-        self._on_trainers(lambda trainer: trainer.save_hf(folder, exact))
+        self._on_trainers(lambda trainer: trainer.save_hf(folder, exact), _DISK_SECONDS)
+
+    def fingerprint(self) -> object:
+        """Equal to an earlier one if no rank's weights have been touched since."""
+        return self._on_trainers(lambda trainer: trainer.fingerprint())
 
     def offload(self) -> None:
         self._on_trainers(lambda trainer: trainer.offload())
@@ -78,87 +88,44 @@ class TrainerGroup:
 
     def call(self, method: str, *args: Any) -> list[Any]:
         """Calls any method of `Trainer` by its name on every rank, and returns the results by rank."""
-        return self._on_actors(TrainerActor.call, method, *args)
+        return self._on_actors(self._vigil(), TrainerActor.call, method, *args)
 
     def send_weights(self, receivers: Sequence[Receiver], version: int) -> list[str]:
-        timeout = send_deadline(self._config)
-        return list(self._on_actors_within(timeout, TrainerActor.send_weights, receivers, version)[0])
+        vigil = self._vigil(send_deadline(self._config))
+        return list(self._on_actors(vigil, TrainerActor.send_weights, receivers, version)[0])
 
     def check_alive(self) -> None:
-        """Raises `JobError` if an idle rank has died. A call in progress reports such a death itself."""
-        if self._lock.acquire(blocking=False):
-            try:
-                self._on_actors_within(60 * self._config.cluster.distributed_timeout_minutes, TrainerActor.ping)
-            finally:
-                self._lock.release()
+        """Raises `TrainerLost` if an idle rank has died or frozen. A call in progress reports that itself."""
+        if not self._lock.locked():
+            self._on_actors(self._vigil(), TrainerActor.ping)
+
+    def is_healthy(self) -> bool:
+        """Waits for a call in progress, and tells whether the ranks can take another."""
+        with self._lock, ray_calls.admitted():
+            return not self.lost and self._ranks.are_idle()
 
     def stop(self) -> None:
-        for actor in self._ranks:
-            ray.kill(actor)
+        self._ranks.end()
 
-    def _on_trainers[T](self, work: Callable[["Trainer"], T]) -> list[T]:
+    def _vigil(self, may_stand_still: float = 0) -> Vigil:
+        return Vigil(self._timeout, max(self._timeout, may_stand_still))
+
+    def _on_trainers[T](self, work: Callable[["Trainer"], T], may_stand_still: float = 0) -> list[T]:
         """`work` is pickled, so it must not refer to this group."""
-        return self._on_actors(TrainerActor.run, work)
+        return self._on_actors(self._vigil(may_stand_still), TrainerActor.run, work)
 
     def _on_actors[**P, T](
-        self, method: Callable[Concatenate[TrainerActor, P], T], *args: P.args, **kwargs: P.kwargs
+        self, vigil: Vigil, method: Callable[Concatenate[TrainerActor, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> list[T]:
-        return self._on_actors_within(None, method, *args, **kwargs)
+        name = method.__name__
+        return self._await(lambda actors: [getattr(actor, name).remote(*args, **kwargs) for actor in actors], vigil)
 
-    def _on_actors_within[**P, T](
-        self,
-        timeout: float | None,
-        method: Callable[Concatenate[TrainerActor, P], T],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> list[T]:
-        with self._lock, ray_calls.admitted():
-            return _results([getattr(actor, method.__name__).remote(*args, **kwargs) for actor in self._ranks], timeout)
+    def _await(self, submit: Callable[[list[Any]], list[ray.ObjectRef]], vigil: Vigil) -> list[Any]:
+        def call() -> list[Any]:
+            with self._lock, ray_calls.admitted():
+                if self.lost:
+                    raise self.lost
+                return self._ranks.results(submit(self._ranks.actors), vigil)
 
-
-def _results(calls: list[ray.ObjectRef], timeout: float | None = None) -> list[Any]:
-    """Raises as soon as one rank fails, since the others may be waiting for it in a collective."""
-    results, pending, started = {}, calls, time.monotonic()
-    while pending:
-        finished, pending = ray.wait(pending, timeout=1)
-        try:
-            results.update({call: ray.get(call) for call in finished})
-        except ray.exceptions.RayError:
-            raise _root_cause(calls, finished[0]) from None
-        if pending and timeout and time.monotonic() - started > timeout:
-            ranks = [calls.index(call) for call in pending]
-            raise JobError(f"trainer ranks {ranks} did not answer within {timeout:g} s")
-    return [results[call] for call in calls]
-
-
-def _root_cause(calls: list[ray.ObjectRef], first: ray.ObjectRef) -> Exception:
-    """When a rank's process dies, its peers' broken connections are often reported before its death is."""
-    finished, _ = ray.wait(calls, num_returns=len(calls), timeout=_ROOT_CAUSE_SECONDS)
-    errors = {}
-    for call in finished:
-        try:
-            ray.get(call)
-        except ray.exceptions.RayError as error:
-            errors[call] = error
-    culprit = next((call for call in errors if not isinstance(errors[call], ray.exceptions.RayTaskError)), first)
-    return as_job_error(errors[culprit], f"trainer rank {calls.index(culprit)}")
-
-
-def _environment(config: Config, rank: int, slot: Slot, slots: Sequence[Slot]) -> dict[str, str]:
-    variables = {
-        "RANK": rank,
-        "LOCAL_RANK": slot.local_rank,
-        "WORLD_SIZE": config.world_size,
-        "OMP_NUM_THREADS": thread_count(slot, slots),
-        "CUDA_VISIBLE_DEVICES": ",".join(slot.bundle.node.gpus),
-        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": 1,
-    }
-    if config.device == "cuda":
-        defaults = {
-            "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron overlaps tensor-parallel traffic only with this
-            "NCCL_CUMEM_ENABLE": "0",  # SGLang's default; both ends of the weight broadcast must agree
-        }
-        if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ | config.cluster.train_env_vars:
-            defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # else varied lengths fragment memory
-        variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
-    return {name: str(value) for name, value in (variables | config.cluster.train_env_vars).items()}
+        # Off the main thread, where a signal's exception could leave the call made on some ranks only.
+        return in_background(call).result()

@@ -1,4 +1,4 @@
-"""SFT through the loop, with validation, a SIGTERM and a resume."""
+"""SFT through the loop, with validation, a SIGTERM to all its processes and a resume."""
 
 import signal
 import time
@@ -6,7 +6,7 @@ import time
 import pytest
 from safetensors.numpy import load_file
 
-from harness.jobs import run, series, started
+from harness.jobs import output_of, run, series, signal_all, started
 from harness.recipes import SFT_ROLLOUTS, sft_command
 
 
@@ -15,10 +15,11 @@ def interrupt_and_resume(folder, model):
     with started(*sft_command(folder, model)) as process:
         while process.poll() is None and len(series(metrics, "train/step")) < 3:
             time.sleep(0.02)
-        process.terminate()
+        signal_all(process, signal.SIGTERM)
     assert process.returncode == 128 + signal.SIGTERM
     stopped_at = int((folder / "run/latest_checkpointed_iteration.txt").read_text())
     assert stopped_at == series(metrics, "train/step")[-1] < SFT_ROLLOUTS - 1
+    assert f"Saved {folder}/run/iter_{stopped_at:07d}" in output_of(folder)
     run(*sft_command(folder, model))
     return metrics
 
