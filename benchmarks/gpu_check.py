@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 import triton
 
+from benchmarks.tables import table
 from slimecp.ops import SequenceLayout, gated_delta_rule
 
 FORMAT_VERSION = 1
@@ -120,14 +121,6 @@ def read_checks(path):
         result = "passed" if outcome is None else outcome.tag
         checks.append({"check": case.get("name"), "result": result, "details": ", ".join(details)})
     return checks
-
-
-def table(rows):
-    def cell(value):
-        return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
-
-    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def main():

@@ -38,7 +38,7 @@ def test_precision_follows_the_device(flags, dtype):
     [(0, None, False, "cpu"), (8, None, False, "cuda"), (8, "", False, "cpu"), (8, "", True, "cuda")],
 )
 def test_a_submitted_driver_counts_gpus_that_ray_hides_from_it(monkeypatch, gpus, visible, submitted, expected):
-    monkeypatch.setattr(device, "_gpu_count", lambda: gpus)
+    monkeypatch.setattr(device, "ask_driver", lambda _: gpus)
     for name, value in (("CUDA_VISIBLE_DEVICES", visible), ("RAY_JOB_CONFIG_JSON_ENV_VAR", submitted or None)):
         monkeypatch.delenv(name, raising=False)
         if value is not None:

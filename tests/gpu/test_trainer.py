@@ -9,12 +9,10 @@ import pytest
 import torch
 
 from harness.ranks import run_ranks
-from tests.gpu.sizes import DEVICE, ON_GPU, START_METHOD
+from tests.gpu.sizes import DEVICE, MODEL, ON_GPU, START_METHOD
 
 pytestmark = pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core")
 
-GPU_MODEL = {"hidden_size": 256, "head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-TOY_MODEL = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 SHAPES = [(5, 600), (70, 1), (33, 97), (200, 1100)] if ON_GPU else [(5, 20), (9, 11)]
 # Of each expert. The first, one between and the last get no token: each is an empty group of the grouped product.
 POPULARITY = torch.tensor([0.0, 5, 1, 3, 0, 2, 2, 0])
@@ -43,7 +41,7 @@ def steady_checkpoint(folder, family):
 
     from harness.models import tiny_checkpoint
 
-    tiny_checkpoint(folder, family, dtype=torch.bfloat16, **(GPU_MODEL if ON_GPU else TOY_MODEL))
+    tiny_checkpoint(folder, family, dtype=torch.bfloat16, **MODEL)
     tensors, experts = load_file(folder / "model.safetensors"), len(POPULARITY)
     for name, tensor in tensors.items():
         if "embed_tokens" in name:

@@ -9,6 +9,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check.sh"
 
 def test_the_gpu_check_runs_at_toy_sizes(tmp_path):
     environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTEST_ADDOPTS"] = "-k 'not colocated'"  # tests/end_to_end has such a job
     run = subprocess.run(["bash", SCRIPT, "out"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     report = json.loads((tmp_path / "out" / "results.json").read_text())
@@ -16,3 +17,6 @@ def test_the_gpu_check_runs_at_toy_sizes(tmp_path):
     assert passed >= {"test_parity", "test_ranks_sharing_the_card", "test_offsets_past_2_to_the_31", "test_one_update"}
     assert [row["samples"] for row in report["timings"] if row["total_ms"]] == [1, 2]
     assert "| FLA |" in (tmp_path / "out" / "results.md").read_text()
+    rank = json.loads((tmp_path / "out" / "one-rank.json").read_text())
+    assert all(0 < value < float("inf") for value in rank["figures"].values()), rank
+    assert rank["kernels"][0]["ms"] >= rank["kernels"][-1]["ms"] > 0
