@@ -15,6 +15,7 @@ import slimecp
 PRIVATE_NAMES = {
     "argparse": ["_option_string_actions"],
     "flash_attn.cute.interface": ["_flash_attn_bwd"],
+    "latex2sympy2_extended.latex2sympy2": ["_Latex2Sympy"],
     "megatron.core.tensor_parallel.random": ["_set_cuda_rng_state"],
     "ray._private.node": ["Node"],
     "ray._private.parameter": ["RayParams", "_system_config"],

@@ -12,7 +12,7 @@ from typing import Any
 
 from slimecp.errors import UsageError
 from slimecp.generation.files import Row, read_rows
-from slimecp.generation.files.row import MAX_NESTING, nests_too_deeply
+from slimecp.generation.files.row import MAX_NESTING, column_names, nests_too_deeply
 from slimecp.generation.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -55,8 +55,9 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
     """Every row is checked before the tokenizer is asked for, so that a mistake shows at once."""
     try:
         keys = [key for key in (file.input_key, file.label_key, file.metadata_key, file.tool_key) if key]
+        dotted, columns = [key for key in keys if "." in key], [name for key in keys for name in column_names(key)]
         with _collection_paused():
-            rows = read_rows(file.path, file.input_key, keys)
+            rows = (_with_fields(row, dotted) for row in read_rows(file.path, file.input_key, columns))
             prompts = _corpus(rows, file) if file.documents else [_to_prompt(row, file) for row in rows]
         if not prompts:
             raise UsageError(f"{file.path} has no rows")
@@ -106,6 +107,19 @@ def _collection_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _with_fields(row: Row, dotted_keys: list[str]) -> Row:
+    for key in dotted_keys:
+        column = next((name for name in column_names(key) if name in row.values), key)
+        if column == key:
+            continue
+        value = _parse_cell(row, column, key) if isinstance(row.values[column], str) else row.values[column]
+        for name in key.removeprefix(f"{column}.").split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        if value is not None:
+            row = row._replace(values=row.values | {key: value})
+    return row
 
 
 def _to_prompt(row: Row, file: PromptFile) -> Prompt:

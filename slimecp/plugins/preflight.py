@@ -1,5 +1,6 @@
 """Finds, before any worker starts, what would make the built-in rollout fail on its first sample."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -15,10 +16,11 @@ from slimecp.generation.window import Window
 from slimecp.plugins.args import flat_args
 from slimecp.plugins.filters import check_reward_nonzero_std
 from slimecp.plugins.hooks import configured_hook, load_hook
-from slimecp.plugins.rewards import grader_name, rm_type_of
+from slimecp.plugins.rewards import check_label, grader_name, rm_type_of
 from slimecp.plugins.sample_hooks import has_own_reward_format
+from slimecp.plugins.settings import tokenizer_of
 
-_NEED_LABELS = ("math", "deepscaler", "dapo", "f1")
+logger = logging.getLogger(__name__)
 
 
 def check_training_flags(args: Namespace) -> None:
@@ -52,9 +54,10 @@ def _check_filter(args: Namespace) -> None:
 
 
 def check_training_prompts(args: Namespace, prompts: Sequence[Prompt]) -> None:
-    if args.custom_generate_function_path:  # it may render prompts and set rewards in its own way
-        return
     source = f"--prompt-data {args.prompt_data}"
+    if args.custom_generate_function_path:  # it may render prompts and set rewards in its own way
+        _warn_of_labels(args, prompts, source)
+        return
     _check_text(prompts, source)
     if not (args.custom_rm_path or args.rollout_sample_hook_path):
         reads_dicts = bool(args.reward_key) or has_own_reward_format(args)
@@ -96,14 +99,39 @@ def _check_text(prompts: Sequence[Prompt], source: str) -> None:
 def _check_graders(
     args: Namespace, prompts: Sequence[Prompt], source: str, rm_type: str | None, reads_dicts: bool
 ) -> None:
+    thoughtless = None
     for prompt in prompts:
         try:
             name = grader_name(rm_type or rm_type_of(args, prompt.metadata))
-            if name in _NEED_LABELS and prompt.label is None:
-                raise UsageError(f"--rm-type {name} needs --label-key")
+            check_label(name, prompt.label, prompt.metadata)
+            if name == "deepscaler" and thoughtless is None and _thinking_is_off(args, str(prompt.content)):
+                thoughtless = prompt.row
             if name == "dapo" and not reads_dicts:
                 raise UsageError("--rm-type dapo gives a dict, so it needs --reward-key score")
             if name == "remote_rm" and not args.rm_url:
                 raise UsageError("--rm-type remote_rm needs --rm-url")
         except UsageError as error:
             raise UsageError(f"{source}, row {prompt.row}: {error}") from None
+    if thoughtless is not None:
+        logger.warning(
+            "%s, row %d: thinking is off in the chat template, and --rm-type deepscaler scores 0 for a response "
+            "without </think>; use --rm-type math",
+            source,
+            thoughtless,
+        )
+
+
+def _thinking_is_off(args: Namespace, prompt: str) -> bool:
+    if prompt.rstrip().endswith("</think>"):
+        return True
+    asks_for_a_mark = "think>" in prompt or "###Response" in prompt
+    return args.apply_chat_template and not asks_for_a_mark and "think>" not in str(tokenizer_of(args).chat_template)
+
+
+def _warn_of_labels(args: Namespace, prompts: Sequence[Prompt], source: str) -> None:
+    """Only a warning, since the user's generator may score its samples itself."""
+    if args.rm_type and args.label_key and not args.custom_rm_path:
+        try:
+            _check_graders(args, prompts, source, None, reads_dicts=True)
+        except UsageError as error:
+            logger.warning("%s. The job will stop at the first such sample that has no reward yet", error)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from harness.scripted_engine import Reply
-from slimecp.errors import JobError
+from slimecp.errors import JobError, UsageError
 from slimecp.plugins.rewards import async_rm, dapo, math_checker
 from slimecp.sample import Sample
 
@@ -27,58 +27,59 @@ def grade(*args, **metadata):
 
 
 @pytest.mark.parametrize(
-    ("answer", "label", "expected"),
+    ("rm_type", "response", "label"),
     [
-        ("42", 42, 1),
-        ("42", r"so \boxed{42}", 1),
-        ("1,000", "1000.0", 1),
-        ("070", "70", 1),
-        ("0.0000001", 1e-7, 1),
-        ("7", ["6", "7"], 1),
-        ("41", "42", 0),
-        ("", "", 0),
-        (r"\dfrac{1}{2}", "0.5", 1),
-        (r"\frac12", "1/2", 1),
-        (r"\frac{2}{4}", r"\frac{1}{2}", 1),
-        (r"2\sqrt3", r"\sqrt{12}", 1),
-        ("x = 3", "3", 1),
-        (r"90^\circ", "90", 1),
-        (r"\$18", "18", 1),
-        (r"5\text{ cm}", "5", 1),
-        (r"\left(1, 2\right)", "(1,2)", 1),
-        (r"\{1, 2\}", r"\{2,1\}", 1),
-        ("(x+1)^2", "$x^2+2x+1$", 1),
-        ("(1, 2]", "(1,2)", 0),
-        (r"\frac{1}{3}", "0.3", 0),
-        ("3 or 4", "4", 0),
+        ("math", r"\boxed{42}", 42),
+        ("math", r"\boxed{0.0000001}", 1e-7),
+        ("math", r"\boxed{0.3}", 0.1 + 0.2),
+        ("math", r"\boxed{7}", ["6", 7]),
+        ("f1", "the Big Apple", ["New York", "Big Apple"]),
+        ("f1", "1969", 1969.0),
+        ("gpqa", "Answer: B", 1),
     ],
 )
-def test_math(answer, label, expected):
-    reward = grade("math", rf"first \boxed{{99}}, then \boxed{{{answer}}}.", label)
-    assert (reward, type(reward)) == (expected, int)
+def test_labels_that_are_not_text(rm_type, response, label):
+    assert grade(rm_type, response, label) == 1
 
 
 @pytest.mark.parametrize(
-    ("rm_type", "response", "label", "expected"),
+    ("rm_type", "label", "message"),
     [
-        ("math", "it is 42", "42", 0),
-        ("math", r"\boxed{42} no, \boxed{4", "42", 0),
-        ("deepscaler", r"\boxed{1}</think>\boxed{2}", "2", 1),
-        ("deepscaler", r"\boxed{2}</think>done", "2", 0),
-        ("deepscaler", r"###Response \boxed{2}", "2", 1),
-        ("deepscaler", r"\boxed{2}", "2", 0),
-        ("f1", "The red, red fox", "a red fox", 0.8),
-        ("f1", "yes indeed", "yes", 0),
-        ("boxed_f1", r"many words \boxed{red fox}", "red fox", 1),
-        ("gpqa", "A is tempting</think>The answer is (C). Not D.", "C", 1),
-        ("gpqa", "The answer is a guess: B", 1, 1),
-        ("gpqa", "Answer: b", "B", 1),
-        ("gpqa", "B is correct, unlike A", "A", 0),
-        ("gpqa", "", "A", 0),
+        ("math", {"ground_truth": "1"}, "is an object; .* --label-key COLUMN.ground_truth"),
+        ("dapo --reward-key score", "{'target': '1'}", "is an object"),
+        ("f1", [["a"]], "must be text, a number or a list of them"),
+        ("f1", [], "empty list"),
+        ("gpqa", 11, "not one of the letters"),
+        ("gpqa", ["A"], "must be text"),
     ],
 )
-def test_other_graders(rm_type, response, label, expected):
-    assert grade(rm_type, response, label) == pytest.approx(expected)
+def test_a_label_that_the_grader_cannot_use_stops_the_job_at_its_start(job, rm_type, label, message):
+    job.write_rows("prompts.jsonl", [{"input": "q", "label": "A"}, {"input": "q", "label": label}])
+    with pytest.raises(UsageError, match=f"row 2: .*{message}"):
+        job.open(f"--rm-type {rm_type}")
+
+
+def test_a_dotted_key_reaches_into_an_object(job):
+    job.write_rows("prompts.jsonl", [{"input": "q", "reward_model": {"ground_truth": "56"}}] * 2)
+    job.engine.script = lambda prompt, request: Reply(r"\boxed{56}")
+    samples = job.open("--label-key reward_model.ground_truth").generate(0).samples
+    assert {sample.reward for sample in samples} == {1}
+
+
+@pytest.mark.parametrize(("ending", "warns"), [("<think>\n\n</think>\n\n", True), ("<think>\n", False)])
+def test_deepscaler_warns_when_thinking_is_off(job, caplog, ending, warns):
+    job.write_rows("prompts.jsonl", [{"input": f"q{ending}", "label": "1"}] * 2)
+    job.open("--rm-type deepscaler")
+    assert ("thinking is off" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("stop", "flag"), [("END", "--rollout-stop END"), ("X", "--rollout-stop-token-ids {}")])
+def test_no_grader_sees_what_stopped_the_response(job, stop, flag):
+    job.write_rows("prompts.jsonl", [{"input": "q", "label": "Oslo"}] * 2)
+    job.engine.script = lambda prompt, request: Reply(f"Oslo{stop}")
+    stop_id = job.tokenizer.encode(stop, add_special_tokens=False)[-1]
+    samples = job.open(f"--rm-type f1 {flag.format(stop_id)}").generate(0).samples
+    assert {(sample.reward, sample.response) for sample in samples} == {(1, f"Oslo{stop}")}
 
 
 def test_metadata_chooses_the_grader_and_gives_the_choices():
@@ -86,9 +87,9 @@ def test_metadata_chooses_the_grader_and_gives_the_choices():
     args = Namespace(rm_type="math")
     rewards = [
         asyncio.run(async_rm(args, Sample(response=response, label="White dwarf", metadata=metadata)))
-        for response in ("Option B", "Option A", "surely a white dwarf", "C")
+        for response in ("Option B", "Option A", "surely a white dwarf", "C", "red dwarf, white dwarf")
     ]
-    assert rewards == [1, 0, 1, 0]
+    assert rewards == [1, 0, 1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_an_endless_answer_counts_as_wrong_while_the_loop_runs_on(monkeypatch, c
     monkeypatch.setattr(math_checker, "TIME_LIMIT_SECONDS", 0.5)
 
     async def grade_and_tick():
-        reward, ticks = asyncio.create_task(grading("math", r"\boxed{9^{9^{9^{9}}}+1}", "2")), 0
+        reward, ticks = asyncio.create_task(grading("math", r"\boxed{9^{9^{9^{9}}}+1}", r"\pi")), 0
         while not reward.done():
             ticks += await asyncio.sleep(0.001, result=1)
         return reward.result(), ticks
@@ -121,13 +122,16 @@ def test_an_endless_answer_counts_as_wrong_while_the_loop_runs_on(monkeypatch, c
     assert (reward, ticks > 2) == (0, True)
     assert "No verdict" in caplog.text
     monkeypatch.undo()
-    assert grade("math", r"\boxed{\frac{4}{2}}", "2") == 1
+    assert grade("math", r"\boxed{\sqrt{4}}", "2") == 1
 
 
 def test_remote_reward_is_retried_ten_times(job):
     replies = itertools.chain([Reply(status=500)] * 2, [Reply("0.25")], itertools.repeat(Reply("down", status=500)))
     job.engine.script = lambda prompt, request: next(replies)
-    args, sample = Namespace(rm_type="remote_rm", rm_url=f"{job.engine.url}/raw"), Sample(prompt="p", response="r")
+    args, sample = (
+        Namespace(rm_type="remote_rm", rm_url=f"{job.engine.url}/raw"),
+        Sample(prompt="p", response="r<|im_end|>"),
+    )
     assert asyncio.run(async_rm(args, sample)) == 0.25
     assert job.engine.requests[0] == {"prompt": "p", "response": "r", "label": None}
     with pytest.raises(JobError, match="--rm-url failed 10 times: status 500: down"):

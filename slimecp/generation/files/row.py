@@ -27,6 +27,11 @@ def row_error(path: Path, number: int, line: int | None, problem: str) -> UsageE
     return UsageError(f"{path}, {place}: {problem}")
 
 
+def column_names(key: str) -> list[str]:
+    """The columns that may hold a dotted key, longest first: `a.b` is a column of that name, or a field of `a`."""
+    return [key.rsplit(".", cuts)[0] for cuts in range(key.count(".") + 1)]
+
+
 def nests_too_deeply(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):

@@ -1,6 +1,7 @@
 """Scores samples with the user's reward function or a built-in grader."""
 
 import asyncio
+import copy
 import inspect
 import random
 from argparse import Namespace
@@ -13,7 +14,9 @@ from slimecp.generation.sampler import gather_or_cancel
 from slimecp.plugins.hooks import load_hook
 from slimecp.plugins.rewards import dapo, gpqa, math_answers, math_checker
 from slimecp.plugins.rewards.f1 import f1_score
+from slimecp.plugins.rewards.labels import accepted_answers
 from slimecp.plugins.rewards.remote import remote_reward
+from slimecp.plugins.rewards.stop_tokens import graded_text
 from slimecp.sample import Sample
 
 _BOXED = "boxed_"
@@ -35,8 +38,14 @@ async def async_rm(args: Namespace, sample: Sample, **kwargs: Any) -> Any:
     rm_type = rm_type_of(args, sample.metadata)
     name = grader_name(rm_type)
     if name == "remote_rm":
-        return await remote_reward(args.rm_url, sample)
-    return await asyncio.get_running_loop().run_in_executor(_grading_threads, _grade, rm_type, name, sample)
+        return await remote_rm(args, sample)
+    return await asyncio.get_running_loop().run_in_executor(_grading_threads, _grade, args, rm_type, name, sample)
+
+
+async def remote_rm(args: Namespace, sample: Sample, max_retries: int = 10) -> Any:
+    shown = copy.copy(sample)
+    shown.response = graded_text(args, sample)
+    return await remote_reward(args.rm_url, shown, max_retries)
 
 
 async def batched_async_rm(args: Namespace, samples: list[Sample], **kwargs: Any) -> Any:
@@ -69,10 +78,26 @@ def grader_name(rm_type: str) -> str:
     raise UsageError(f"--rm-type {rm_type} is unknown; choose {', '.join(_GRADERS)}, remote_rm or boxed_<type>")
 
 
-def _grade(rm_type: str, name: str, sample: Sample) -> Any:
-    response = sample.response
-    if rm_type.startswith(_BOXED) and name not in ("math", "deepscaler"):  # these two look for the box themselves
-        response = math_answers.last_boxed(response) or ""
+def check_label(name: str, label: Any, metadata: dict[str, Any] | None) -> None:
+    """Raises UsageError if the grader would score every answer to this label as wrong."""
+    if name not in _GRADERS or name == "random":
+        return
+    if label is None and not (name == "gpqa" and metadata and metadata.get("correct_letter")):
+        raise UsageError(f"--rm-type {name} needs --label-key")
+    if name == "gpqa":
+        gpqa.check_label(label, metadata)
+    else:
+        accepted_answers(label)
+
+
+def _grade(args: Namespace, rm_type: str, name: str, sample: Sample) -> Any:
+    if name in ("math", "deepscaler"):  # they read the box alone, whose brace may be the stop text
+        response = sample.response
+    elif rm_type.startswith(_BOXED):
+        response = math_answers.last_boxed(sample.response) or ""
+        response = f"Answer: {response}" if name == "dapo" else response
+    else:
+        response = graded_text(args, sample)
     return _GRADERS[name](response, sample)
 
 

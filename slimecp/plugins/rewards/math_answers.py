@@ -1,15 +1,13 @@
 """Finds the boxed answer of a response and compares it with the label."""
 
 import re
-from decimal import Decimal
 from typing import Any
 
 from slimecp.plugins.rewards import math_checker
+from slimecp.plugins.rewards.labels import accepted_answers
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")  # an escaped brace is matched whole, and so not counted
-_PLAIN_NUMBER = re.compile(r"[-+]?([0-9]+|[0-9]{1,3}(,[0-9]{3})+)(\.[0-9]+)?")
-_MAX_ANSWER_CHARACTERS = 2000
 
 
 def last_boxed(text: str) -> str | None:
@@ -26,12 +24,8 @@ def last_boxed(text: str) -> str | None:
 
 
 def grade_boxed(response: str, label: Any) -> bool:
-    """`label` may be boxed itself, or be a list of acceptable answers."""
     answer = last_boxed(response)
-    if answer is None or label is None:
-        return False
-    truths = [_label_text(each) for each in (label if isinstance(label, list) else [label])]
-    return any(_equivalent(answer.strip(), truth) for truth in truths if truth)
+    return answer is not None and any(math_checker.equivalent(answer, truth) for truth in label_texts(label))
 
 
 def grade_after_thinking(response: str, label: Any) -> bool:
@@ -41,16 +35,7 @@ def grade_after_thinking(response: str, label: Any) -> bool:
     return len(pieces) > 1 and grade_boxed(pieces[1], label)
 
 
-def _label_text(label: Any) -> str:
-    text = format(Decimal(repr(label)), "f") if type(label) is float else str(label)  # 1e-07 is not LaTeX
-    return (last_boxed(text) or text).strip()
-
-
-def _equivalent(answer: str, truth: str) -> bool:
-    if answer.replace(" ", "") == truth.replace(" ", ""):
-        return True
-    if not answer or len(answer) > _MAX_ANSWER_CHARACTERS:
-        return False
-    if _PLAIN_NUMBER.fullmatch(answer) and _PLAIN_NUMBER.fullmatch(truth):
-        return Decimal(answer.replace(",", "")) == Decimal(truth.replace(",", ""))
-    return math_checker.equivalent(answer, truth)
+def label_texts(label: Any) -> list[str]:
+    """A label may be boxed itself, or end as GSM8K's do, with `#### 18`."""
+    texts = (last_boxed(text) or text.rpartition("#### ")[2] for text in accepted_answers(label))
+    return [text.strip() for text in texts if text.strip()]
