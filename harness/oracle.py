@@ -1,4 +1,4 @@
-"""GRPO written straight from its definition, on transformers and torch.optim.AdamW. It shares no code with slimecp."""
+"""The algorithms, straight from their definitions, on transformers and torch.optim.AdamW. No code of slimecp."""
 
 import re
 from dataclasses import dataclass
@@ -51,15 +51,20 @@ def text_weights(model, read=lambda parameter: parameter):
     return weights
 
 
-def grpo(folder, reference_folder, steps, per_token=False):
-    """One rollout. `steps` is a list of lists of sequences, whose `reward` is the advantage."""
-    model, reference = load_reference(folder), load_reference(reference_folder)
+def adamw(model, lr=LR):
+    """The parameters that are trained, and their optimizer."""
     trained = [parameter for name, parameter in model.named_parameters() if "visual" not in name]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": WEIGHT_DECAY},
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.98), eps=ADAM_EPS)
+    return trained, torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.98), eps=ADAM_EPS)
+
+
+def grpo(folder, reference_folder, steps, per_token=False, advantages=None):
+    """One rollout. `steps` is a list of lists of sequences. `advantages`, by their index, replaces their `reward`."""
+    model, reference = load_reference(folder), load_reference(reference_folder)
+    trained, optimizer = adamw(model)
     with torch.no_grad():
         frozen = [
             [[score(m, s.tokens, s.response_length)[0] for m in (model, reference)] for s in step] for step in steps
@@ -69,7 +74,7 @@ def grpo(folder, reference_folder, steps, per_token=False):
         loss = 0
         for sequence, (old, ref) in zip(step, step_frozen, strict=True):
             log_probs, entropy = score(model, sequence.tokens, sequence.response_length)
-            ratio, advantage = (log_probs - old).exp(), sequence.reward
+            ratio, advantage = (log_probs - old).exp(), advantages[sequence.index] if advantages else sequence.reward
             policy = torch.max(-ratio * advantage, -ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH) * advantage)
             kl = (ref - log_probs).exp() - 1 - (ref - log_probs)
             total = ((policy - ENTROPY_COEF * entropy + KL_COEF * kl) * torch.tensor(sequence.loss_mask)).sum()
@@ -85,6 +90,22 @@ def grpo(folder, reference_folder, steps, per_token=False):
     outcome.weights = text_weights(model)
     outcome.gradients = text_weights(model, lambda p: torch.zeros_like(p) if p.grad is None else p.grad)
     return outcome
+
+
+@torch.no_grad()
+def log_probs_of(folder, sequences):
+    model = load_reference(folder)
+    return [score(model, each.tokens, each.response_length)[0] for each in sequences]
+
+
+def whitened(advantages, sequences):
+    kept = torch.cat([values[each.loss_mask] for values, each in zip(advantages, sequences, strict=True)])
+    return [(values - kept.mean()) / (kept.var() + 1e-8).sqrt() for values in advantages]
+
+
+def mean_of_samples(per_token, sequences):
+    pairs = zip(per_token, sequences, strict=True)
+    return sum(values[each.loss_mask].sum() / max(1, each.mask_total) for values, each in pairs) / len(sequences)
 
 
 def assert_same_update(folder, weights, expected, tolerance=2e-3):

@@ -31,7 +31,9 @@ def trainer_config(folder, *flags, reference=None, batch=8, steps=1):
     ]
     config = parse_config([str(word) for word in words], purpose="plan")
     checkpoint = replace(config.checkpoint, ref_dir=reference and Path(reference))
-    return replace(config, device="cpu", checkpoint=checkpoint)
+    teacher = config.distillation.opd_teacher_load
+    distillation = replace(config.distillation, teacher_dir=teacher and Path(teacher))
+    return replace(config, device="cpu", checkpoint=checkpoint, distillation=distillation)
 
 
 def random_sequences(seed=0, shapes=SHAPES, vocab_size=256):

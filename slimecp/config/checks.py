@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from slimecp.config.distillation_checks import distillation_problems, teacher_problems
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.generation import BUILT_IN_DATA_SOURCE, BUILT_IN_ROLLOUT
 
@@ -49,6 +50,7 @@ def training_problems(config: Config) -> Iterator[str]:
                 "--custom-loss-function-path is refused with --context-parallel-size above 1: the hook expects full "
                 "logits in slime's per-sample token layout, and tokens are split differently here"
             )
+    yield from distillation_problems(config)
     if optimizer.min_lr > optimizer.lr:
         yield f"--min-lr {optimizer.min_lr} exceeds --lr {optimizer.lr}"
     if optimizer.lr_warmup_init > optimizer.lr:
@@ -127,6 +129,7 @@ def run_problems(config: Config) -> Iterator[str]:
     if config.model.gdn_backend == "fla" and (config.device == "cpu" or find_spec("fla") is None):
         yield "--gdn-backend fla needs a GPU and the fla-core package"
     yield from _rollout_problems(config)
+    yield from teacher_problems(config)
     yield from _eval_problems(config)
     yield from _output_problems(config)
 

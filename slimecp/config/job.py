@@ -9,6 +9,7 @@ from typing import Any, Literal
 from slimecp.config.architecture import Architecture
 from slimecp.config.flags import Flag, flags_of
 from slimecp.config.passthrough import passthrough_attributes
+from slimecp.config.sections.distillation import DistillationConfig
 from slimecp.config.sections.generation import DataConfig, EvalConfig, HooksConfig, RewardConfig, RolloutConfig
 from slimecp.config.sections.logs import DebugConfig, TrackingConfig
 from slimecp.config.sections.model import CheckpointConfig, ModelConfig
@@ -33,6 +34,7 @@ class Config:
     reward: RewardConfig
     eval: EvalConfig
     algorithm: AlgorithmConfig
+    distillation: DistillationConfig = field(default_factory=DistillationConfig, kw_only=True)
     optimizer: OptimizerConfig
     hooks: HooksConfig
     tracking: TrackingConfig

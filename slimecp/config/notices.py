@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from slimecp.config.job import FLAGS, Config
+from slimecp.config.sections.distillation import TEACHER_REWARD
 
 
 def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
@@ -29,8 +30,18 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
     algorithm = config.algorithm
     centred = algorithm.rewards_normalization and algorithm.advantage_estimator != "reinforce_plus_plus"
     replaced = config.hooks.custom_reward_post_process_path or config.hooks.custom_advantage_function_path
+    replaced = replaced or config.distillation.use_opd
     if rollout.n_samples_per_prompt == 1 and algorithm.loss_type == "policy_loss" and centred and not replaced:
         yield "With --n-samples-per-prompt 1 a reward is its group's mean, so advantages are 0; raise it to learn"
+    if (
+        config.distillation.use_opd
+        and config.hooks.custom_rm_path in TEACHER_REWARD
+        and rollout.rollout_temperature != 1
+    ):
+        yield (
+            f"A teacher server scores at temperature 1, and the student at {rollout.rollout_temperature:g}, "
+            "so their KL is not 0 even for equal models; --opd-type megatron scores both alike"
+        )
     if config.checkpoint.save and not config.checkpoint.save_interval:
         yield "--save without --save-interval writes no regular checkpoints"
 

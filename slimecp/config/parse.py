@@ -72,6 +72,9 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
         if reference := config.checkpoint.ref_load:
             with _collecting(problems):
                 hub.local_folder(reference, "--ref-load", hub.CONFIG_FILES)
+        if teacher := config.distillation.opd_teacher_load:
+            with _collecting(problems):
+                hub.local_folder(teacher, "--opd-teacher-load", hub.CONFIG_FILES)
     with _collecting(problems):
         config = config.with_length(config.rollout.num_rollout)
     if problems:
@@ -140,4 +143,7 @@ def _with_local_models(config: Config, purpose: Purpose) -> Config:
         checkpoint = replace(checkpoint, hf_dir=hub.local_folder(checkpoint.hf_checkpoint, "--hf-checkpoint", files))
     if checkpoint.ref_load is not None and purpose == "train":
         checkpoint = replace(checkpoint, ref_dir=hub.local_folder(checkpoint.ref_load, "--ref-load", files))
+    if (teacher := config.distillation.opd_teacher_load) and purpose == "train":
+        teacher_dir = hub.local_folder(teacher, "--opd-teacher-load", files)
+        config = replace(config, distillation=replace(config.distillation, teacher_dir=teacher_dir))
     return replace(config, checkpoint=checkpoint)

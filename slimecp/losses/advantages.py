@@ -33,6 +33,18 @@ def assign_advantages(responses: Sequence[Response], algorithm: AlgorithmConfig)
         response.advantages = response.returns = advantages
 
 
+def teacher_kl(response: Response) -> Tensor:
+    """Each sampled token's estimate of the reverse KL, KL(student || teacher)."""
+    assert response.old_log_probs is not None and response.teacher_log_probs is not None
+    return (response.old_log_probs - response.teacher_log_probs).masked_fill(~response.mask, 0)
+
+
+def subtract_teacher_kl(responses: Sequence[Response], coefficient: float) -> None:
+    for response in responses:
+        assert response.advantages is not None
+        response.advantages = response.advantages - coefficient * teacher_kl(response)
+
+
 def whiten_advantages(responses: Sequence[Response], group: dist.ProcessGroup | None, device: torch.device) -> None:
     """Over the unmasked tokens of the whole rollout. `group` holds the data-parallel ranks, which share it."""
     moments = torch.zeros(3, dtype=torch.float64)

@@ -109,10 +109,10 @@ class Estimator:
 
         phases = {}
         forward = _forward_peak(rank, layers, first, last)
-        has_reference = config.algorithm.needs_reference
+        frozen_models = config.algorithm.needs_reference + config.distillation.trainer_runs_teacher
         if config.algorithm.compute_advantages_and_returns:
-            # The reference weights wait on the host, and are swapped in one parameter at a time.
-            phases["log_probs"] = usage(max(forward, rank.width * held.largest * has_reference))
+            # The reference's and the teacher's weights wait on the host, and are swapped in one parameter at a time.
+            phases["log_probs"] = usage(max(forward, rank.width * held.largest * bool(frozen_models)))
         may_save = self._may_save(config, stage, in_flight, backward)
         phases["backward"] = backward(runs := chosen_runs(config, stage, may_save))
         widened = len(state) if options.optimizer_cpu_offload else moments.count(2)
@@ -125,7 +125,7 @@ class Estimator:
         if cluster.colocate and not cluster.offload_train:
             phases["generation"] = usage(0, engine=serving)
 
-        host = weights * (has_reference + cluster.offload_train)
+        host = weights * (frozen_models + cluster.offload_train)
         host += optimizer if options.optimizer_cpu_offload or cluster.offload_train else 0
         return StagePlan(len(layers), in_flight, phases, host, runs, may_save, stage.forgone(runs))
 

@@ -39,7 +39,8 @@ def _rollout_log_probs(sample: Sample, config: Config) -> Column | None:
 
 
 def _teacher_log_probs(sample: Sample, config: Config) -> Column | None:
-    return _log_probs(TEACHER_LOG_PROBS, sample, None)
+    needed = config.distillation.use_opd and not config.distillation.trainer_runs_teacher
+    return _log_probs(TEACHER_LOG_PROBS, sample, "--opd-type sglang needs" if needed else None)
 
 
 def _log_probs(name: str, sample: Sample, who_needs: str | None) -> NDArray[np.float32] | None:

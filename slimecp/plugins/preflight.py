@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from slimecp.config import Config
 from slimecp.config.passthrough import passthrough_attributes
+from slimecp.config.sections.distillation import TASK_REWARD
 from slimecp.config.sections.generation import BUILT_IN_ROLLOUT
 from slimecp.engine import plugin_attributes
 from slimecp.errors import UsageError
@@ -74,7 +75,8 @@ def check_eval_set(args: Namespace, eval_set: EvalSet) -> None:
     if eval_set.sampling_params["max_new_tokens"] is None:
         raise UsageError(f"{source} needs --eval-max-response-len")
     _check_text(eval_set.prompts, source)
-    if not (eval_set.custom_rm_path or args.custom_rm_path or args.rollout_sample_hook_path):
+    scorer = eval_set.custom_rm_path or args.custom_rm_path
+    if (not scorer or scorer == TASK_REWARD) and not args.rollout_sample_hook_path:
         rm_type = eval_set.metadata_overrides.get("rm_type")
         _check_graders(args, eval_set.prompts, source, rm_type, bool(args.eval_reward_key))
 

@@ -28,6 +28,7 @@ from slimecp.plugins.rollout_function import RolloutFnEvalOutput, RolloutFnTrain
 from slimecp.plugins.sample_hooks import sample_rules
 from slimecp.plugins.settings import load_training_prompts
 from slimecp.plugins.state import GenerateState
+from slimecp.plugins.teacher_checks import check_teachers
 from slimecp.sample import Sample
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Rollouts:
         self._source = self._open_data_source()
         self._validation = self._load_validation()
         self._check_data()
+        check_teachers(config, args)
         self._adopt_run_length()
         if not config.debug.debug_train_only:  # last, because SGLang's parser takes seconds to import
             vars(args).update(

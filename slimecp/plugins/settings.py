@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from slimecp.config import EvalDataset
+from slimecp.config.sections.distillation import TASK_REWARD, TEACHER_REWARD
 from slimecp.config.sections.generation import SFT_ROLLOUT
 from slimecp.generation.documents import cut_documents
 from slimecp.generation.evaluation import EvalSet
@@ -85,5 +86,6 @@ def _load_eval_set(args: Namespace, dataset: EvalDataset) -> EvalSet:
         sampling_params=rollout_sampling_params(args) | own_params,
         metadata_overrides=({"rm_type": dataset.rm_type} if dataset.rm_type else {}) | dataset.metadata_overrides,
         generate_function_path=dataset.custom_generate_function_path,
-        custom_rm_path=dataset.custom_rm_path,
+        # A teacher's reply is no score.
+        custom_rm_path=dataset.custom_rm_path or (TASK_REWARD if args.custom_rm_path in TEACHER_REWARD else None),
     )

@@ -1,14 +1,22 @@
 """What a rollout is trained towards: the log-prob passes, the advantages, and each micro-batch's loss."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
+from slimecp.batch import ROLLOUT_LOG_PROBS, TEACHER_LOG_PROBS
 from slimecp.config import Config
 from slimecp.errors import JobError
-from slimecp.losses.advantages import assign_advantages, reward_side_kl, whiten_advantages
+from slimecp.losses.advantages import (
+    assign_advantages,
+    reward_side_kl,
+    subtract_teacher_kl,
+    teacher_kl,
+    whiten_advantages,
+)
 from slimecp.losses.hooks import LossHooks, Metrics
 from slimecp.losses.policy import policy_loss, sft_loss
 from slimecp.losses.responses import Response, ResponseBatch
@@ -30,7 +38,9 @@ class Objective:
         groups: ProcessGroupCollection,
         meter: Meter,
         device: torch.device,
+        teacher: ReferenceWeights | None = None,
     ) -> None:
+        self._distillation, self._teacher = config.distillation, teacher
         self._config, self._algorithm, self._hooks = config, config.algorithm, hooks
         self._passes, self._reference, self._groups, self._meter, self._device = (
             passes,
@@ -45,7 +55,10 @@ class Objective:
         responses = [response for micro_batch in micro_batches for response in micro_batch]
         entropies: list[float] = []
         if self._algorithm.compute_advantages_and_returns:
-            self._require_engine_log_probs(responses)
+            self._require_columns(responses)
+            if self._teacher:
+                with self._meter.phase("teacher_log_probs"), self._teacher.swapped_in():
+                    self._score(micro_batches, TEACHER_LOG_PROBS)
             if self._reference:
                 with self._meter.phase("ref_log_probs"), self._reference.swapped_in():
                     self._score(micro_batches, "ref_log_probs")
@@ -81,19 +94,18 @@ class Objective:
         """With one step, the training pass is the old policy, unless something needs its values beforehand."""
         hooks = self._hooks
         wanted_early = hooks.advantages or hooks.postprocess or hooks.loss or self._config.tracking.use_rollout_entropy
-        return steps > 1 or self._algorithm.kl_coef != 0 or bool(wanted_early)
+        return steps > 1 or self._algorithm.kl_coef != 0 or self._distillation.use_opd or bool(wanted_early)
 
-    def _require_engine_log_probs(self, responses: Sequence[Response]) -> None:
+    def _require_columns(self, responses: Sequence[Response]) -> None:
         flags = ("use_rollout_logprobs", "use_tis", "get_mismatch_metrics")
-        flag = next((name for name in flags if getattr(self._algorithm, name)), None)
-        for response in responses:
-            if flag and response.rollout_log_probs is None:
+        needs = [(f"--{name.replace('_', '-')}", ROLLOUT_LOG_PROBS) for name in flags if getattr(self._algorithm, name)]
+        if self._distillation.use_opd and not self._teacher:
+            needs.append(("--opd-type sglang", TEACHER_LOG_PROBS))
+        for (flag, column), response in product(needs, responses):
+            if getattr(response, column) is None:
                 if response.mask.any():
-                    raise JobError(
-                        f"--{flag.replace('_', '-')} needs rollout_log_probs, "
-                        f"which sample {response.sequence.index} does not have"
-                    )
-                response.rollout_log_probs = torch.zeros(len(response.mask))
+                    raise JobError(f"{flag} needs {column}, which sample {response.sequence.index} does not have")
+                setattr(response, column, torch.zeros(len(response.mask)))
 
     def _score(self, micro_batches: MicroBatches, field: str) -> list[float]:
         """Stores each response's log-probs in `field`, and returns its mean entropy."""
@@ -112,6 +124,8 @@ class Objective:
             self._hooks.advantages(responses)
         else:
             assign_advantages(responses, self._algorithm)
+        if self._distillation.use_opd:
+            subtract_teacher_kl(responses, self._distillation.opd_kl_coef)
         if self._algorithm.normalize_advantages:
             whiten_advantages(responses, self._groups.dp, self._device)
 
@@ -128,6 +142,8 @@ class Objective:
                 else response.trainer_log_probs,
                 "ref_log_probs": response.ref_log_probs,
                 "rollout_log_probs": response.rollout_log_probs,
+                "teacher_log_probs": response.teacher_log_probs,
+                "opd_reverse_kl": teacher_kl(response) if self._distillation.use_opd else None,
             }
             for name, values in quantities.items():
                 if values is not None:

@@ -40,6 +40,7 @@ from slimecp.weights.hf_export import export_hf
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import WeightGatherer
 from slimecp.weights.start import WeightSource, find_start
+from slimecp.weights.teacher import find_teacher
 
 _MOST_SKIPS_IN_A_ROW = 3
 _NO_HOOKS = LossHooks()
@@ -70,7 +71,10 @@ class Trainer:
                 entries = set(stored)
                 load_weights(source, config.architecture, stored, [each for each in shards if each.entry in entries])
 
-            self._reference = None
+            self._reference = teacher = None
+            if source := find_teacher(config):
+                load(source)
+                teacher = ReferenceWeights(model)
             if start.reference:
                 load(start.reference)
                 self._reference = ReferenceWeights(model)
@@ -89,7 +93,7 @@ class Trainer:
             config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked, head
         )
         self._objective = role.objective(
-            config, hooks, self._passes, self._reference, groups, self._meter, self._device
+            config, hooks, self._passes, self._reference, groups, self._meter, self._device, teacher
         )
         self._parking: ParkedModel | None = None  # kept between turns, for its host memory
         self._parked: ParkedModel | None = None

@@ -18,7 +18,6 @@ _ALWAYS_ON = "always on"
 _SPEED_HINT = "speed hints for kernels that are not used"
 _FROM_CHECKPOINT = "taken from --hf-checkpoint"
 _NO_CRITIC = "there is no PPO critic"
-_NO_DISTILLATION = "on-policy distillation is not implemented"
 _NO_MTP = "the MTP head is carried over, not trained"
 _NO_FP8 = "FP8 training is not implemented"
 _NO_REPLAY = "routing replay is not implemented"
@@ -111,7 +110,7 @@ class RefusedFlags:
     release_train: bool = _refused(False, "the trainer is not restarted between rollouts; use --offload-train")
     freeze_params_name_list: tuple[str, ...] | None = _refused(None, _NO_FREEZING)
     only_train_params_name_list: tuple[str, ...] | None = _refused(None, _NO_FREEZING)
-    use_opd: bool = _refused(False, _NO_DISTILLATION)
+    opd_log_prob_top_k: int = _refused(0, "the KL to the teacher is estimated from the sampled token alone")
     sglang_config: str | None = _refused(None, _ONE_KIND_OF_ENGINE)
     prefill_num_servers: int | None = _refused(None, _ONE_KIND_OF_ENGINE)
     num_layers_per_virtual_pipeline_stage: int | None = _refused(None, _NO_VIRTUAL_STAGES)
@@ -119,4 +118,4 @@ class RefusedFlags:
 
 
 # Whole families, refused by how their names start.
-REFUSED_PREFIXES = {"--opd-": _NO_DISTILLATION, "--fp8-": _NO_FP8, "--critic-": _NO_CRITIC}
+REFUSED_PREFIXES = {"--fp8-": _NO_FP8, "--critic-": _NO_CRITIC}
