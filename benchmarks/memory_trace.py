@@ -19,12 +19,12 @@ import slimecp.trainer  # makes Megatron importable without a GPU
 # isort: split
 from functools import partial
 
-from megatron.core import parallel_state
 from megatron.core.fusions import fused_bias_swiglu
 from megatron.core.pipeline_parallel import p2p_communication
 
 from benchmarks import memory_baseline
 from benchmarks.memory_device import META, CountingDevice
+from harness.shards import lone_gatherer
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
 from slimecp.engine.buckets import into_buckets
@@ -40,9 +40,7 @@ from slimecp.ops import SequenceLayout
 from slimecp.trainer import heads, passes
 from slimecp.trainer import trainer as trainer_module
 from slimecp.trainer.recomputation import Recomputation
-from slimecp.weights import shards
 from slimecp.weights.start import Format, StartPoint, WeightSource
-from slimecp.weights.table import Split
 
 # On a GPU these are compiled, or replaced by Triton kernels.
 _FUSED = {
@@ -178,7 +176,7 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (trainer_module, "check_backend", lambda *_: None),
         (trainer_module, "load_weights", lambda *_: None),
         (trainer_module, "reading_metrics", lambda _: {}),
-        (trainer_module, "WeightGatherer", _Gatherer),
+        (trainer_module, "WeightGatherer", lone_gatherer(config)),
         (heads, "head_tile", lambda _: rank.head_tile),
         (p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream, stream)),
         (p2p_communication, "_batched_p2p_ops", lambda **_: []),
@@ -203,15 +201,3 @@ def _route_evenly(rank: RankShape, *_: torch.Tensor) -> list[list[int]]:
     """Every rank is sent the same share, but this one's experts get the planner's surplus."""
     share = rank.own_tokens * rank.model.moe.top_k // rank.ep
     return [[share] * rank.ep, [int(share * ROUTING_IMBALANCE)] * rank.ep]
-
-
-class _Gatherer(shards.WeightGatherer):
-    """Real ranks tell each other who sends which cut. This one receives them all, which is the worst case."""
-
-    def __init__(self, table: Any, own: Any, device: torch.device) -> None:
-        super().__init__(table, own, device)
-        tp = parallel_state.get_tensor_model_parallel_world_size()
-        cuts = {Split.NONE: 1, Split.EXPERTS: parallel_state.get_expert_model_parallel_world_size()}
-        sender = (dist.get_rank() + 1) % dist.get_world_size()
-        for index, entry in enumerate(table):
-            self._holders[index] = shards._Holders(own[0].parameter.dtype, [[sender]] * cuts.get(entry.split, tp))

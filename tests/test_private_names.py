@@ -23,6 +23,8 @@ PRIVATE_NAMES = {
     "ray._private.utils": ["write_ray_address"],
     "sglang.srt.entrypoints.http_server": ["_freeze_gc_after_server_warmup"],
     "sglang.srt.layers.attention.torch_native_backend": ["_run_sdpa_forward_decode", "_run_sdpa_forward_extend"],
+    "sglang.srt.managers.scheduler": ["_record_scheduler_state_for_paused_engine"],
+    "sys": ["_current_frames"],
     "torch": ["_foreach_norm"],
     "torch._C": ["_accelerator_setAllocatorSettings"],
     "torch._guards": ["detect_fake_mode"],
@@ -41,10 +43,10 @@ PRIVATE_NAMES = {
         "_scaled_dot_product_flash_attention_for_cpu_backward",
     ],
     "torch.serialization": ["_checkpoint_offset"],
-    "torch.storage": ["_load_from_bytes"],
+    "torch.storage": ["_load_from_bytes", "_release_ipc_counter_cuda"],
     "triton.runtime.interpreter": ["_patch_lang"],
 }
-COMPILED = {"torch", "torch._C", "torch.ops.aten"}  # these have no source to read
+COMPILED = {"sys", "torch", "torch._C", "torch.ops.aten"}  # these have no source to read
 NOT_INSTALLED = {"_flash_attn_varlen_backward", "_flash_attn_backward"}  # FlashAttention 2 and 3, checked at start-up
 NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}  # public, despite their looks
 BY_STRING = {"getattr", "setattr", "hasattr", "delattr", "object", "patch"}

@@ -17,6 +17,7 @@ import torch
 
 from harness.ranks import run_ranks
 from slimecp.engine import EngineFleet, host
+from slimecp.engine.buckets import IpcHandle
 from slimecp.engine.client import Endpoint, EngineDown
 from slimecp.engine.network import LOOPBACK, PortReservation
 from slimecp.engine.process import ServerProcess
@@ -274,24 +275,51 @@ def test_trainer_ranks_stay_in_step_when_an_engine_dies_mid_sync(scripted, coloc
     assert run_ranks(2, send, timeout=60) == [(4, True), (4, None)]
 
 
-def test_on_shared_gpus_each_engine_rank_gets_the_bucket_of_its_own_trainer_rank(scripted, monkeypatch):
-    """Follows the GPU path with CPU tensors, which travel as bytes where a GPU's would be handles."""
-    job = scripted()
+@pytest.mark.parametrize("status", [200, 503])
+def test_on_shared_gpus_each_engine_rank_gets_the_buckets_of_its_own_trainer_rank(scripted, monkeypatch, status):
+    """Follows the GPU path with CPU tensors. A handle here opens as the first byte of its buffer."""
+    job = scripted({"/update_weights_from_tensor": status})
     job.fleet.start()
-    config = replace(job_config(job.folder, "--colocate"), device="cuda")
+    config = replace(job_config(job.folder, "--colocate", "--update-weight-buffer-size", 1), device="cuda")
+    released = []
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
+    monkeypatch.setattr(IpcHandle, "of", lambda buffer: IpcHandle(int, (buffer.item(),)))
+    monkeypatch.setattr(IpcHandle, "release", lambda handle: released.extend(handle.arguments))
 
     def send():
         rank = torch.distributed.get_rank()
         sender = WeightSender(config, rank, LOOPBACK)
         sender._device = torch.device("cpu")
-        weights = [("w", torch.tensor([rank], dtype=torch.uint8))]
-        return sender.send(weights, [Receiver(job.engine.client, gpu_count=2, first_rank=1)], version=1)
+        weights = [(name, torch.tensor([10 * index + rank], dtype=torch.uint8)) for index, name in enumerate("abc")]
+        try:
+            return sender.send(weights, [Receiver(job.engine.client, gpu_count=2, first_rank=1)], version=1), released
+        except EngineDown as error:
+            return "engine 0" in str(error), released
 
-    assert run_ranks(4, send, timeout=60) == [["w"], [], [], []]
-    (payloads,) = (body["serialized_named_tensors"] for route, body in job.received() if "from_tensor" in route)
-    assert [pickle.loads(base64.b64decode(text))["flattened_tensor"].item() for text in payloads] == [1, 2]
+    results = run_ranks(4, send, timeout=60)
+    posts = [body["serialized_named_tensors"] for route, body in job.received() if "from_tensor" in route]
+    opened = [[pickle.loads(base64.b64decode(text))["flattened_tensor"] for text in post] for post in posts]
+    if status == 200:
+        assert results == [(["a", "b", "c"], []), ([], []), ([], []), ([], [])]
+        assert opened == [[1, 2], [11, 12], [21, 22]]
+    else:
+        assert results == [(True, []), ([], [11]), ([], [12]), ([], [])]
+        assert opened == [[1, 2]]
+
+
+def test_the_next_bucket_is_gathered_while_one_is_delivered(scripted):
+    job = scripted({"/update_weights_from_tensor": "hang"})
+    job.fleet.start()
+    config = job_config(job.folder, "--colocate", "--update-weight-buffer-size", 1)
+
+    def named_weights():
+        yield from ((name, torch.ones(2)) for name in "ab")
+        repeat(lambda: None, until=lambda: "/update_weights_from_tensor" in job.routes())
+        job.kill()  # only now does the first bucket's request end
+
+    with pytest.raises(EngineDown, match="could not be reached"):
+        WeightSender(config, 0, LOOPBACK).send(named_weights(), [Receiver(job.engine.client, 1, 0)], 1)
 
 
 def test_a_lost_external_engine_is_named(scripted):
