@@ -52,9 +52,7 @@ PERF_ARGS=(
     --pipeline-model-parallel-size 2
     --context-parallel-size 8
     --sequence-parallel
-    --recompute-granularity full
-    --recompute-method uniform
-    --recompute-num-layers 1
+    --recompute-granularity auto
 )
 
 GRPO_ARGS=(

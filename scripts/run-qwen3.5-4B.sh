@@ -43,7 +43,7 @@ PERF_ARGS=(
     --tensor-model-parallel-size 2
     --context-parallel-size 2
     --sequence-parallel
-    --recompute-granularity full
+    --recompute-granularity auto
     --use-dynamic-batch-size
     --max-tokens-per-gpu 16384
     --balance-data

@@ -41,7 +41,7 @@ PERF_ARGS=(
     --tensor-model-parallel-size 2
     --context-parallel-size 4
     --sequence-parallel
-    --recompute-granularity full
+    --recompute-granularity auto
     --use-dynamic-batch-size
     --max-tokens-per-gpu 32768
 )

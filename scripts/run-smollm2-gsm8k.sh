@@ -47,6 +47,7 @@ TRAIN_ARGS=(
     --advantage-estimator grpo
     --use-dynamic-batch-size
     --max-tokens-per-gpu 512
+    --recompute-granularity auto
     --lr 2e-6
     --lr-decay-style constant
     --metrics-file runs/smollm2-gsm8k/metrics.jsonl

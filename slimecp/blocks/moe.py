@@ -69,28 +69,23 @@ class Moe(FeedForward):
         shape, (sent, received) = self.shape, self._rows(share)
         row = share.width * self.hidden_size
         tokens, inner = received * row, received * share.width * shape.expert_size
-        # Tokens are copied to be sorted by rank, to travel, and to be sorted by expert; results make the way back.
-        copies = sent * row + tokens * ((share.ep > 1) + 3)
-        scores = 4 * share.own_tokens * shape.experts
-        shared = self.shared.memory(share).saved + share.stream if self.shared else 0
-        saved = shared + 2 * scores + tokens + 3 * inner
-        weight_gradient = row * shape.experts // share.ep * shape.expert_size
+        # Between ranks, rows are copied to travel and to be sorted.
+        trip = 2 * tokens + sent * row if share.ep > 1 else tokens + share.stream
+        routing = 4 * share.own_tokens * shape.experts + self._route_bytes(share)
+        shared = self.shared.memory(share) if self.shared else Cost(0, 0, 0)
+        saved = routing + tokens + 3 * inner
+        weight_gradient = row * shape.experts // share.ep * shape.expert_size  # of the last product
+        gradients = tokens + max(inner + weight_gradient, 2 * weight_gradient - inner)
         return Cost(
-            saved=saved,
-            forward=share.stream + scores + copies,
-            backward=saved
-            + max(
-                share.stream + scores + copies - tokens,
-                tokens + inner + weight_gradient,
-                tokens - inner + 2 * weight_gradient,
-            ),
+            saved=saved + shared.saved + share.stream * bool(self.shared),
+            forward=routing + max(trip, 2 * tokens + 3 * inner, share.stream + shared.forward),
+            backward=saved + max(trip, gradients, 2 * share.stream + shared.backward),
         )
 
     def keepable(self, share: Share) -> list[Keepable]:
-        sent, received = self._rows(share)
-        gate_up = 2 * received * share.width * self.shape.expert_size
+        gate_up = 2 * self._rows(share)[1] * share.width * self.shape.expert_size
         keepable = [
-            Keepable("routing", 16 * sent + 8 * received * (share.ep > 1), 0, always=True),
+            Keepable("routing", self._route_bytes(share), 0, always=True),
             Keepable("experts_in", gate_up, share.flops(2 * self.unread_flops)),
         ]
         if self.shared:
@@ -110,6 +105,10 @@ class Moe(FeedForward):
         yield from undivided("shared expert's width", self.shape.shared_expert_size, tp)
         if self.shape.experts % ep:
             yield f"--expert-model-parallel-size {ep} does not divide the model's {self.shape.experts} experts"
+
+    def _route_bytes(self, share: Share) -> int:
+        sent, received = self._rows(share)
+        return 16 * sent + 8 * received * (share.ep > 1)
 
     def _rows(self, share: Share) -> tuple[int, int]:
         """The copies of tokens that a rank sends to experts, and that the busiest rank's experts get."""

@@ -36,7 +36,9 @@ class Moe(nn.Module):
         normalized = self.shape.normalize_top_k
         weights = logits.gather(1, choice).softmax(1) if normalized else logits.softmax(1).gather(1, choice)
         rows, weights = route.dispatch(tokens, weights)
-        routed = route.combine(self.experts(rows, route.counts, weights)[0]).unsqueeze(1)
+        rows = self.experts(rows, route.counts, weights)[0]
+        routed = route.combine(rows).unsqueeze(1)
+        del rows  # top-k times the size of the stream
         return routed + self.shared_experts(hidden, pack) if self.shared_experts else routed
 
     def _choose(self, logits: Tensor, pack: Pack) -> Tensor:

@@ -31,7 +31,7 @@ _FLAGS = """
     --eval-interval 10
     --advantage-estimator grpo --eps-clip 0.2 --eps-clip-high 0.28 --entropy-coef 0.05
     --lr 2e-3 --lr-decay-style linear --min-lr 5e-4 --adam-beta2 0.98 --weight-decay 0
-    --use-dynamic-batch-size --max-tokens-per-gpu 1023
+    --use-dynamic-batch-size --max-tokens-per-gpu 1023 --recompute-granularity auto
 """
 
 

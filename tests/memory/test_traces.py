@@ -9,7 +9,7 @@ from slimecp.memory.plan import make_plan
 from slimecp.memory.shapes import RankShape
 
 FULL = "--recompute-granularity full"
-SFT = "--loss-type sft_loss --disable-compute-advantages-and-returns --debug-train-only --val-size 8"
+SFT = "--loss-type sft_loss --disable-compute-advantages-and-returns --debug-train-only --val-size 8 --eval-interval 1"
 PLANNED_AS = {
     "ref_log_probs": "log_probs",
     "actor_train": "backward",

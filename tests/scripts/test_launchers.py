@@ -36,7 +36,7 @@ def test_the_reference_job(name, experts, tmp_path):
         "context_parallel_size": 8,
         "expert_model_parallel_size": experts,
         "sequence_parallel": True,
-        "recompute_granularity": "full",
+        "recompute_granularity": "auto",
         "global_batch_size": 1024,
         "num_steps_per_rollout": 1,
         "over_sampling_batch_size": 160,
