@@ -18,6 +18,7 @@ from slimecp.engine.router import Router
 from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine, PauseMode
 from slimecp.engine.sync import WeightSource
 from slimecp.engine.threads import concurrently
+from slimecp.errors import TrainerLost
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,30 @@ class Job:
         yield
         if self.trainer and cluster.offload_train:
             self.trainer.offload()
+
+    def end_lost_trainer(self) -> None:
+        """Ends what is left of its ranks. Raises the loss if --max-trainer-restarts allows no new ones."""
+        assert self.trainer and self.trainer.lost
+        cause, done, limit = self.trainer.lost, self.trainer.restarts, self.config.cluster.max_trainer_restarts
+        if done >= limit:
+            raise TrainerLost(f"{cause}\nIt is not restarted: --max-trainer-restarts {limit} allows no more") from None
+        logger.warning("Restarting the trainer (%d of at most %d times), because %s", done + 1, limit, cause)
+        self.trainer.stop()
+
+    def replace_trainer(self, config: Config) -> None:
+        """Starts new ranks, which load what `config` names. The engines serve again after `sync_weights`."""
+        assert self.trainer
+        if self.engines:
+            self.engines.forget_trainer()
+            if config.cluster.offload_rollout:
+                self.engines.release_memory()
+        self.trainer.replace_ranks(config)
+        _trainer_start(self, config)()
+
+    def restart_counts(self) -> dict[str, int]:
+        """Since the launch, by what was restarted."""
+        counts = {"trainer": self.trainer.restarts} if self.trainer else {}
+        return counts | (self.engines.restart_counts() if self.engines else {})
 
 
 @contextlib.contextmanager
@@ -82,16 +107,8 @@ def _engine_fleet(config: Config, placement: Placement, trainer: TrainerGroup | 
 
 
 def _start_workers(job: Job) -> None:
-    config, trainer = job.config, job.trainer
-    steps = []
-    if trainer:
-
-        def start_trainer() -> None:
-            trainer.start()
-            if config.cluster.offload_train:
-                trainer.offload()
-
-        steps.append(_announced(_counted(config.world_size, "trainer rank"), start_trainer))
+    config = job.config
+    steps = [_trainer_start(job, config)] if job.trainer else []
     if job.engines:
         steps.append(_announced(_counted(job.engines.engine_count, "engine"), job.engines.start))
     if config.cluster.colocate and config.device == "cuda":
@@ -100,6 +117,21 @@ def _start_workers(job: Job) -> None:
             step()
     else:
         concurrently(*steps)
+
+
+def _trainer_start(job: Job, config: Config) -> Callable[[], None]:
+    def start() -> None:
+        assert job.trainer
+        while True:
+            with contextlib.suppress(TrainerLost):
+                job.trainer.start()
+                if config.cluster.offload_train:
+                    job.trainer.offload()
+                return
+            job.end_lost_trainer()
+            job.trainer.replace_ranks(config)
+
+    return _announced(_counted(config.world_size, "trainer rank"), start)
 
 
 def _announced(what: str, start: Callable[[], None]) -> Callable[[], None]:

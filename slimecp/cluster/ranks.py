@@ -25,6 +25,7 @@ _PEER_OR_DEVICE_ERRORS = {"DistError", "AcceleratorError"}
 class Ranks:
     def __init__(self, kind: type, config: Config, placement: Placement) -> None:
         self.lost: TrainerLost | None = None
+        self._ended = False
         self._hosts = [slot.bundle.host for slot in placement.trainer]
         self._names = [secrets.token_hex(8) for _ in placement.trainer]
         self._unanswered: list[ray.ObjectRef] = []  # of a call that failed on another rank
@@ -47,6 +48,8 @@ class Ranks:
         try:
             return self._results(calls, vigil)
         except (JobError, UsageError) as error:
+            if self._ended and not self.lost:
+                raise JobError("the trainer was stopped") from None
             self._unanswered = calls
             if isinstance(error, TrainerLost):
                 self.lost = self.lost or error
@@ -58,6 +61,7 @@ class Ranks:
         return not (calls and ray.wait(calls, num_returns=len(calls), timeout=_STRAGGLER_SECONDS)[1])
 
     def end(self) -> None:
+        self._ended = True
         for actor in self.actors:
             ray.kill(actor)
         with contextlib.suppress(JobError):  # a host that has died has nothing left to end

@@ -33,7 +33,8 @@ class TrainerGroup:
         self._timeout = 60 * config.cluster.distributed_timeout_minutes
         self._lock = threading.Lock()
         self._data_parallel_ranks: list[int] = []
-        self.rollouts_trained = 0
+        self.rollouts_trained = 0  # by the present ranks
+        self.restarts = 0
         self._ranks = Ranks(TrainerActor, config, placement)
 
     @property
@@ -52,6 +53,7 @@ class TrainerGroup:
         """Between `stop` and another `start`. `config` says where the new ranks find their weights."""
         with self._lock:
             self._config, self._ranks = config, Ranks(TrainerActor, config, self._placement)
+            self.rollouts_trained, self.restarts = 0, self.restarts + 1
 
     def train(self, rollout_id: int, shares: Sequence[tuple[TrainStep, ...]]) -> TrainReport:
         """`shares` are by data-parallel rank. Returns rank 0's report."""
@@ -105,6 +107,7 @@ class TrainerGroup:
             return not self.lost and self._ranks.are_idle()
 
     def stop(self) -> None:
+        """Calls in progress fail with `JobError`, and not as a loss."""
         self._ranks.end()
 
     def _vigil(self, may_stand_still: float = 0) -> Vigil:

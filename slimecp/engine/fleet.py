@@ -32,7 +32,9 @@ class EngineFleet:
         self._source = source
         self._sync = WeightSync(config, source.transport) if source else None
         self._lock = threading.RLock()
-        self._serving = False
+        self._serving = self._stopped = False
+        self._restarts = 0
+        self._down: set[Engine] = set()  # ended, and yet to be started again
         self._failure: JobError | None = None
         self._retired: set[Engine] = set()  # out of the router until they run again with the trainer's weights
         self._probes: dict[Engine, tuple[float, Future[object]]] = {}
@@ -47,7 +49,8 @@ class EngineFleet:
         self._serving = True
 
     def stop(self) -> None:
-        self._serving = False
+        """It does not wait for a recovery in progress, which then fails."""
+        self._serving, self._stopped = False, True
         self._router.stop()
         for_each(self._engines, lambda engine: engine.stop())
 
@@ -65,7 +68,7 @@ class EngineFleet:
             return  # whoever holds the lock is talking to the engines, and will notice
         try:
             if self._serving:
-                self._router.check_process()
+                self._router.keep_alive()
                 if self._source:
                     self._source.trainer.check_alive()  # else a dead rank would go unnoticed until the rollout ends
                 self._recover(self._failures(self._check))
@@ -79,9 +82,19 @@ class EngineFleet:
         """Frees the engines' GPU memory. They serve again after the next `sync_weights`."""
         with self._lock:
             self._serving = False
-            failures = self._failures(lambda engine: engine.release_memory())
-            # Ending them frees their memory just as well.
-            for_each(failures, lambda engine: self._retire(engine, failures[engine]))
+            self._retire(self._failures(lambda engine: engine.release_memory()))  # which frees memory just as well
+
+    def forget_trainer(self) -> None:
+        """Its ranks have ended, perhaps in mid-sync. Nothing is served until new ones `sync_weights`."""
+        with self._lock:
+            self._serving, self._failure = False, None
+            self._retire(self._failures(lambda engine: engine.discard_requests()))
+            self.rollouts_at.clear()
+            if self._source:
+                self._source.transport.forget_versions()
+
+    def restart_counts(self) -> dict[str, int]:
+        return {"engine": self._restarts, "router": self._router.restarts}
 
     def sync_weights(self, pause: PauseMode = "abort") -> None:
         """`pause` says what becomes of running requests; see `Engine.pause`."""
@@ -95,6 +108,7 @@ class EngineFleet:
             self._next_version()
             self._restart(self._failures(check_and_pause))
             self._load_weights(self._engines)
+            self._router.keep_alive()
             self._probes.clear()
             self._serving = True
 
@@ -108,7 +122,8 @@ class EngineFleet:
         if time.monotonic() - sent > _PROBE_INTERVAL_SECONDS:
             self._probes[engine] = time.monotonic(), in_background(engine.probe)
 
-    def _failures(self, call: Callable[[Engine], object]) -> dict[Engine, EngineDown]:
+    def _failures(self, call: Callable[[Engine], object], down: bool = False) -> dict[Engine, EngineDown]:
+        """Calls the engines that run, or those that are `down`."""
         failures = {}
 
         def attempt(engine: Engine) -> None:
@@ -117,7 +132,7 @@ class EngineFleet:
             except EngineDown as error:
                 failures[engine] = error
 
-        for_each((engine for engine in self._engines if engine not in self._retired), attempt)
+        for_each((engine for engine in self._engines if (engine in self._down) == down), attempt)
         return failures
 
     def _recover(self, failures: dict[Engine, EngineDown]) -> None:
@@ -135,14 +150,24 @@ class EngineFleet:
 
     def _restart(self, failures: dict[Engine, EngineDown]) -> None:
         """Also starts the engines that were retired earlier."""
-        for_each(failures, lambda engine: self._retire(engine, failures[engine]))
-        for_each(self._retired, lambda engine: engine.start())
+        self._retire(failures)
+        while self._down:  # each engine's limit on restarts ends this loop
+            failures = self._failures(lambda engine: engine.start(), down=True)
+            self._down.clear()
+            self._retire(failures)
 
-    def _retire(self, engine: Engine, cause: EngineDown) -> None:
-        engine.retire(cause)
-        self._retired.add(engine)
-        self._probes.pop(engine, None)
-        self._router.remove(engine.client.url)
+    def _retire(self, failures: dict[Engine, EngineDown]) -> None:
+        def retire(engine: Engine) -> None:
+            engine.retire(failures[engine])
+            self._probes.pop(engine, None)
+            self._router.remove(engine.client.url)
+
+        if self._stopped:
+            raise JobError("the engines were stopped")
+        for_each(failures, retire)
+        self._down.update(failures)
+        self._retired.update(failures)
+        self._restarts += len(failures)
 
     def _load_weights(self, engines: Sequence[Engine]) -> None:
         while self._sync:

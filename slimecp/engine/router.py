@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,8 @@ from slimecp.errors import JobError, UsageError
 logger = logging.getLogger(__name__)
 
 _DEADLINE_SECONDS = 120
+_PROBE_INTERVAL_SECONDS = 20
+_MAX_RESTARTS_PER_HOUR = 10
 
 
 class Router:
@@ -27,6 +30,10 @@ class Router:
         self._process: ServerProcess | None = None
         self._reserved: list[PortReservation] = []
         self._added: dict[str, EngineClient] = {}
+        self._lock = threading.RLock()
+        self._restart_times: list[float] = []
+        self._probed = time.monotonic()
+        self._stopped = self._has_answered = False
         if config.engine.sglang_router_ip and config.engine.sglang_router_port:
             if router_options(config).arguments:
                 raise UsageError("--router-* flags cannot reach the running router that --sglang-router-ip names")
@@ -79,30 +86,74 @@ class Router:
         self._process = self._new_process()
         self._wait("start", lambda: self._workers() is not None)
         for engine in list(self._added.values()):
-            self.add(engine)
+            self._add(engine)
+
+    @property
+    def restarts(self) -> int:
+        return len(self._restart_times)
 
     def add(self, engine: EngineClient) -> None:
         """Returns once the router sends requests to the engine."""
+        self._restarting_if_down(lambda: self._add(engine))
+
+    def remove(self, url: str) -> None:
+        self._added.pop(url, None)
+        self._restarting_if_down(lambda: self._remove(url))
+
+    def keep_alive(self) -> None:
+        """Restarts a router of the job's that has exited or does not answer."""
+        self._restarting_if_down(self._probe)
+
+    def _restarting_if_down(self, call: Callable[[], None]) -> None:
+        with self._lock:
+            down = False
+            while True:
+                try:
+                    if down:
+                        self.restart()
+                    return call()
+                except EngineDown as cause:
+                    self._count_restart(cause)
+                    down = True
+
+    def _count_restart(self, cause: EngineDown) -> None:
+        """Raises JobError where there can be none. EngineDown would have an engine restarted."""
+        now = time.monotonic()
+        refused_its_flags = self._process and not self._has_answered and 0 <= (self._process.exit_status() or -1) < 128
+        if self._process is None or self._stopped or refused_its_flags:
+            raise JobError(str(cause)) from None
+        if sum(now - moment < 3600 for moment in self._restart_times) >= _MAX_RESTARTS_PER_HOUR:
+            raise JobError(f"after {_MAX_RESTARTS_PER_HOUR} restarts within an hour, {cause}") from None
+        self._restart_times.append(now)
+        logger.warning("Restarting the router, because %s", cause)
+
+    def _probe(self) -> None:
+        self.check_process()
+        if self._process and time.monotonic() - self._probed > _PROBE_INTERVAL_SECONDS:
+            self._endpoint.call("GET", "/workers")
+            self._probed = time.monotonic()
+
+    def _add(self, engine: EngineClient) -> None:
         self._wait("start", lambda: self._workers() is not None)
-        self._added[engine.url] = engine
+        self._added[engine.url], self._has_answered = engine, True
         if not self._entries(engine.url):
             worker = {"url": engine.url, "worker_type": "regular", "api_key": engine.api_key}
             self._endpoint.call("POST", "/workers", worker)
         self._wait(f"accept {engine}", lambda: any(entry["is_healthy"] for entry in self._entries(engine.url)))
 
-    def remove(self, url: str) -> None:
+    def _remove(self, url: str) -> None:
         for entry in self._entries(url):
             self._endpoint.call("DELETE", f"/workers/{entry['id']}")
         # Removal is asynchronous, and a restarted engine may get the same address.
         self._wait(f"drop {url}", lambda: not self._entries(url))
-        self._added.pop(url, None)
 
     def check_process(self) -> None:
         if self._process and (status := self._process.exit_status()) is not None:
             tail = self._process.log_tail()
-            raise JobError(f"{self._endpoint} exited with status {status}. End of {self._process.log_path}:\n{tail}")
+            raise EngineDown(f"{self._endpoint} exited with status {status}. End of {self._process.log_path}:\n{tail}")
 
     def stop(self) -> None:
+        self._stopped = True
         if self._process:
             self._process.stop()
         else:

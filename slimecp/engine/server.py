@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 60
 _MAX_RESTARTS_PER_HOUR = 3
 _DEFAULT_WATCHDOG_SECONDS = 300
+_IDLE_REPLY_SECONDS = 60
 _CACHES = ("kv_cache", "cuda_graph")
 
 type PauseMode = Literal["abort", "retract", "in_place"]
@@ -84,6 +85,18 @@ class Engine(ABC):
         if mode == "abort":
             self.drain()
         self._paused = mode
+
+    def discard_requests(self) -> None:
+        """Pauses with nothing queued, from any state. Raises `EngineDown` if a broken sync still holds the engine."""
+        if self._paused:
+            self.client.within(_IDLE_REPLY_SECONDS).settings()
+        if self._paused == "retract":
+            self.drain()
+            self._paused = "abort"
+        elif self._paused == "in_place":  # running requests can be aborted only as they run
+            self.client.post("/continue_generation")
+            self._paused = None
+        self.pause()
 
     def release_memory(self) -> None:
         self.pause()  # SGLang exits if a request runs while its memory is released
@@ -177,6 +190,9 @@ class ManagedEngine(Engine):
             self.client.post("/generate", input_ids=[0, 0], sampling_params={"max_new_tokens": 2, "ignore_eos": True})
             self.client.request("POST", "/freeze_gc")  # keeps start-up's objects out of later garbage collections
         except EngineDown as error:
+            # Once it has run, its options are known to work, and another try may succeed.
+            if self._restart_times:
+                raise
             raise JobError(f"while starting, {error}. {self._log_tail()}") from None
 
     def _wait_until_ready(self) -> None:

@@ -21,8 +21,11 @@ class Transport(Protocol):
     def send(self, receivers: Sequence[Receiver], version: int) -> list[str]:
         """Loads the trainer's weights into paused engines. Returns the names it streamed, if any."""
 
+    def forget_versions(self) -> None:
+        """Their numbers may come again, for other weights."""
 
-class StreamTransport:
+
+class StreamTransport(Transport):
     """From the trainer's memory. `stream` runs `WeightSender.send` on every trainer rank."""
 
     def __init__(self, stream: Callable[[Sequence[Receiver], int], list[str]]) -> None:
@@ -48,6 +51,11 @@ class DiskTransport:
         self._folder = folder.absolute()
         self._export = export
         self._newest: Path | None = None
+
+    def forget_versions(self) -> None:
+        if self._newest:
+            shutil.rmtree(self._newest, ignore_errors=True)
+        self._newest = None
 
     def send(self, receivers: Sequence[Receiver], version: int) -> list[str]:
         path = self._folder / f"weight_v{version:06d}"

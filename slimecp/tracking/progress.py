@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -27,6 +27,7 @@ class Progress:
         self._config, self._tracker = config, tracker
         self._samples_may_be_stale = asynchronous or config.rollout.partial_rollout
         self._has_trained = False
+        self.restart_counts: Callable[[], Mapping[str, int]] = dict
         self.start(0)
 
     def start(self, rollout_id: int) -> None:
@@ -86,6 +87,7 @@ class Progress:
         self._log_rollout(
             {f"perf/{name}_time": value for name, value in seconds.items()} | {"perf/wait_time_ratio": waiting / total}
         )
+        self._log_restarts(self._rollout_id)
         summary = " | ".join([*self._summary, f"{total:.1f} s"])
         logger.info("rollout %d/%d | %s", self._rollout_id + 1, self._config.rollout.num_rollout, summary)
 
@@ -95,6 +97,14 @@ class Progress:
         self._tracker.log({**metrics, "eval/step": rollout_id})
         names = [f"eval/{dataset.name}" for dataset in self._config.eval.datasets] + ["eval/val_loss"]
         logger.info(" | ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics) or "evaluated")
+
+    def restarted(self, first_rollout_id: int) -> None:
+        if first_rollout_id:  # a record of rollout 0 would make an evaluation before training pass for one after it
+            self._log_restarts(min(first_rollout_id, self._config.rollout.num_rollout - 1))
+
+    def _log_restarts(self, rollout_id: int) -> None:
+        if counts := {f"health/{name}_restarts": count for name, count in self.restart_counts().items()}:
+            self._tracker.log({**counts, "rollout/step": rollout_id})
 
     def _log_rollout(self, metrics: Mapping[str, Any]) -> None:
         self._tracker.log({**metrics, "rollout/step": self._rollout_id})

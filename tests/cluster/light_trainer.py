@@ -41,11 +41,21 @@ class LightTrainer:
     def node(self):
         return __import__("ray").get_runtime_context().get_node_id()
 
+    def work_slowly(self, seconds):
+        for _ in range(5 * seconds):
+            time.sleep(0.1)
+            time.sleep(0.1)
+
+    def hang(self):
+        time.sleep(600)
+
     def fail_on_rank_one(self, how):
         if self.rank != 1:
             time.sleep(600)  # as in a collective that rank 1 never joins
         if how == "usage":
             raise UsageError("--some-flag is wrong")
+        if how == "peer":
+            raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer")
         if how == "exit":
             os._exit(1)
         raise ZeroDivisionError("a bug")

@@ -13,10 +13,10 @@ import ray
 from ray._private import ray_constants
 from ray.job_submission import JobSubmissionClient
 
-from slimecp.cluster import placement, start_job, trainer_group
+from slimecp.cluster import placement, ranks, start_job, trainer_group
 from slimecp.cluster.placement import bundle_sizes, place
 from slimecp.cluster.private import PrivateRay
-from slimecp.errors import JobError, UsageError
+from slimecp.errors import JobError, TrainerLost, UsageError
 from tests.cluster.light_trainer import TRAIN_ONLY, LightActor
 from tests.engine.setups import job_config, shapes_only
 
@@ -77,7 +77,7 @@ def test_ranks_span_nodes_get_their_share_and_follow_the_driver(head, configured
 
         idle = psutil.Process(call("pid")[2])
         idle.kill()
-        with pytest.raises(JobError, match="trainer rank 2 died"):
+        with pytest.raises(TrainerLost, match="trainer rank 2 died"):
             job.trainer.check_alive()
 
 
@@ -88,8 +88,29 @@ def test_one_ranks_failure_is_raised_while_the_other_still_hangs(head, configure
             job.trainer.call("fail_on_rank_one", "usage")
         with pytest.raises(JobError, match=r"(?s)^trainer rank 1 failed:.*fail_on_rank_one.*ZeroDivisionError: a bug"):
             job.trainer.call("fail_on_rank_one", "bug")
-        with pytest.raises(JobError, match=r"^trainer rank 1 died"):
-            job.trainer.call("fail_on_rank_one", "exit")
+        assert job.trainer.lost is None  # new ranks would cure neither
+        with pytest.raises(TrainerLost, match=r"(?s)^trainer rank 1 failed:.*closed by peer"):
+            job.trainer.call("fail_on_rank_one", "peer")
+
+
+def test_a_slow_rank_is_waited_for_and_one_that_hangs_is_replaced(head, configured, monkeypatch):
+    monkeypatch.setattr(ranks, "_LOOK_SECONDS", 0.5)
+    config = configured(f"{TRAIN_ONLY} --distributed-timeout-minutes 0.05 --max-trainer-restarts 1")
+    with start_job(config) as job:
+        job.trainer.call("work_slowly", 4)
+        first = psutil.Process(job.trainer.call("pid")[0])
+        with pytest.raises(TrainerLost, match=r"(?s)^no trainer rank moved.*in hang\n"):
+            job.trainer.call("hang")
+        first.suspend()
+        job.end_lost_trainer()
+        assert not first.is_running() or first.status() == psutil.STATUS_ZOMBIE
+        job.replace_trainer(config)
+        psutil.Process(job.trainer.call("pid")[0]).suspend()
+        with pytest.raises(TrainerLost, match=r"^trainer rank 0 gave no sign of life"):
+            job.trainer.check_alive()
+        with pytest.raises(JobError, match=r"(?s)no sign of life.*--max-trainer-restarts 1 allows no more"):
+            job.end_lost_trainer()
+        assert job.restart_counts() == {"trainer": 1}
 
 
 def test_a_colocated_engine_sits_on_the_gpus_of_consecutive_ranks_across_nodes(head, configured):

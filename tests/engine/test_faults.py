@@ -25,7 +25,7 @@ from slimecp.engine.router import Router
 from slimecp.engine.sender import WeightSender
 from slimecp.engine.server import ExternalEngine
 from slimecp.engine.transport import DiskTransport, Receiver, StreamTransport
-from slimecp.errors import JobError, UsageError
+from slimecp.errors import JobError, TrainerLost, UsageError
 from tests.engine.setups import job_config, local_engine, shapes_only, weight_source
 
 UPDATE = "/update_weights_from_disk"
@@ -50,7 +50,7 @@ class Scripted:
     def remove(self, url):
         self._note(url, "router remove")
 
-    def check_process(self):
+    def keep_alive(self):
         pass
 
     def stop(self):
@@ -226,6 +226,33 @@ def test_a_sync_that_the_trainer_broke_off_serves_nothing_and_can_be_repeated(sc
     assert steps == ["begin", "end", "begin", "end", "continue"]
 
 
+@pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])
+def test_a_new_trainer_finds_the_engines_running_and_rid_of_their_requests(scripted, mode):
+    job = scripted()
+    job.fleet.start()
+    stream = Mock(side_effect=[TrainerLost("trainer rank 1 died"), []])
+    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream)))
+    with pytest.raises(TrainerLost):
+        fleet.sync_weights(mode)
+    fleet.forget_trainer()
+    assert "/abort_request" in job.routes()
+    fleet.sync_weights(mode)
+    assert (job.launches(), job.routes()[-3:]) == (1, ["/abort_request", "/flush_cache", "/continue_generation"])
+
+
+def test_an_engine_that_waits_for_weights_from_a_lost_trainer_is_not_started_twice(scripted):
+    job = scripted({}, {"start": "exit"})  # its first restart fails too
+    job.fleet.start()
+    job.kill()
+    stream = Mock(side_effect=[TrainerLost("trainer rank 1 died"), []])
+    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream)))
+    with pytest.raises(TrainerLost):
+        fleet.sync_weights()
+    fleet.forget_trainer()
+    fleet.sync_weights()
+    assert (job.launches(), job.routes()[-1]) == (3, "router add")
+
+
 def test_an_engine_that_dies_during_training_restarts_only_at_the_next_sync(scripted):
     job = scripted()
     job.fleet.start()
@@ -345,8 +372,10 @@ def test_proxy_variables_are_ignored_and_a_restarted_router_has_its_engines(scri
         job = scripted(flags=flags)
         router = Router(job.config, job.folder)
         try:
-            EngineFleet(job.config, [job.engine], router, None).start()
-            router.restart()
+            fleet = EngineFleet(job.config, [job.engine], router, None)
+            fleet.start()
+            next(each for each in psutil.Process().children() if "router_main" in str(each.cmdline())).terminate()
+            repeat(fleet.check_alive, until=lambda: fleet.restart_counts() == {"engine": 0, "router": 1})
             Endpoint("router", f"http://{router.ip}:{router.port}", 60).call("POST", "/generate", {"text": "routed"})
         finally:
             router.stop()
