@@ -1,8 +1,9 @@
 """Random inputs for each op, and the comparison of its output and gradients with the definition's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ class Case:
     definition: Callable
     op: Callable  # (*tokens, *weights, layout, backend)
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
+    shared: Sequence[int] = ()  # per sample, the tokens that are those of the one before it
 
     def to(self, dtype, device="cpu"):
         def cast(tensors):
@@ -29,21 +31,31 @@ class Case:
     @cached_property
     def expected(self):
         tokens, weights = ([x.double().requires_grad_() for x in xs.values()] for xs in (self.tokens, self.weights))
-        samples = zip(*(x.split(self.lengths) for x in tokens), strict=True)
+        samples = zip(*(x[self.sources].split(self.lengths) for x in tokens), strict=True)
         out = torch.cat([self.definition(*sample, *weights) for sample in samples if len(sample[0])])
         grads = torch.autograd.grad(out, tokens + weights, self.d_out.double())
+        grads = [*(grad[self.sources] for grad in grads[: len(tokens)]), *grads[len(tokens) :]]
         return dict(zip(["out", *self.tokens, *self.weights], [out.detach(), *grads], strict=True))
+
+    @cached_property
+    def sources(self):
+        """For each token, the row of the inputs that stands for it."""
+        rows = torch.arange(sum(self.lengths))
+        for (previous, sample), common in zip(pairwise(rows.split(self.lengths)), self.shared[1:], strict=False):
+            sample[:common] = previous[:common]
+        return rows
 
     def run(self, backend, group=None, *, padding=0.0, **options):
         """The op's output and gradients for the whole pack, with `padding` in the inputs' padded rows."""
-        layout = ops.SequenceLayout(self.lengths, group, **options)
+        layout = ops.SequenceLayout(self.lengths, group, shared=self.shared, **options)
         tokens = [layout.shard(x) for x in self.tokens.values()]
         for x in tokens:
             x[layout.token_index(x.device) >= layout.total_tokens] = padding
             x.requires_grad_()
         weights = [x.clone().requires_grad_() for x in self.weights.values()]
         out = self.op(*map(fused_view, tokens), *weights, layout, backend)
-        out.backward(layout.shard(self.d_out))
+        d_out = torch.zeros_like(self.d_out).index_add_(0, self.sources.to(out.device), self.d_out)
+        out.backward(layout.shard(d_out))
         if group is not None:
             for weight in weights:
                 dist.all_reduce(weight.grad, group=group)

@@ -1,10 +1,11 @@
 """The short causal convolution in front of the delta rule.
 
-A block needs the W - 1 tokens before it, its halo. Ranks exchange the tails of their blocks, and send the halo's
-gradient back the same way.
+Nearly all tokens read only their own piece, and are convolved while the halos travel. The rest, the seams, get a
+second, tiny convolution. Backward does the seams first, and the rest while the halos' gradients travel back.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from slimecp.ops.backend import accumulator_dtype, resolve_backend
+from slimecp.ops.halos import plan_seams
 from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.local_blocks import LocalBlocks
 from slimecp.ops.replay import remembered
 
 _SLICE_ELEMENTS = 2**19
@@ -37,57 +40,51 @@ def causal_conv1d(x: Tensor, weight: Tensor, layout: SequenceLayout, backend: st
 
 
 class _Convolution(torch.autograd.Function):
-    """The halo is [blocks, W - 1, C], or None if nothing can precede a block. Its gradient is fp32."""
+    """A back end takes a halo of [blocks, W - 1, C], or None to read zeros instead. The halo's gradient is fp32."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, layout: SequenceLayout, fwd: Callable, bwd: Callable) -> Tensor:
         reach = weight.shape[1] - 1
-        halo = None
-        if layout.cp_size > 1 and reach:
-            rows = _halo_rows(layout, reach, x.device)
-            halo = remembered("halo", lambda: layout.all_gather(_tails(x, layout, reach)).flatten(0, 1)[rows])
+        convolved, halo = cache(lambda: fwd(x, None, weight, layout)), None
+        if seams := plan_seams(layout, reach, x.device):
+
+            def exchange() -> Tensor:
+                offers = layout.start_all_gather(x.index_select(0, seams.offered))
+                convolved()
+                return offers().index_select(0, seams.halos).view(-1, reach, x.shape[1])
+
+            halo = remembered("halo", exchange)
+            if len(halo):
+                convolved().index_copy_(0, seams.rows, seams.unload(fwd(seams.load(x), halo, weight, seams.layout)))
         ctx.save_for_backward(x, halo, weight)
-        ctx.layout, ctx.bwd = layout, bwd
-        return fwd(x, halo, weight, layout)
+        ctx.layout, ctx.seams, ctx.bwd = layout, seams, bwd
+        return convolved()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, halo, weight = ctx.saved_tensors
-        layout = ctx.layout
-        d_x, d_halo, d_weight = ctx.bwd(d_out, x, halo, weight, layout)
-        if halo is not None:
-            reach = halo.shape[1]
-            own = _tails(d_x, layout, reach)
-            d_tails = d_halo.new_zeros(layout.cp_size * len(own), *own.shape[1:])
-            d_tails.flatten(0, 1).index_add_(0, _halo_rows(layout, reach, x.device).flatten(), d_halo.flatten(0, 1))
-            own += layout.reduce_scatter(d_tails)
+        layout, seams = ctx.layout, ctx.seams
+        if seams is None:
+            d_x, _, d_weight = ctx.bwd(d_out, x, None, weight, layout)
+            return d_x, d_weight.to(weight.dtype), None, None, None
+        d_offers = x.new_zeros(layout.cp_size * len(seams.offered), x.shape[1], dtype=accumulator_dtype(x))
+        if len(halo):
+            d_seams, d_halo, d_weight_at_seams = ctx.bwd(seams.load(d_out), seams.load(x), halo, weight, seams.layout)
+            d_offers.index_add_(0, seams.halos, d_halo.flatten(0, 1))
+        d_offered = layout.start_reduce_scatter(d_offers)
+        d_x, _, d_weight = ctx.bwd(d_out, x, None, weight, layout, seams.rows)
+        if len(halo):
+            d_x.index_add_(0, seams.rows, seams.unload(d_seams))
+            d_weight += d_weight_at_seams
+        d_x.index_add_(0, seams.offered, d_offered().to(d_x.dtype))
         return d_x, d_weight.to(weight.dtype), None, None, None
-
-
-def _tails(x: Tensor, layout: SequenceLayout, reach: int) -> Tensor:
-    return x.unflatten(0, (-1, layout.block_tokens))[:, -reach:]
-
-
-def _halo_rows(layout: SequenceLayout, reach: int, device: torch.device) -> Tensor:
-    """[blocks, reach]: rows of the gathered tails. A halo spans several blocks when they are shorter than it."""
-
-    def build() -> NDArray[np.int64]:
-        tail = min(reach, layout.block_tokens)
-
-        def row(token: int) -> int:
-            block, offset = divmod(max(token, 0), tail)  # what lies before the stream is masked later
-            return layout.gathered_row(block) * tail + offset
-
-        return np.array([[row(block.index * tail - reach + i) for i in range(reach)] for block in layout.blocks])
-
-    return layout.table(("halo", reach), device, build)
 
 
 # The torch back end sets the pieces apart by gaps of W - 1 rows, which hold zeros or the halo. No tap needs a mask.
 
 
-def _spread_rows(layout: SequenceLayout, reach: int, device: torch.device) -> Tensor:
+def _spread_rows(layout: LocalBlocks, reach: int, device: torch.device) -> Tensor:
     def build() -> NDArray[np.int64]:
         lengths = [piece.length for piece in layout.pieces]
         return np.arange(layout.local_tokens) + reach * np.repeat(np.arange(len(lengths)), lengths)
@@ -95,7 +92,7 @@ def _spread_rows(layout: SequenceLayout, reach: int, device: torch.device) -> Te
     return layout.table(("spread", reach), device, build)
 
 
-def _halo_slices(layout: SequenceLayout, reach: int) -> list[tuple[slice, slice]]:
+def _halo_slices(layout: LocalBlocks, reach: int) -> list[tuple[slice, slice]]:
     """Per block: the halo rows that belong to its first sample, and their place in the spread tensor."""
     slices, gaps = [], 0
     for block in layout.blocks:
@@ -107,7 +104,7 @@ def _halo_slices(layout: SequenceLayout, reach: int) -> list[tuple[slice, slice]
 
 
 def _convolve(
-    x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout, channels: slice
+    x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks, channels: slice
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The spread input, the taps [W, C], and their convolution before SiLU."""
     x, dtype, reach = x[:, channels], accumulator_dtype(x), weight.shape[1] - 1
@@ -129,7 +126,7 @@ def _channel_slices(x: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, x.shape[1], step)]
 
 
-def _conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout) -> Tensor:
+def _conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks) -> Tensor:
     out, rows = x.new_empty(x.shape), _spread_rows(layout, weight.shape[1] - 1, x.device)
     for channels in _channel_slices(x):
         _, _, total = _convolve(x, halo, weight, layout, channels)
@@ -138,8 +135,9 @@ def _conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLa
 
 
 def _conv_bwd(
-    d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout
+    d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks, skipped: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The rows `skipped` of d_out count as zero."""
     dtype, reach = accumulator_dtype(x), weight.shape[1] - 1
     rows = _spread_rows(layout, reach, x.device)
     d_x, d_weight = x.new_empty(x.shape), weight.new_empty(weight.shape, dtype=dtype)
@@ -147,6 +145,8 @@ def _conv_bwd(
     for channels in _channel_slices(x):
         spread, taps, total = _convolve(x, halo, weight, layout, channels)
         d_rows = torch.ops.aten.silu_backward(d_out[:, channels].to(dtype), total.index_select(0, rows))
+        if skipped is not None:
+            d_rows.index_fill_(0, skipped, 0)
         d_total = torch.zeros_like(total).index_copy_(0, rows, d_rows)
         windows = [spread[tap : tap + len(total)] for tap in range(len(taps))]
         d_weight[channels] = torch.stack([torch.mul(window, d_total, out=total).sum(0) for window in windows], dim=1)

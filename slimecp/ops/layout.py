@@ -3,59 +3,38 @@
 The samples of a micro-batch form one stream, padded once at its end and cut into 2 x CP equal blocks. Rank r holds
 blocks r and 2 x CP - 1 - r, which evens out causal attention over one sample; a balanced layout pairs the blocks by
 their cost instead. A single rank holds the stream as one block. The ops treat the padding as one more sample, so it
-never touches a real token.
+never touches a real token. A prefix that samples share is in the stream once: see segments.py.
 """
 
 import math
 import operator
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
-from itertools import accumulate, chain
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._guards import detect_fake_mode
 
-T = TypeVar("T")
+from slimecp.ops.local_blocks import Block, LocalBlocks, Piece, T, upload
+from slimecp.ops.segments import cut_segments
+
+__all__ = ["Block", "Piece", "SequenceLayout", "T", "upload"]
 
 # Newer releases of torch rename both.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-@dataclass(frozen=True)
-class Piece:
-    """The part of one sample that lies in one block."""
-
-    start: int  # among this rank's tokens
-    length: int
-    before: int  # tokens of the sample in earlier blocks
-    after: int  # tokens of the sample in later blocks
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.length
-
-
-@dataclass(frozen=True)
-class Block:
-    """One of this rank's contiguous stretches of the stream."""
-
-    index: int  # in stream order
-    start: int  # among this rank's tokens
-    pieces: tuple[Piece, ...]
-
-
-class SequenceLayout:
+class SequenceLayout(LocalBlocks):
     """A pack of samples spread over a context-parallel group. Build one per micro-batch and share it among layers.
 
     Every rank of `group` passes the same `seq_lens`. The local token count is padded to a multiple of `multiple`.
-    With `balanced`, a rank holds whichever two blocks even out this pack's attention.
+    With `balanced`, a rank holds whichever two blocks even out this pack's attention. `shared` gives, per sample, how
+    many of its first tokens are those of the sample before it. Such tokens are held, and computed, once.
     """
 
     def __init__(
@@ -65,55 +44,56 @@ class SequenceLayout:
         *,
         multiple: int = 1,
         balanced: bool = False,
+        shared: Iterable[int] = (),
     ) -> None:
-        self.seq_lens = tuple(operator.index(length) for length in seq_lens)
-        if any(length < 0 for length in self.seq_lens):
-            raise ValueError(f"sample lengths cannot be negative, got {min(self.seq_lens)}")
-        if multiple < 1:
-            raise ValueError(f"multiple must be at least 1, got {multiple}")
+        self.seq_lens = tuple(map(operator.index, seq_lens))
+        self.shared = tuple(map(operator.index, shared)) or (0,) * len(self.seq_lens)
+        _check(self.seq_lens, self.shared, multiple)
         self.group = group
         self.cp_size = 1 if group is None else dist.get_world_size(group)
         self.cp_rank = 0 if group is None else dist.get_rank(group)
         self.total_tokens = sum(self.seq_lens)
+        self.stream_tokens = self.total_tokens - sum(self.shared)
+        self.shares_prefixes = any(self.shared)
 
         per_rank = min(self.cp_size, 2)
         unit = math.lcm(multiple, per_rank)
-        self.local_tokens = unit * max(1, -(-self.total_tokens // (unit * self.cp_size)))
-        self.block_tokens = self.local_tokens // per_rank
-        self._edges = sorted({0, *accumulate(self.seq_lens), self.local_tokens * self.cp_size})
+        local_tokens = unit * max(1, -(-self.stream_tokens // (unit * self.cp_size)))
+        self.block_tokens = size = local_tokens // per_rank
+        padding = local_tokens * self.cp_size - self.stream_tokens
+        self.segments, self._runs = cut_segments((*self.seq_lens, padding), (*self.shared, 0))
+
         order = list(range(per_rank * self.cp_size))
         if balanced:  # the cheapest block goes with the dearest
             order.sort(key=self._attention_work)
         self._owned = sorted(sorted({order[rank], order[~rank]}) for rank in range(self.cp_size))
         self._rows = {block: row for row, block in enumerate(chain(*self._owned))}
-        owned = self._owned[self.cp_rank]
-        self.blocks = tuple(self._cut(index, slot * self.block_tokens) for slot, index in enumerate(owned))
-        self.pieces = tuple(piece for block in self.blocks for piece in block.pieces)
-        self._cache: dict[Hashable, Any] = {}
+        super().__init__((self._cut(index, slot * size) for slot, index in enumerate(self._owned[self.cp_rank])), size)
 
     def shard(self, x: Tensor) -> Tensor:
-        """[total tokens, ...] -> this rank's tokens, zero-padded."""
+        """[total tokens, ...] -> this rank's tokens, zero-padded. A shared token is taken from its first sample."""
         if len(x) != self.total_tokens:
             raise ValueError(f"the layout holds {self.total_tokens} tokens in all, but the tensor has {len(x)}")
-        size = self.block_tokens
-        parts = []
-        for block in self.blocks:
-            real = x[block.index * size : (block.index + 1) * size]
-            parts += [real, x.new_zeros(size - len(real), *x.shape[1:])]
-        return torch.cat(parts)
+        if self.shares_prefixes:
+            x = torch.cat([whole[common:] for whole, common in zip(x.split(self.seq_lens), self.shared, strict=True)])
+        return self.own_blocks(x)
 
     def gather(self, local: Tensor) -> Tensor:
         """The inverse of `shard`, on every rank. Its gradient assumes that all ranks use the result alike."""
         self.check_tokens(local=local)
-        return _Gather.apply(local, self)
-
-    def positions(self, device: torch.device | str) -> Tensor:
-        """int64 [local tokens]: each token's position within its sample."""
-        return self.table("positions", device, self.host_positions)
+        stream = _Gather.apply(local, self)
+        if not self.shares_prefixes:
+            return stream
+        return stream[self.table("places", local.device, lambda: self._places(np.arange(self.total_tokens)))]
 
     def token_index(self, device: torch.device | str) -> Tensor:
-        """int64 [local tokens]: each token's index in the stream, at least `total_tokens` for padding."""
+        """int64 [local tokens]: each token's index in what `shard` takes, at least `total_tokens` for padding."""
         return self.table("token_index", device, self._host_token_index)
+
+    def local_rows(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The row that holds each of these indices in what `shard` takes, or -1 if another rank has it."""
+        ranks, rows = np.divmod(self.gathered_rows(self._places(tokens)), self.local_tokens)
+        return np.where(ranks == self.cp_rank, rows, -1)
 
     def attention_imbalance(self) -> float:
         """The busiest rank's query-key pairs over the mean. 1 is perfect balance."""
@@ -129,23 +109,31 @@ class SequenceLayout:
                     f"{name} has {len(tensor)} tokens, but this rank holds {self.local_tokens}; see layout.shard"
                 )
 
-    def host_positions(self) -> NDArray[np.int64]:
-        offsets = np.array([piece.before - piece.start for piece in self.pieces], dtype=np.int64)
-        return np.arange(self.local_tokens) + np.repeat(offsets, [piece.length for piece in self.pieces])
+    def own_blocks(self, stream: Tensor) -> Tensor:
+        size = self.block_tokens
+        parts = []
+        for block in self.blocks:
+            real = stream[block.index * size : (block.index + 1) * size]
+            parts += [real, stream.new_zeros(size - len(real), *stream.shape[1:])]
+        return torch.cat(parts)
 
-    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Metadata is built by the first layer that asks for it."""
-        if key not in self._cache:
-            self._cache[key] = build()
-        return self._cache[key]
-
-    def table(self, key: Hashable, device: torch.device | str, build: Callable[[], NDArray[Any]]) -> Tensor:
-        """A cached host array on `device`."""
-        return self.cached((key, torch.device(device)), lambda: upload(build(), device))
+    def stretches(self, start: int, stop: int) -> list[tuple[int, int, int]]:
+        """A part of the stream, block by block: the rank that holds it, its first row there, and its length."""
+        size = self.block_tokens
+        edges = [start, *range(start // size * size + size, stop, size), stop] if stop > start else []
+        return [
+            (*divmod(self._rows[first // size] * size + first % size, self.local_tokens), last - first)
+            for first, last in pairwise(edges)
+        ]
 
     def gathered_row(self, block: int) -> int:
         """Where a block sits when every rank's blocks are concatenated in rank order."""
         return self._rows[block]
+
+    def gathered_rows(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The same for single tokens of the stream."""
+        blocks, within = np.divmod(places, self.block_tokens)
+        return np.array([self._rows[block] for block in range(len(self._rows))])[blocks] * self.block_tokens + within
 
     def stream_blocks(self, gathered: Tensor) -> list[Tensor]:
         """Views of the blocks of an all-gathered tensor, in stream order."""
@@ -154,60 +142,74 @@ class SequenceLayout:
 
     def start_all_gather(self, local: Tensor) -> Callable[[], Tensor]:
         """Start concatenating every rank's tensor. Call the result to wait for it."""
-        if self.cp_size == 1:
-            return lambda: local
-        gathered = local.new_empty(self.cp_size * len(local), *local.shape[1:])
-        work: Any = _all_gather(gathered, local.contiguous(), group=self.group, async_op=True)
-
-        def finish() -> Tensor:
-            work.wait()
-            return gathered
-
-        return finish
+        return self._start(_all_gather, local, self.cp_size * len(local))
 
     def all_gather(self, local: Tensor) -> Tensor:
         return self.start_all_gather(local)()
 
+    def start_reduce_scatter(self, gathered: Tensor) -> Callable[[], Tensor]:
+        """The adjoint of `start_all_gather`."""
+        return self._start(_reduce_scatter, gathered, len(gathered) // self.cp_size)
+
     def reduce_scatter(self, gathered: Tensor) -> Tensor:
-        """The adjoint of `all_gather`."""
-        local = gathered.new_empty(len(gathered) // self.cp_size, *gathered.shape[1:])
-        _reduce_scatter(local, gathered, group=self.group)
-        return local
+        return self.start_reduce_scatter(gathered)()
+
+    def _start(self, collective: Callable[..., Any], given: Tensor, rows: int) -> Callable[[], Tensor]:
+        if self.cp_size == 1:
+            return lambda: given
+        result = given.new_empty(rows, *given.shape[1:])
+        work = collective(result, given.contiguous(), group=self.group, async_op=True)
+
+        def finish() -> Tensor:
+            work.wait()
+            return result
+
+        return finish
 
     def _attention_work(self, block: int) -> int:
-        return sum(piece.length * (2 * piece.before + piece.length + 1) for piece in self._cut(block, 0).pieces)
+        return sum(piece.length * (2 * piece.position + piece.length + 1) for piece in self._cut(block, 0).pieces)
 
     def _cut(self, index: int, local_start: int) -> Block:
-        first = index * self.block_tokens
-        last = first + self.block_tokens
+        first = start = index * self.block_tokens
+        number = bisect_right(self.segments, first, key=lambda segment: segment.start) - 1
         pieces = []
-        sample = bisect_right(self._edges, first) - 1
-        while self._edges[sample] < last:
-            begin, end = self._edges[sample : sample + 2]
-            start, stop = max(begin, first), min(end, last)
-            pieces.append(Piece(local_start + start - first, stop - start, start - begin, end - stop))
-            sample += 1
+        while start < first + self.block_tokens:
+            segment = self.segments[number]
+            stop = min(segment.stop, first + self.block_tokens)
+            sides = start - segment.start, segment.stop - stop
+            pieces.append(Piece(local_start + start - first, stop - start, *sides, segment.position, number))
+            start, number = stop, number + 1
         return Block(index, local_start, tuple(pieces))
 
+    def _places(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where in the stream these indices in what `shard` takes are."""
+        sources, places = np.array(self._runs, dtype=np.int64).T
+        return tokens + (places - sources)[sources.searchsorted(tokens, side="right") - 1]
+
     def _host_token_index(self) -> NDArray[np.int64]:
-        within = np.arange(self.block_tokens, dtype=np.int64)
-        return np.concatenate([block.index * self.block_tokens + within for block in self.blocks])
+        return self.count_from([self.segments[piece.segment].source + piece.before for piece in self.pieces])
 
 
-def upload(array: NDArray[Any], device: torch.device | str) -> Tensor:
-    """Copy a host array to `device` without waiting for the work queued there."""
-    host = torch.from_numpy(array)
-    if torch.device(device).type == "cuda" and detect_fake_mode() is None:
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
+def _check(lengths: tuple[int, ...], shared: tuple[int, ...], multiple: int) -> None:
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"sample lengths cannot be negative, got {min(lengths)}")
+    if multiple < 1:
+        raise ValueError(f"multiple must be at least 1, got {multiple}")
+    if len(shared) != len(lengths):
+        raise ValueError(f"shared needs one entry for each of the {len(lengths)} samples, got {len(shared)}")
+    for sample, (common, neighbours) in enumerate(zip(shared, pairwise((0, *lengths)), strict=True)):
+        if not 0 <= common <= min(neighbours):
+            raise ValueError(
+                f"sample {sample} can share 0 to {min(neighbours)} tokens with the one before it, not {common}"
+            )
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layout: SequenceLayout) -> Tensor:
         ctx.layout = layout
-        return torch.cat(layout.stream_blocks(layout.all_gather(local)))[: layout.total_tokens]
+        return torch.cat(layout.stream_blocks(layout.all_gather(local)))[: layout.stream_tokens]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.layout.shard(grad), None
+        return ctx.layout.own_blocks(grad), None

@@ -109,7 +109,23 @@ def test_missing_broken_and_wrong_attention_kernels_are_passed_over(caplog):
     assert first(Wrong) is torch_kernels.CudaEfficient
 
 
-def test_the_gpus_fp32_attention_is_right_on_a_cpu(monkeypatch):
+def test_the_gpus_fp32_attention_is_right_around_a_stand_in_for_its_kernel(monkeypatch):
+    """The CPU's kernel stands in, given what the real one insists on."""
+    aten = torch.ops.aten
+
+    def forward(q, k, v, bias, wants_log_sum, dropout, causal, scale):
+        assert q.shape[1] == k.shape[1] and q.shape[3] % 8 == 0
+        out, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, dropout, causal, scale=scale)
+        return out, torch.nn.functional.pad(log_sum, (0, -q.shape[2] % 32)), None, None
+
+    def backward(d_out, q, k, v, bias, out, log_sum, seed, offset, dropout, wanted, causal, scale):
+        assert log_sum.shape[2] % 32 == 0
+        tensors = d_out, q, k, v, out, log_sum[..., : q.shape[2]]
+        return *aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, dropout, causal, scale=scale), None
+
+    name = "_scaled_dot_product_efficient_attention"
+    monkeypatch.setattr(torch_kernels, "aten", SimpleNamespace(**{name: forward, f"{name}_backward": backward}))
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(attention, "choose_kernel", lambda q, k: torch_kernels.CudaEfficient())
     case = attention_case([5, 70, 9], dim=20)
     case.check(run_ranks(2, lambda: case.run("torch", dist.group.WORLD))[0])
@@ -122,8 +138,9 @@ def gpu_call_shapes(kernel):
     return [x.shape[1] for x in (out, *kernel.backward(out, q, k, k, out, log_sum, window))]
 
 
-def test_torchs_flash_operators_accept_our_calls():
-    assert gpu_call_shapes(torch_kernels.CudaFlash()) == [4, 4, 2, 2]
+@pytest.mark.parametrize("kernel", [torch_kernels.CudaFlash, torch_kernels.CudaEfficient])
+def test_torchs_gpu_operators_accept_our_calls(kernel):
+    assert gpu_call_shapes(kernel()) == [4, 4, 2, 2]
 
 
 def test_the_pinned_flash_attn_4_has_the_arguments_we_pass(monkeypatch):

@@ -22,11 +22,12 @@ def test_the_reference_layer_compiles_and_fits(card):
         run_layer_ops(SequenceLayout([131072], group))
     kernels = "conv_fwd conv_bwd norm_fwd norm_bwd prepare scan_fwd scan_bwd merge gradients"
     assert {x.name for x in launches} == {f"{name}_kernel" for name in kernels.split()}
+    few = [x.name for x in launches if x.programs < 0.85 * MULTIPROCESSORS[card]]
+    assert few == ["conv_fwd_kernel", "conv_bwd_kernel"]  # on the six tokens of the seams
     for x in launches:
         assert x.shared_bytes <= SHARED_BYTES[card], x
         assert x.tensor_memory_columns <= TENSOR_MEMORY_COLUMNS, x
         assert x.stack_bytes <= MAX_SPILLED_BYTES[card], x
-        assert x.programs >= 0.85 * MULTIPROCESSORS[card], x
         assert x.scalar_products == 0, x
         if x.products:  # a merge's tiles are too small for the newer instructions
             assert ("mma.sync" if x.name == "merge_kernel" else TENSOR_CORES[card]) in x.binary.asm["ptx"], x

@@ -120,14 +120,14 @@ def test_half_precision(backend, dtype, tolerance):
 
 @pytest.mark.parametrize("make", [delta_rule_case, convolution_case, attention_case])
 def test_the_comparison_notices_a_lost_cross_rank_gradient(monkeypatch, make):
-    start_all_gather, reduce_scatter = SequenceLayout.start_all_gather, SequenceLayout.reduce_scatter
+    start_all_gather, reduce_scatter = SequenceLayout.start_all_gather, SequenceLayout.start_reduce_scatter
 
     def lose_summaries(layout, local):
         in_backward = torch._C._current_graph_task_id() >= 0
         return start_all_gather(layout, local * 0 if in_backward and make is delta_rule_case else local)
 
     monkeypatch.setattr(SequenceLayout, "start_all_gather", lose_summaries)
-    monkeypatch.setattr(SequenceLayout, "reduce_scatter", lambda layout, x: reduce_scatter(layout, x * 0))
+    monkeypatch.setattr(SequenceLayout, "start_reduce_scatter", lambda layout, x: reduce_scatter(layout, x * 0))
     case = make([200])
     errors = case.errors(run_ranks(2, lambda: case.run("torch", dist.group.WORLD))[0])
     assert errors["out"] < 2e-4

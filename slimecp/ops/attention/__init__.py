@@ -1,17 +1,20 @@
 """Full causal attention, packed and context-parallel.
 
 Keys and values are small, so each rank gathers them, attends from its own blocks, and drops them. Backward gathers
-them again and reduce-scatters their gradients.
+them again and reduce-scatters their gradients. Attention over the rank's own keys runs while they travel, and the
+parts are merged by their log-sum-exp.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from slimecp.ops.attention.calls import Call, Calls, plan_calls
 from slimecp.ops.attention.choice import choose_kernel
-from slimecp.ops.attention.window import Window, block_windows
+from slimecp.ops.attention.window import Gradients, Kernel, merge_into
 from slimecp.ops.backend import accumulator_dtype
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.replay import remembered
@@ -35,50 +38,85 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout) -> Tensor:
         kernel = choose_kernel(q, k)
-
-        def attend() -> tuple[Tensor, tuple[Tensor, ...]]:
-            keys, values = _whole_stream(k, v, layout)
-            parts = (
-                kernel.forward(q[w.queries], keys[w.keys], values[w.keys], w) for w in block_windows(layout, q.device)
-            )
-            outs, log_sums = zip(*parts, strict=True)
-            return outs[0] if len(outs) == 1 else torch.cat(outs), log_sums
-
-        out, log_sums = remembered("attention", attend)
-        ctx.save_for_backward(q, k, v, out, *log_sums)
+        out, log_sum = remembered("attention", lambda: _attend(kernel, q, k, v, layout))
+        ctx.save_for_backward(q, k, v, out, log_sum)
         ctx.kernel, ctx.layout = kernel, layout
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, *log_sums = ctx.saved_tensors
-        layout, d_out = ctx.layout, d_out.contiguous()
-        keys, values = _whole_stream(k, v, layout)
-        results = (
-            (w, ctx.kernel.backward(d_out[w.queries], q[w.queries], keys[w.keys], values[w.keys], out[w.queries], s, w))
-            for w, s in zip(block_windows(layout, q.device), log_sums, strict=True)
-        )
-        if layout.cp_size == 1:
-            return *next(results)[1], None
-        d_q = q.new_empty(q.shape)
-        d_gathered = k.new_zeros(len(keys), 2, *k.shape[1:], dtype=accumulator_dtype(k))
-        for window, grads in results:
-            d_q[window.queries] = grads[0]
-            _add_to_blocks(layout.stream_blocks(d_gathered), window, *grads[1:])
-            del grads  # or they would live through the next block's kernel
-        return d_q, *layout.reduce_scatter(d_gathered).to(k.dtype).unbind(1), None
+        return *_gradients(ctx.kernel, d_out.contiguous(), ctx.saved_tensors, ctx.layout), None
 
 
-def _whole_stream(k: Tensor, v: Tensor, layout: SequenceLayout) -> tuple[Tensor, ...]:
+def _attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp as [T, H]."""
+    calls = plan_calls(layout, q.device)
+    arrival = _start_gather(k, v, calls, layout)
+
+    def attend(call: Call, *kv: Tensor) -> tuple[Tensor, Tensor]:
+        out, log_sum = kernel.forward(call.queries.take(q), *kv, call.window)
+        return out, log_sum.T
+
+    def merge(call: Call, *kv: Tensor) -> None:
+        part = attend(call, *kv)
+        rows = call.queries.take(out), call.queries.take(log_sum)
+        merge_into(*rows, *part)
+        call.queries.put_back(out, rows[0])
+        call.queries.put_back(log_sum, rows[1])
+
+    parts = (attend(call, call.keys.take(k), call.keys.take(v)) for call in calls.causal)
+    out, log_sum = (side[0] if len(side) == 1 else torch.cat(side) for side in zip(*parts, strict=True))
+    for call in calls.own:
+        merge(call, call.keys.take(k), call.keys.take(v))
+    arrived = arrival()
+    for call in calls.remote:
+        merge(call, *arrived.pop(0).unbind(1))
+    return out, log_sum
+
+
+def _gradients(kernel: Kernel, d_out: Tensor, saved: tuple[Tensor, ...], layout: SequenceLayout) -> Gradients:
+    """Given the merged output and log-sum-exp, each call yields exactly its keys' share of the gradients."""
+    q, k, v, out, log_sum = saved
+    calls = plan_calls(layout, q.device)
+    if len(calls.causal) == 1 and not calls.own:
+        return kernel.backward(d_out, q, k, v, out, log_sum.T.contiguous(), calls.causal[0].window)
+    arrival = _start_gather(k, v, calls, layout)
+    d_q, d_own = q.new_zeros(q.shape), k.new_zeros(len(k), 2, *k.shape[1:], dtype=accumulator_dtype(k))
+
+    def add(call: Call, d_kv: Tensor, *kv: Tensor) -> None:
+        take = call.queries.take
+        grads = kernel.backward(take(d_out), take(q), *kv, take(out), take(log_sum).T.contiguous(), call.window)
+        call.queries.add(d_q, grads[0])
+        call.keys.add(d_kv[:, 0], grads[1])
+        call.keys.add(d_kv[:, 1], grads[2])
+
+    def add_own(own: list[Call]) -> None:
+        for call in own:
+            add(call, d_own, call.keys.take(k), call.keys.take(v))
+
+    # The gradients travel in fp32 and take twice as long as the keys, so they get the dearer block to hide behind.
+    add_own(calls.causal[:1])
+    arrived = arrival()
+    d_gathered = d_own.new_zeros(layout.cp_size * len(k), *d_own.shape[1:]) if layout.cp_size > 1 else d_own
+    for call in calls.remote:
+        add(call, d_gathered, *arrived.pop(0).unbind(1))
+    scattered = layout.start_reduce_scatter(d_gathered)
+    add_own(calls.causal[1:] + calls.own)
+    if layout.cp_size > 1:
+        d_own += scattered()
+    d_k, d_v = d_own.to(k.dtype).unbind(1)
+    return d_q, d_k, d_v
+
+
+def _start_gather(k: Tensor, v: Tensor, calls: Calls, layout: SequenceLayout) -> Callable[[], list[Tensor]]:
+    """Call the result, once, for each remote call's keys and values as [keys, 2, Hkv, D]. The rest is then dropped."""
     if layout.cp_size == 1:
-        return k, v
-    return torch.cat(layout.stream_blocks(layout.all_gather(torch.stack([k, v], dim=1)))).unbind(1)
+        return list
+    pending = [layout.start_all_gather(torch.stack([k, v], dim=1))]
 
+    def finish() -> list[Tensor]:
+        gathered = pending.pop()()
+        return [torch.cat([gathered[rows] for rows in call.keys.slices]) for call in calls.remote]
 
-def _add_to_blocks(blocks: list[Tensor], window: Window, d_k: Tensor, d_v: Tensor) -> None:
-    size, first = len(blocks[0]), window.keys.start
-    for index in range(first // size, window.keys.stop // size):
-        start = max(first, index * size)
-        for part, grad in enumerate((d_k, d_v)):
-            blocks[index][start - index * size :, part].add_(grad[start - first : (index + 1) * size - first])
+    return finish

@@ -45,14 +45,19 @@ def first_working(
     kernels: list[Callable[[], Kernel]], device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int
 ) -> Kernel:
     """flash-attn's releases differ in what they support, so each is tried once on a small problem."""
-    window = Window.build(0, 0, (70, 90), (200, 90), device)
+    windows = [Window.build(0, 0, (70, 90), (200, 90), device, causal) for causal in (True, False)]
     generator = torch.Generator().manual_seed(0)
     shapes = (160, heads, dim), (160, heads, dim), (290, kv_heads, dim), (290, kv_heads, dim)
     tensors = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
     def results(kernel: Kernel, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        out, log_sum = kernel.forward(q, k, v, window)
-        return [out, *kernel.backward(d_out, q, k, v, out, log_sum, window)]
+        found: list[Tensor] = []
+        for window in windows:
+            out, log_sum = kernel.forward(q, k, v, window)
+            if log_sum.shape != (heads, len(q)):
+                raise ValueError(f"its log-sum-exp has the shape {list(log_sum.shape)}")
+            found += [out, log_sum, *kernel.backward(d_out, q, k, v, out, log_sum, window)]
+        return found
 
     expected = results(CpuFlash(), *(x.float() for x in tensors))
     for make in kernels:

@@ -24,7 +24,7 @@ def gated_delta_rule(
     if backend == "fla":
         from slimecp.ops.delta_rule.fla_scan import FlaScan, fla_delta_rule
 
-        if layout.cp_size == 1:
+        if layout.cp_size == 1 and not layout.shares_prefixes:
             return fla_delta_rule(inputs, plan_spans(layout))[0]
         return ScanFunction.apply(FlaScan, plan_spans(layout), layout, *inputs)
     if backend == "triton":

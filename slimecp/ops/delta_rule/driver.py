@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -36,6 +37,9 @@ class SpanScan[Inputs: tuple[Tensor, ...]](ABC):
     @abstractmethod
     def summarise_fwd(self, summaries: Tensor) -> None: ...
 
+    def prepare_outputs(self) -> None:  # noqa: B027
+        """Work that needs no incoming state, and can proceed while the summaries travel."""
+
     @abstractmethod
     def outputs(self, summaries: Tensor, gathered: Tensor) -> Tensor: ...
 
@@ -59,25 +63,44 @@ class SpanScan[Inputs: tuple[Tensor, ...]](ABC):
     def transition_columns(self) -> int:
         return self.key_dim
 
+    def parts(self, summaries: Tensor) -> Sequence[Tensor]:
+        """Views of B and M."""
+        return summaries.split([self.value_dim, self.transition_columns], dim=-1)
+
     def advance(self, summary: Tensor, state: Tensor, *, reverse: bool) -> Tensor:
         """The state after a span, or the gradient before it."""
-        offset, transition = summary.split([self.value_dim, self.transition_columns], dim=-1)
+        offset, transition = self.parts(summary)
         return torch.baddbmm(offset, transition.mT if reverse else transition, state)
 
     def new_states(self, count: int, columns: int) -> Tensor:
         v = self.inputs[2]
         return v.new_empty(count, self.value_heads, self.key_dim, columns, dtype=accumulator_dtype(v))
 
-    def edge_states(self, gathered: Tensor, *, reverse: bool) -> Tensor:
-        """Per block, the state that other blocks hand to it, or the gradient. In torch, for plans without splits."""
-        states = self.new_states(self.plan.shared_slots, self.value_dim)
+    def edge_states(self, gathered: Tensor, *, reverse: bool, summaries: Tensor | None = None) -> Tensor:
+        """By slot, the state that a span starts from, or the gradient. In torch, for plans without splits."""
+        states = self.new_states(self.plan.slots, self.value_dim)
+        fold = cache(lambda links: self._fold(links, gathered if summaries is None else summaries, gathered, reverse))
         for span in self.plan.spans:
             if links := span.links(reverse):
-                state = gathered[~links[0], ..., : self.value_dim]
-                for link in links[1:]:
-                    state = self.advance(gathered[~link], state, reverse=reverse)
-                states[span.slot] = state
+                states[span.slot] = fold(links)
         return states
+
+    def pool_siblings(self, summaries: Tensor) -> None:
+        offsets = self.parts(summaries)[0]
+        for pool in self.plan.pools:
+            offsets[pool.slot] = offsets[pool.members].sum(0)
+
+    def join_branches(self, summaries: Tensor, gathered: Tensor) -> None:
+        for fork in self.plan.forks:
+            folds = (self._fold(links, summaries, gathered, reverse=True) for links in fork.branches)
+            self.parts(summaries)[0][fork.slot] = reduce(torch.add, folds)
+
+    def _fold(self, links: Sequence[int], summaries: Tensor, gathered: Tensor, reverse: bool) -> Tensor:
+        first, *others = (summaries[link] if link >= 0 else gathered[~link] for link in links)
+        state = self.parts(first)[0]
+        for summary in others:
+            state = self.advance(summary, state, reverse=reverse)
+        return state
 
 
 class ScanFunction(torch.autograd.Function):
@@ -89,7 +112,9 @@ class ScanFunction(torch.autograd.Function):
             scan = scan_type(scan_type.inputs_type(*inputs), plan)
             summaries = scan.new_states(plan.slots, scan.value_dim + scan.transition_columns)
             scan.summarise_fwd(summaries)
-            out = scan.outputs(summaries, layout.all_gather(summaries[: plan.shared_slots]))
+            gathered = layout.start_all_gather(summaries[: plan.shared_slots])
+            scan.prepare_outputs()
+            out = scan.outputs(summaries, gathered())
             # Other ranks' transitions travel again in backward: saving them would grow with the group.
             return out, scan.keep(summaries), *scan.saved
 
@@ -106,6 +131,9 @@ class ScanFunction(torch.autograd.Function):
         scan = ctx.scan_type(ctx.scan_type.inputs_type(*inputs), ctx.plan, tuple(saved))
         summaries = scan.restore(kept)
         scan.summarise_bwd(d_out, summaries)
-        gathered = ctx.layout.start_all_gather(summaries[: ctx.plan.shared_slots])
+        scan.pool_siblings(summaries)
+        arrival = ctx.layout.start_all_gather(summaries[: ctx.plan.shared_slots])
         scan.recompute()
-        return None, None, None, *scan.gradients(d_out, summaries, gathered())
+        gathered = arrival()
+        scan.join_branches(summaries, gathered)
+        return None, None, None, *scan.gradients(d_out, summaries, gathered)

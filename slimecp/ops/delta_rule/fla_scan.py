@@ -49,7 +49,7 @@ class FlaScan(Scan):
                 summaries[span.slot, ..., : state.shape[-1]] = _call(inputs, state)[1][0]
 
     def outputs(self, summaries: Tensor, gathered: Tensor) -> Tensor:
-        self.saved = (self.edge_states(gathered, reverse=False),)
+        self.saved = (self.edge_states(gathered, reverse=False, summaries=summaries),)
         return fla_delta_rule(self.inputs, self.plan, self._per_span(self.saved[0], reverse=False))[0]
 
     def summarise_bwd(self, d_out: Tensor, summaries: Tensor) -> None:
@@ -67,7 +67,7 @@ class FlaScan(Scan):
             self.results = fla_delta_rule(self.leaves, self.plan, self._per_span(self.saved[0], reverse=False))
 
     def gradients(self, d_out: Tensor, summaries: Tensor, gathered: Tensor) -> Inputs:
-        d_outgoing = self._per_span(self.edge_states(gathered, reverse=True), reverse=True)
+        d_outgoing = self._per_span(self.edge_states(gathered, reverse=True, summaries=summaries), reverse=True)
         return Inputs(*torch.autograd.grad(self.results, self.leaves, (d_out, d_outgoing)))
 
     def _tokens_of(self, span: Span) -> Inputs:

@@ -4,14 +4,15 @@ A span is a run of one sample's tokens that is scanned in order. It maps its inc
 `S_out = M S_in + B`, and the pair (M, B) is its summary. Folding the summaries of a sample's earlier spans gives a
 span its incoming state; in backward, folding the later ones gives it the gradient of its outgoing state.
 
-Summaries live in the slots of one tensor. Under context parallelism its first two slots describe this rank's blocks
-and are all-gathered. A link names a summary: `n >= 0` is local slot n, and `~n` is row n of the gathered tensor.
+Summaries live in the slots of one tensor. Under context parallelism its first slots are all-gathered. A link names a
+summary: `n >= 0` is local slot n, and `~n` is row n of the gathered tensor. wiring.py links the pieces.
 """
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from slimecp.ops.delta_rule.wiring import Fork, Pool, wire
 from slimecp.ops.layout import SequenceLayout
 
 
@@ -29,11 +30,11 @@ class Span:
 
 @dataclass(frozen=True)
 class Merge:
-    """A block's summary that is composed of several spans' summaries."""
+    """A piece's summary that is composed of several spans' summaries."""
 
     slot: int
     links: tuple[int, ...]  # in the order of the pass
-    transition: bool  # whether M is needed: the sample runs through the whole block
+    transition: bool  # whether M is needed: the piece has both earlier and later ones
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class SpanPlan:
     merges_fwd: tuple[Merge, ...]
     merges_bwd: tuple[Merge, ...]
     tables: dict[Hashable, Any] = field(default_factory=dict)  # a back end's device copies, made once
+    pools: tuple[Pool, ...] = ()
+    forks: tuple[Fork, ...] = ()
 
 
 def plan_spans(layout: SequenceLayout, limit: int | None = None, align: int = 1) -> SpanPlan:
@@ -52,26 +55,23 @@ def plan_spans(layout: SequenceLayout, limit: int | None = None, align: int = 1)
 
 
 def _plan(layout: SequenceLayout, limit: int | None, align: int) -> SpanPlan:
-    size = layout.block_tokens
-    shared = slots = len(layout.blocks) if layout.cp_size > 1 else 0
+    wiring = wire(layout)
+    slots = wiring.slots
     spans, merges_fwd, merges_bwd = [], [], []
-    for block_slot, block in enumerate(layout.blocks):
-        for piece in block.pieces:
-            earlier = tuple(~layout.gathered_row(block.index - n) for n in range(-(-piece.before // size), 0, -1))
-            later = tuple(~layout.gathered_row(block.index + n) for n in range(-(-piece.after // size), 0, -1))
-            if limit is None or piece.length <= limit:
-                spans.append(Span(piece.start, piece.length, block_slot if earlier or later else -1, earlier, later))
-                continue
-            parts = -(-piece.length // limit)
-            step = align * -(-piece.length // (parts * align))
-            starts = range(piece.start, piece.stop, step)
-            own = tuple(range(slots, slots + len(starts)))
-            slots += len(own)
-            for n, start in enumerate(starts):
-                length = min(step, piece.stop - start)
-                spans.append(Span(start, length, own[n], earlier + own[:n], later + own[:n:-1]))
-            if later:
-                merges_fwd.append(Merge(block_slot, own, transition=bool(earlier)))
-            if earlier:
-                merges_bwd.append(Merge(block_slot, own[::-1], transition=False))
-    return SpanPlan(tuple(spans), slots, shared, tuple(merges_fwd), tuple(merges_bwd))
+    for piece, (slot, earlier, later) in zip(layout.pieces, wiring.pieces, strict=True):
+        if limit is None or piece.length <= limit:
+            spans.append(Span(piece.start, piece.length, slot, earlier, later))
+            continue
+        parts = -(-piece.length // limit)
+        step = align * -(-piece.length // (parts * align))
+        starts = range(piece.start, piece.stop, step)
+        own = tuple(range(slots, slots + len(starts)))
+        slots += len(own)
+        for n, start in enumerate(starts):
+            spans.append(Span(start, min(step, piece.stop - start), own[n], earlier + own[:n], later + own[:n:-1]))
+        if later:
+            merges_fwd.append(Merge(slot, own, transition=bool(earlier)))
+        if earlier:
+            merges_bwd.append(Merge(slot, own[::-1], transition=False))
+    merges = tuple(merges_fwd), tuple(merges_bwd)
+    return SpanPlan(tuple(spans), slots, wiring.shared_slots, *merges, pools=wiring.pools, forks=wiring.forks)

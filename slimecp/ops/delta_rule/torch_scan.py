@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -66,6 +67,8 @@ def _cut(spans: Iterable[Span], size: int, chunks_per_batch: int, device: torch.
 
 
 class TorchScan(Scan):
+    _ahead: Chunks | None = None  # the terms of the batch that comes next, if they were made early
+
     def summarise_fwd(self, summaries: Tensor) -> None:
         for span in self.plan.spans:
             if not span.later:
@@ -79,11 +82,14 @@ class TorchScan(Scan):
                 states, _ = self._chunks(batch).scan_fwd(v, [state] + [None] * (len(v) - 1))
                 state.copy_(states[-1].flatten(0, 1))
 
+    def prepare_outputs(self) -> None:
+        self._work_ahead(0)
+
     def outputs(self, summaries: Tensor, gathered: Tensor) -> Tensor:
         v = self.inputs.v
         out = v.new_empty(v.shape)
-        batches = self._batches(self.plan.spans)
-        incoming = self.edge_states(gathered, reverse=False)
+        batches = self._all_batches
+        incoming = self.edge_states(gathered, reverse=False, summaries=summaries)
         # A batch that begins a sample needs no saved state.
         carried = self.new_states(sum(batch.opens[0] is None for batch in batches), self.value_dim)
         self.saved = (incoming, carried)
@@ -107,12 +113,15 @@ class TorchScan(Scan):
                 d_states, _ = self._chunks(batch).scan_bwd(batch.load(d_out, self.key_heads), resets)
                 d_state.copy_(d_states[0].flatten(0, 1))
 
+    def recompute(self) -> None:
+        self._work_ahead(-1)
+
     def gradients(self, d_out: Tensor, summaries: Tensor, gathered: Tensor) -> Inputs:
         grads = Inputs(*(x.new_empty(x.shape) for x in self.inputs))
         incoming, carried = self.saved
-        d_outgoing = self.edge_states(gathered, reverse=True)
+        d_outgoing = self.edge_states(gathered, reverse=True, summaries=summaries)
         slots, d_states = list(carried), None
-        for batch in reversed(self._batches(self.plan.spans)):
+        for batch in reversed(self._all_batches):
             resets = self._resets(batch.opens, incoming, reverse=False)
             if resets[0] is None:
                 resets[0] = slots.pop()
@@ -134,7 +143,20 @@ class TorchScan(Scan):
         tokens = max(4 * self.key_dim, _BATCH_ELEMENTS // (self.value_heads * self.value_dim))
         return _cut(spans, size, -(-tokens // size), self.inputs.v.device)
 
+    def _work_ahead(self, index: int) -> None:
+        """One batch only, because the terms are several times as large as the inputs."""
+        if self.plan.shared_slots:
+            self._ahead = self._chunks(self._all_batches[index])
+            _ = self._ahead.scores, self._ahead.read_q
+
+    @cached_property
+    def _all_batches(self) -> list[_Batch]:
+        return self._batches(self.plan.spans)
+
     def _chunks(self, batch: _Batch) -> Chunks:
+        if self._ahead:
+            chunks, self._ahead = self._ahead, None
+            return chunks
         q, k, g, beta = (batch.load(x, self.key_heads) for x in self.inputs[:2] + self.inputs[3:])
         return Chunks(q, k, g.to(k.dtype), beta.to(k.dtype))
 

@@ -1,5 +1,6 @@
 """The Triton back end: divides the work to fill the card, allocates the buffers and launches the kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -105,22 +106,22 @@ class TritonScan(Scan):
         self.linked = any(span.slot >= 0 for span in plan.spans)
         self.shape = {"HEADS": self.value_heads, "DK": self.key_dim, "BK": tile_size(self.key_dim)}
         self.group = self.value_heads // self.key_heads
-        self.tiling = _Tiling.choose(v, blocks=max(1, plan.shared_slots))
+        self.tiling = _Tiling.choose(v, blocks=2 if plan.shared_slots else 1)
 
     def summarise_fwd(self, summaries: Tensor) -> None:
-        q, k, v, g, beta = self.inputs
+        v = self.inputs.v
         entries = len(self.tables.chunks), self.value_heads
         inverses, scores = v.new_empty(*entries, CHUNK, CHUNK), v.new_empty(*entries, CHUNK, CHUNK)
         factors = v.new_empty(*entries, tiles.FACTORS.value, CHUNK, dtype=torch.float32)
         self.saved = (inverses, scores, factors, self.new_states(self.plan.slots, self.value_dim))
-        launch(
-            prepare_kernel, (entries[0], self.key_heads), q, k, g, beta, self.tables.chunks, inverses, scores, factors,
-            q.stride(0), k.stride(0), g.stride(0), beta.stride(0), **self.shape, GROUP=self.group,
-            num_warps=4 if card_of(v).capability == 90 else 8, num_stages=1, maxnreg=_REGISTERS,
-        )  # fmt: skip
+        self._prepare(keys=True, queries=not self.plan.shared_slots)
         if self.linked:
             self._scan_fwd(SUMMARY, summaries, summaries, v, v)
         self._merge(summaries, self.tables.merges_fwd, reverse=False)
+
+    def prepare_outputs(self) -> None:
+        if self.plan.shared_slots:
+            self._prepare(keys=False, queries=True)
 
     def outputs(self, summaries: Tensor, gathered: Tensor) -> Tensor:
         out = self.inputs.v.new_empty(self.inputs.v.shape)
@@ -157,6 +158,19 @@ class TritonScan(Scan):
             BG=next_power_of_2(self.group), STAGES=self.tiling.gradient_stages, num_warps=8, maxnreg=_REGISTERS,
         )  # fmt: skip
         return grads
+
+    def parts(self, summaries: Tensor) -> Sequence[Tensor]:
+        return super().parts(summaries.view(*summaries.shape[:-2], summaries.shape[-1], self.key_dim).mT)
+
+    def _prepare(self, *, keys: bool, queries: bool) -> None:
+        """No summary reads the queries' terms, so under context parallelism they wait until the summaries travel."""
+        q, k, v, g, beta = self.inputs
+        launch(
+            prepare_kernel, (len(self.tables.chunks), self.key_heads), q, k, g, beta, self.tables.chunks,
+            *self.saved[:3], q.stride(0), k.stride(0), g.stride(0), beta.stride(0), **self.shape, GROUP=self.group,
+            KEYS=keys, QUERIES=queries, num_warps=4 if card_of(v).capability == 90 else 8, num_stages=1,
+            maxnreg=_REGISTERS,
+        )  # fmt: skip
 
     def _scan_fwd(self, mode: Any, summaries: Tensor, gathered: Tensor, out: Tensor, states: Tensor) -> None:
         """A mode ignores the tensors that it has no use for."""

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from slimecp.ops.kernels.launch import dense_rows, launch, tile_size
-from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.local_blocks import LocalBlocks
 
 _COLUMNS = 64
 
@@ -73,7 +73,8 @@ def conv_bwd_kernel(
 
     positions = tl.load(token_positions + first + rows, inside, -1)
     total = _convolve(x, halo, taps, stride, rows, columns, positions, CHANNELS, WIDTH, HALO)
-    d_y = tl.load(d_out + (first + rows)[:, None] * d_out_stride + columns[None, :], inside[:, None] & in_columns, 0.0)
+    counted = (positions >= 0)[:, None] & in_columns
+    d_y = tl.load(d_out + (first + rows)[:, None] * d_out_stride + columns[None, :], counted, 0.0)
     opening = tl.sigmoid(total)
     d_total = d_y.to(tl.float32) * opening * (1 + total * (1 - opening))
 
@@ -105,7 +106,7 @@ def _constants(weight: Tensor, halo: Tensor | None) -> dict[str, int]:
     return {"CHANNELS": channels, "WIDTH": width, "ROWS": rows, "COLUMNS": _COLUMNS, "HALO": halo_rows}
 
 
-def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout) -> Tensor:
+def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks) -> Tensor:
     x, out, constants = dense_rows(x), x.new_empty(x.shape), _constants(weight, halo)
     grid = (triton.cdiv(layout.block_tokens, constants["ROWS"]), triton.cdiv(len(weight), _COLUMNS), len(layout.blocks))
     launch(
@@ -116,8 +117,12 @@ def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLay
 
 
 def conv_bwd(
-    d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: SequenceLayout
+    d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks, skipped: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The rows `skipped` of d_out count as zero."""
+    positions = layout.positions(x.device)
+    if skipped is not None:
+        positions = positions.index_fill(0, skipped, -1)
     d_out, x, constants = dense_rows(d_out), dense_rows(x), _constants(weight, halo)
     channels, width = weight.shape
     halo_rows = constants["HALO"]
@@ -127,7 +132,7 @@ def conv_bwd(
     d_weights = x.new_empty(len(layout.blocks) * tiles, width, channels, dtype=torch.float32)
     launch(
         conv_bwd_kernel, (tiles, triton.cdiv(channels, _COLUMNS), len(layout.blocks)),
-        d_out, x, x if halo is None else halo, weight.T.contiguous(), layout.positions(x.device),
+        d_out, x, x if halo is None else halo, weight.T.contiguous(), positions,
         d_x, d_halo, d_weights, d_out.stride(0), x.stride(0), layout.block_tokens, **constants,
         num_warps=8, maxnreg=128,
     )  # fmt: skip

@@ -73,7 +73,7 @@ class RetentionScan(SpanScan[Inputs]):
 
     def outputs(self, summaries: Tensor, gathered: Tensor) -> Tensor:
         q, k, v, _ = self.inputs
-        self.saved = (self.edge_states(gathered, reverse=False),)
+        self.saved = (self.edge_states(gathered, reverse=False, summaries=summaries),)
         return self.read(Sweep(k, v, reverse=False), self.saved[0], [Read(q)])[0]
 
     def summarise_bwd(self, d_out: Tensor, summaries: Tensor) -> None:
@@ -86,6 +86,6 @@ class RetentionScan(SpanScan[Inputs]):
 
     def gradients(self, d_out: Tensor, summaries: Tensor, gathered: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, _ = self.inputs
-        d_outgoing = self.edge_states(gathered, reverse=True)
+        d_outgoing = self.edge_states(gathered, reverse=True, summaries=summaries)
         d_k, d_v = self.read(Sweep(q, d_out, reverse=True), d_outgoing, [Read(v, transposed=True), Read(k)])
         return self.d_q, d_k, d_v, None

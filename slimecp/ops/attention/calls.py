@@ -1,0 +1,91 @@
+"""Divides a rank's attention into kernel calls: those over its own keys, and those that need other ranks'."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from slimecp.ops.attention.window import Window, block_windows
+from slimecp.ops.layout import SequenceLayout
+
+
+class Rows:
+    """Stretches of a tensor's rows, end to end."""
+
+    def __init__(self, stretches: Iterable[slice]) -> None:
+        self.slices: list[slice] = []
+        for rows in stretches:
+            joined = self.slices.pop() if self.slices and self.slices[-1].stop == rows.start else rows
+            self.slices.append(slice(joined.start, rows.stop))
+        self.sizes = [rows.stop - rows.start for rows in self.slices]
+
+    def take(self, x: Tensor) -> Tensor:
+        """A view, if there is only one stretch."""
+        return x[self.slices[0]] if len(self.slices) == 1 else torch.cat([x[rows] for rows in self.slices])
+
+    def put_back(self, x: Tensor, taken: Tensor) -> None:
+        """Completes a change in place of what `take` returned."""
+        if len(self.slices) > 1:
+            torch.split_with_sizes_copy(taken, self.sizes, out=[x[rows] for rows in self.slices])
+
+    def add(self, x: Tensor, values: Tensor) -> None:
+        for rows, part in zip(self.slices, values.split(self.sizes), strict=True):
+            x[rows].add_(part)
+
+
+@dataclass(frozen=True)
+class Call:
+    queries: Rows
+    keys: Rows
+    window: Window
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Every query is in one causal call. Keys of unmasked calls all lie before their queries."""
+
+    causal: list[Call]  # one per block, over this rank's keys
+    own: list[Call]  # unmasked, over this rank's keys of shared prefixes
+    remote: list[Call]  # unmasked, over the other ranks' keys, as all-gathered
+
+
+def plan_calls(layout: SequenceLayout, device: torch.device) -> Calls:
+    return layout.cached(("attention calls", device), lambda: _plan(layout, device))
+
+
+def _plan(layout: SequenceLayout, device: torch.device) -> Calls:
+    def held(start: int, stop: int, here: bool = True) -> Rows:
+        return Rows(
+            slice(first := row + (0 if here else rank * layout.local_tokens), first + length)
+            for rank, row, length in layout.stretches(start, stop)
+            if (rank == layout.cp_rank) == here
+        )
+
+    def unmasked(problems: Iterable[tuple[Rows, Rows]]) -> list[Call]:
+        """One call for problems that have no query and no key in common."""
+        real = [(queries, keys) for queries, keys in problems if queries.slices and keys.slices]
+        if not real:
+            return []
+        queries, keys = zip(*real, strict=True)
+        window = Window.build(0, 0, _counts(queries), _counts(keys), device, causal=False)
+        return [Call(*(Rows(rows for part in side for rows in part.slices) for side in (queries, keys)), window)]
+
+    causal = [Call(Rows([w.queries]), Rows([w.keys]), w) for w in block_windows(layout, device, own_keys=True)]
+    own, remote = [], []
+    for block in layout.blocks:
+        piece, first = block.pieces[0], block.index * layout.block_tokens
+        remote += unmasked([(held(first, first + piece.length), held(first - piece.before, first, here=False))])
+    by_depth = defaultdict(list)
+    for segment in layout.segments:
+        if segment.children:
+            by_depth[segment.depth].append(segment)
+    for prefixes in by_depth.values():
+        own += unmasked((held(each.stop, each.tree_stop), held(each.start, each.stop)) for each in prefixes)
+        remote += unmasked((held(each.stop, each.tree_stop), held(each.start, each.stop, False)) for each in prefixes)
+    return Calls(causal, own, remote)
+
+
+def _counts(parts: Sequence[Rows]) -> tuple[int, ...]:
+    return tuple(sum(part.sizes) for part in parts)
