@@ -27,7 +27,7 @@ from megatron.core.pipeline_parallel import p2p_communication
 
 from benchmarks import lone_rank
 from benchmarks.tables import table
-from harness.shapes import SIZES, qwen35_shapes
+from harness.shapes import REFERENCE_JOB, SIZES, qwen35_shapes
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config, parse_config
 from slimecp.config.flops import causal_pairs
@@ -42,11 +42,7 @@ from slimecp.weights.start import Format, StartPoint, WeightSource
 
 FORMAT_VERSION = 1
 ON_GPU = torch.cuda.is_available()
-JOB = (
-    "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8 "
-    f"--sequence-parallel --recompute-granularity full --rollout-max-context-len {131072 if ON_GPU else 256} "
-    f"--num-rollout 100 {'--bf16' if ON_GPU else '--fp32'}"
-)
+JOB = f"{REFERENCE_JOB} --num-rollout 100 {'' if ON_GPU else '--fp32 --rollout-max-context-len 256'}"
 TOY = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 8, "num_attention_heads": 4, "head_dim": 16}
 TOY |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 TOY_MLP = {"intermediate_size": 64}

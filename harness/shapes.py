@@ -2,6 +2,11 @@
 
 import json
 
+# The layout that the manual's figures are for, with Qwen3.5-27B.
+REFERENCE_JOB = (
+    "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8 "
+    "--sequence-parallel --recompute-granularity full --rollout-max-context-len 131072"
+)
 _COLUMNS = (
     "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads linear_num_value_heads "
     "tie_word_embeddings"

@@ -11,7 +11,7 @@ from slimecp.plugins.preflight import check_plan_flags
 
 def main(argv: Sequence[str]) -> int:
     if "--help" in argv or "-h" in argv:
-        print("slimecp plan FLAGS [--gpu-memory-gib 80] [--json] tells whether train.py's job fits in GPU memory.\n")
+        print("slimecp plan FLAGS [--gpu-memory-gib 80] [--json] tells whether train.py's job fits, and how fast.\n")
     config = parse_config([word for word in argv if word != "--json"], purpose="plan")
     check_plan_flags(config)
     plan = make_plan(config)

@@ -1,14 +1,16 @@
-"""Whether a job fits in GPU memory, and what to change if it does not. Imports without torch."""
+"""Whether a job fits in GPU memory, how long its step may take, and what to change. Imports without torch."""
 
 import logging
 from bisect import bisect_right
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from slimecp.config import Config
 from slimecp.memory.card import card_bytes
 from slimecp.memory.estimate import GIB, Estimator, StagePlan
-from slimecp.memory.hardware import GPUS
-from slimecp.memory.suggestions import Suggestion, suggest
+from slimecp.memory.hardware import GPUS, gpu_of
+from slimecp.memory.step_time import Clock, StepTime
+from slimecp.memory.suggestions import Suggestion, fastest_layout, suggest
 from slimecp.memory.workload import Context, Workload, implied_context
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,15 @@ class Plan:
         """The stage and the phase of the peak."""
         places = ((index, phase) for index, stage in enumerate(self.stages) for phase in stage.phases)
         return max(places, key=lambda place: self.stages[place[0]].phases[place[1]].total)
+
+    @cached_property
+    def time(self) -> StepTime:
+        return Clock(self.config, gpu_of(self.config)).step(self.config, self.context.length, self.stages)
+
+    @cached_property
+    def fastest(self) -> Suggestion | None:
+        """Of the layouts that fit on the job's GPUs."""
+        return fastest_layout(self.config, self.context.length, Estimator(self.config, self.capacity))
 
 
 def make_plan(config: Config, card: int = DEFAULT_CARD) -> Plan:

@@ -9,6 +9,7 @@ from slimecp.memory.estimate import GIB, StagePlan, Usage
 from slimecp.memory.plan import Plan
 from slimecp.memory.recomputation import USABLE
 from slimecp.memory.shapes import ROUTING_IMBALANCE
+from slimecp.memory.time_report import fastest_lines, time_json, time_lines
 
 _FORMAT_VERSION = 1
 
@@ -39,13 +40,14 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "micro_batch_tokens": plan.work.micro_batch_tokens,
         "max_context_len": plan.longest_context,
         "suggestions": [each.flags for each in plan.suggestions],
+        **time_json(plan),
         "stages": stages,
         "assumptions": _assumptions(plan),
     }
 
 
 def plan_text(plan: Plan) -> str:
-    blocks = [_job(plan), _table(plan), [f"- {line}" for line in _assumptions(plan)], _verdict(plan)]
+    blocks = [_job(plan), _table(plan), [f"- {line}" for line in _assumptions(plan)], time_lines(plan), _verdict(plan)]
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 
@@ -129,14 +131,14 @@ def _verdict(plan: Plan) -> list[str]:
     packed = ", with a token budget no larger" if plan.config.parallel.use_dynamic_batch_size else ""
     reach = f"Longest context that fits with these flags: {longest}{packed if plan.longest_context else ''}."
     if plan.fits:
-        return [f"Fits: the peak is {peak} of {capacity}, in {place}.", reach]
+        return [f"Fits: the peak is {peak} of {capacity}, in {place}.", reach, *fastest_lines(plan)]
     terms = sorted(asdict(plan.stages[stage].phases[phase]).items(), key=lambda item: -item[1])
     largest = ", ".join(f"{term} {size / GIB:.1f}" for term, size in terms[:3])
     lines = [f"Does not fit: {place} needs {peak} of {capacity}. The largest terms: {largest}.", reach]
     if not plan.suggestions:
         return [*lines, "No change of layout or settings makes this context fit."]
-    lines.append("Append any one of these, cheapest first:")
-    return lines + [f"  {each.peak / GIB:5.1f} GiB  {each.flags}" for each in plan.suggestions]
+    lines.append("Append any one of these, the fastest by estimate first:")
+    return lines + [f"  {each.peak / GIB:5.1f} GiB {each.seconds:>9,.1f} s  {each.flags}" for each in plan.suggestions]
 
 
 def _gib(size: int) -> float:

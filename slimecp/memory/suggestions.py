@@ -1,196 +1,114 @@
-"""The cheapest flag changes that bring a job's peak under a limit. None of them shortens the context.
+"""Searches for the fastest flags that keep a job's peak under a limit. None of them shortens the context."""
 
-Costs are rough percentages of step time. They only put the suggestions in order.
-"""
-
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import product
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, product
 
 from slimecp.config import Config
 from slimecp.config.checks import training_problems
-from slimecp.config.flags import flags_of
-from slimecp.config.job import FLAGS, SECTIONS
 from slimecp.config.layout_checks import layout_problems
-from slimecp.memory.estimate import Estimator
-from slimecp.memory.pieces import HEAD_TILES
-from slimecp.memory.workload import token_budget
+from slimecp.memory.changes import AUTO_RECOMPUTE, Change, keeping_the_batch, layouts, levers
+from slimecp.memory.estimate import Estimator, StagePlan
+from slimecp.memory.hardware import gpu_of
+from slimecp.memory.step_time import Clock, batch_is_given
+from slimecp.memory.workload import Workload
 
 _MOST_SUGGESTIONS = 4
-_MOST_PER_LAYOUT = 3
+_MOST_OTHER_LAYOUTS = 2
 _MOST_DOUBLINGS = 6  # of the number of GPUs
-_MOST_STAGES = 16
-_MOST_CONTEXT_RANKS = 512
-_COST_OF_DOUBLING = {
-    "tensor_model_parallel_size": 12,
-    "pipeline_model_parallel_size": 16,
-    "context_parallel_size": 10,
-    "expert_model_parallel_size": 6,
-}
-_COST_OF_TWICE_THE_GPUS = 200
-_FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-_LEAN_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
-_SECTION_OF = {item.key: name for name, section in SECTIONS.items() for item in flags_of(section)}
+_NOISE = 0.01  # the time model cannot tell layouts this close apart
 
 
 @dataclass(frozen=True)
 class Suggestion:
     flags: str  # to append to the command line
     peak: int
-
-
-@dataclass(frozen=True)
-class _Change:
-    cost: float = 0
-    values: dict[str, Any] = field(default_factory=dict)  # by flag attribute
-
-    @classmethod
-    def joined(cls, changes: Sequence["_Change"]) -> "_Change":
-        return cls(sum(each.cost for each in changes), {k: v for each in changes for k, v in each.values.items()})
-
-    def applied_to(self, config: Config) -> Config:
-        by_section: dict[str, dict[str, Any]] = {}
-        for key, value in self.values.items():
-            by_section.setdefault(_SECTION_OF[key], {})[key] = value
-        return replace(config, **{name: replace(getattr(config, name), **new) for name, new in by_section.items()})
-
-    @property
-    def flags(self) -> str:
-        return " ".join(FLAGS[key].name + ("" if value is True else f" {value}") for key, value in self.values.items())
+    seconds: float = 0  # of a step, by the time model
 
 
 def suggest(config: Config, context_len: int, estimator: Estimator, limit: int) -> list[Suggestion]:
-    """Cheapest first. Each is enough by itself."""
-    found: list[tuple[_Change, int]] = []
+    """Fastest first, and each enough by itself. Some keep the layout, if any can. More GPUs are the last resort."""
+    search = _Search(config, context_len, estimator, limit)
+    own = sorted(islice(search.enough(Change()), _MOST_SUGGESTIONS), key=lambda each: each.seconds)
     for doublings in range(_MOST_DOUBLINGS + 1):
-        for layout in sorted(_layouts(config, doublings), key=lambda change: change.cost):
-            if len(found) == _MOST_SUGGESTIONS and layout.cost >= found[-1][0].cost:
+        others = search.fastest((each for each in layouts(config, doublings) if each.values), _MOST_OTHER_LAYOUTS)
+        if found := own[: _MOST_SUGGESTIONS - len(others)] + others:
+            return sorted(found, key=lambda each: each.seconds)
+    return []
+
+
+def fastest_layout(config: Config, context_len: int, estimator: Estimator) -> Suggestion | None:
+    """On the job's own GPUs. Its flags are empty if the job is that already; None if nothing fits."""
+    parallel, search = config.parallel, _Search(config, context_len, estimator, estimator.capacity)
+
+    def at_its_best(layout: Change) -> Change:
+        split = layout.values.get("tensor_model_parallel_size", parallel.tensor_model_parallel_size) > 1
+        values = {"sequence_parallel": True} if split and not parallel.sequence_parallel else {}
+        values |= AUTO_RECOMPUTE if parallel.recompute_granularity not in (None, "auto") else {}
+        return Change.joined([layout, Change(0, values)])
+
+    best = next(iter(search.fastest(map(at_its_best, layouts(config, 0)), 1)), None)
+    given = next(search.enough(Change()), None)
+    return given if given and (not best or given.seconds <= (1 + _NOISE) * best.seconds) else best
+
+
+class _Search:
+    def __init__(self, config: Config, context_len: int, estimator: Estimator, limit: int) -> None:
+        self._config, self._context_len, self._estimator, self._limit = config, context_len, estimator, limit
+        self._clock = Clock(config, gpu_of(config))
+
+    def fastest(self, candidates: Iterable[Change], count: int) -> list[Suggestion]:
+        """Layouts are tried in the order of their time without recomputation, until that alone rules out the rest."""
+        arranged = ((each, each.applied_to(self._config)) for each in candidates)
+        bounds = [(self._clock.step(job, self._context_len).seconds, each) for each, job in arranged if _legal(job)]
+        found: list[Suggestion] = []
+        for bound, layout in sorted(bounds, key=lambda pair: pair[0]):
+            if len(found) == count and bound >= (1 - _NOISE) * found[-1].seconds:
                 break
-            changes = _enough(config, layout, context_len, estimator, limit)
-            for _, (change, peak) in zip(range(1 if layout.values else _MOST_PER_LAYOUT), changes, strict=False):
-                extras = change.values.items() - layout.values.items()
-                # A dearer layout is worth naming only if it spares something that the cheaper ones need.
-                if not any(_settings(other).items() <= extras for other, _ in found):
-                    found = sorted([*found, (change, peak)], key=lambda pair: pair[0].cost)[:_MOST_SUGGESTIONS]
-        if doublings and found:
-            break
-    return [Suggestion(_keeping_the_batch(config, change).flags, peak) for change, peak in found]
+            found = sorted([*found, *islice(self.enough(layout), 1)], key=lambda each: each.seconds)[:count]
+        return found
+
+    def enough(self, layout: Change) -> Iterator[Suggestion]:
+        """The layout with each least set of other settings that is enough, the mildest first."""
+        arranged = layout.applied_to(self._config)
+        ladders = [[Change(), *steps] for steps in levers(arranged, self._context_len) if steps]
+        utmost = [steps[-1] for steps in ladders]
+
+        def fits(changes: list[Change]) -> bool:
+            return self._fitting(Change.joined(changes).applied_to(arranged)) is not None
+
+        if found := self._suggestion(layout):
+            yield found
+            return
+        if not fits(utmost):
+            return
+        for index, steps in enumerate(ladders):  # a step that fails with all else at its utmost need not be tried again
+            while len(steps) > 1 and not fits([*utmost[:index], steps[0], *utmost[index + 1 :]]):
+                del steps[0]
+        enough: list[tuple[int, ...]] = []
+        positions = product(*(range(len(steps)) for steps in ladders))
+        for position in sorted(positions, key=lambda at: sum(s[i].cost for s, i in zip(ladders, at, strict=True))):
+            if any(all(now >= then for now, then in zip(position, earlier, strict=True)) for earlier in enough):
+                continue
+            if found := self._suggestion(Change.joined([layout, *map(list.__getitem__, ladders, position)])):
+                enough.append(position)
+                yield found
+
+    def _suggestion(self, change: Change) -> Suggestion | None:
+        config = change.applied_to(self._config)
+        if (stages := self._fitting(config)) is None:
+            return None
+        seconds = self._clock.step(config, self._context_len, stages).seconds
+        return Suggestion(keeping_the_batch(self._config, change).flags, max(each.peak for each in stages), seconds)
+
+    def _fitting(self, config: Config) -> list[StagePlan] | None:
+        stages = self._estimator.stages(config, Workload.of(config, self._context_len))
+        return stages if max(stage.peak for stage in stages) <= self._limit else None
 
 
-def _settings(change: _Change) -> dict[str, Any]:
-    layout = (*_COST_OF_DOUBLING, "actor_num_nodes", "actor_num_gpus_per_node", "sequence_parallel")
-    return {key: value for key, value in change.values.items() if key not in (*layout, "max_tokens_per_gpu")}
-
-
-def _enough(
-    config: Config, layout: _Change, context_len: int, estimator: Estimator, limit: int
-) -> Iterator[tuple[_Change, int]]:
-    """The layout with each least set of other settings that is enough, cheapest first."""
-    arranged = layout.applied_to(config)
-    if any(layout_problems(arranged)) or any(training_problems(arranged)):
-        return
-    levers = [[_Change(), *steps] for steps in _levers(arranged, context_len) if steps]
-    utmost = [steps[-1] for steps in levers]
-
-    def fits(changes: list[_Change]) -> bool:
-        return estimator.peak(_Change.joined(changes).applied_to(arranged), context_len) <= limit
-
-    if not fits(utmost):
-        return
-    for index, steps in enumerate(levers):  # a step that fails with all else at its utmost need not be tried again
-        while len(steps) > 1 and not fits([*utmost[:index], steps[0], *utmost[index + 1 :]]):
-            del steps[0]
-    enough: list[tuple[int, ...]] = []
-    positions = product(*(range(len(steps)) for steps in levers))
-    for position in sorted(positions, key=lambda at: sum(steps[i].cost for steps, i in zip(levers, at, strict=True))):
-        if any(all(now >= then for now, then in zip(position, earlier, strict=True)) for earlier in enough):
-            continue
-        change = _Change.joined([layout, *(steps[i] for steps, i in zip(levers, position, strict=True))])
-        if (peak := estimator.peak(change.applied_to(config), context_len)) <= limit:
-            enough.append(position)
-            yield change, peak
-
-
-def _levers(config: Config, context_len: int) -> Iterator[list[_Change]]:
-    """Settings that leave the layout alone. The steps of each save more and cost more in turn."""
-    parallel, cluster, optimizer = config.parallel, config.cluster, config.optimizer
-    if parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel:
-        yield [_Change(0.1, {"sequence_parallel": True})]
-    if parallel.log_probs_chunk_size > (tile_tokens := HEAD_TILES["cuda"][0]):
-        yield [_Change(0.2, {"log_probs_chunk_size": tile_tokens})]
-    yield list(_smaller_micro_batches(config, context_len))
-    if parallel.recompute_granularity is None:
-        yield [_Change(5, {"recompute_granularity": "selective"}), _Change(33, _FULL_RECOMPUTE)]
-    elif (parallel.recompute_method, parallel.recompute_num_layers) != ("uniform", 1):
-        yield [_Change(1 if parallel.recompute_method == "uniform" else 28, _FULL_RECOMPUTE)]
-    if not optimizer.optimizer_cpu_offload:
-        yield [_Change(14, {"optimizer_cpu_offload": True})]
-        if "fp32" in (optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype):
-            yield [_Change(8, _LEAN_MOMENTS)]
-    if cluster.colocate:
-        for key in ("offload_train", "offload_rollout"):
-            if not getattr(cluster, key):
-                yield [_Change(6, {key: True})]
-        size, heads = cluster.rollout_num_gpus_per_engine, config.architecture.heads
-        wider = [n for n in (2, 4, 8) if size < n <= cluster.num_gpus_per_node and cluster.rollout_num_gpus % n == 0]
-        yield [_Change(5 * math.log2(n / size), {"rollout_num_gpus_per_engine": n}) for n in wider if heads % n == 0]
-    if cluster.update_weight_buffer_size > (usual := FLAGS["update_weight_buffer_size"].default):
-        yield [_Change(0.3, {"update_weight_buffer_size": usual})]
-
-
-def _smaller_micro_batches(config: Config, context_len: int) -> Iterator[_Change]:
-    parallel = config.parallel
-    if token_budget(config):
-        tokens, least = parallel.max_tokens_per_gpu or 0, -(-context_len // parallel.context_parallel_size)
-        key, sizes = "max_tokens_per_gpu", [max(tokens >> n, least) for n in range(1, 5)] + [least]
-        current = tokens
-    else:
-        current = parallel.micro_batch_size
-        key, sizes = "micro_batch_size", [current >> n for n in range(1, 5) if current % (1 << n) == 0] + [1]
-    for size in dict.fromkeys(sizes):
-        if size < current:
-            yield _Change(math.log2(current / size), {key: size})
-
-
-def _layouts(config: Config, doublings: int) -> Iterator[_Change]:
-    """Ways to split the model over that many doublings of its GPUs. Some may not be legal."""
-    cluster, parallel, moe = config.cluster, config.parallel, config.architecture.moe
-    nodes, per_node = cluster.actor_num_nodes, cluster.actor_num_gpus_per_node
-    for _ in range(doublings):
-        fills_node = nodes == 1 and 2 * per_node <= cluster.num_gpus_per_node
-        nodes, per_node = (1, 2 * per_node) if fills_node else (2 * nodes, per_node)
-    world = nodes * per_node
-    current = {key: getattr(parallel, key) for key in _COST_OF_DOUBLING}
-    now_tp, now_pp, now_cp, now_ep = current.values()
-    within_node = min(per_node, config.architecture.heads)  # TP is too talkative to leave a node
-    for tp in _divisors(world, max(within_node, now_tp)):
-        for pp in _divisors(world // tp, max(_MOST_STAGES, now_pp)):
-            expert_splits = _divisors(world // pp, moe.experts) if moe else [1]
-            for cp, ep in product(_divisors(world // tp // pp, max(_MOST_CONTEXT_RANKS, now_cp)), expert_splits):
-                if ep < min(now_ep, expert_splits[-1]):
-                    continue
-                sizes = {key: size for key, size in zip(current, (tp, pp, cp, ep), strict=True) if size != current[key]}
-                cost = sum(_COST_OF_DOUBLING[key] * abs(math.log2(size / current[key])) for key, size in sizes.items())
-                gpus = {"actor_num_nodes": nodes, "actor_num_gpus_per_node": per_node}
-                values = {key: count for key, count in gpus.items() if count != getattr(cluster, key)} | sizes
-                if tp > 1 and tp != now_tp and not parallel.sequence_parallel:
-                    values["sequence_parallel"] = True
-                if (budget := token_budget(config)) and cp != now_cp:
-                    values["max_tokens_per_gpu"] = -(-budget // cp)  # so that micro-batches stay as they are
-                yield _Change(cost + _COST_OF_TWICE_THE_GPUS * doublings, values)
-
-
-def _divisors(number: int, most: int) -> list[int]:
-    return [n for n in range(1, min(number, most) + 1) if number % n == 0]
-
-
-def _keeping_the_batch(config: Config, change: _Change) -> _Change:
-    """By default a step has micro-batch size x DP samples, and saving memory must not change what is learnt."""
-    changed = change.applied_to(config)
-    before, after = (each.parallel.micro_batch_size * each.data_parallel_size for each in (config, changed))
-    chosen = config.given & {"global_batch_size", "num_steps_per_rollout"}
-    if before != after and "rollout_batch_size" in config.given and not chosen:
-        return _Change(change.cost, change.values | {"global_batch_size": config.rollout.global_batch_size})
-    return change
+def _legal(config: Config) -> bool:
+    if not batch_is_given(config):  # it then follows the layout
+        batch = config.parallel.micro_batch_size * config.data_parallel_size
+        sizes = {"global_batch_size": batch, "rollout_batch_size": batch, "n_samples_per_prompt": 1}
+        config = Change(0, sizes | {"num_steps_per_rollout": 1}).applied_to(config)
+    return not (any(layout_problems(config)) or any(training_problems(config)))

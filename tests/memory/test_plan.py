@@ -152,7 +152,7 @@ def test_a_colocated_engine_counts_in_full_unless_the_two_take_turns(config_for)
 @pytest.mark.parametrize(
     ("device", "card", "flags", "level", "words"),
     [
-        ("cuda", None, "", logging.WARNING, ("RUN OUT OF GPU MEMORY", "of 80 GiB", "--recompute-granularity full")),
+        ("cuda", None, "", logging.WARNING, ("RUN OUT OF GPU MEMORY", "of 80 GiB", "--recompute-granularity auto")),
         ("cuda", 288 * GIB, "", logging.INFO, ("of 288 GiB",)),
         ("cuda", 288 * GIB, "--gpu-memory-gib 40", logging.WARNING, ("of 40 GiB",)),
         ("cpu", 288 * GIB, "--fp32 --gpu-memory-gib 90", logging.INFO, ("for bf16 GPUs", "of 90 GiB")),

@@ -1,16 +1,24 @@
 import random
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
 
 import pytest
 
 from harness.training import layout_flags
 from slimecp.config import parse_config
 from slimecp.errors import UsageError
+from slimecp.memory.estimate import Estimator
 from slimecp.memory.plan import make_plan
 
+REFERENCE = (
+    "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8"
+)
 CHOICES = [
     ["", "--sequence-parallel"],
     [
         *("", "--recompute-method block --recompute-num-layers 3", "--recompute-granularity selective"),
+        "--recompute-granularity auto",
         *(
             f"--recompute-granularity full {more}"
             for more in ("", "--recompute-num-layers 4", "--recompute-method block")
@@ -51,28 +59,42 @@ def test_every_suggestion_parses_and_is_enough_for_the_same_job(flags_for):
 
 
 @pytest.mark.parametrize(
-    ("size", "flags", "first"),
+    ("size", "flags", "mild"),
     [
         (
             "4B",
             "--rollout-max-context-len 4096 --use-dynamic-batch-size --max-tokens-per-gpu 16384",
             "--max-tokens-per-gpu 8192",
         ),
-        (
-            "27B",
-            "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 "
-            "--context-parallel-size 8 --recompute-granularity full --rollout-max-context-len 1048576",
-            "--sequence-parallel",
-        ),
-        (
-            "4B",
-            "--context-parallel-size 8 --rollout-max-context-len 262144",
-            "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
-        ),
+        ("27B", f"{REFERENCE} --recompute-granularity full --rollout-max-context-len 1048576", "--sequence-parallel"),
+        ("4B", "--context-parallel-size 8 --rollout-max-context-len 262144", "--recompute-granularity auto"),
     ],
 )
-def test_the_cheapest_change_comes_first(flags_for, size, flags, first):
-    assert plan_of(*flags_for(size, flags)).suggestions[0].flags == first
+def test_the_fastest_change_comes_first_and_one_keeps_the_layout(flags_for, size, flags, mild):
+    given = flags_for(size, flags)
+    suggestions = plan_of(*given).suggestions
+    seconds = [plan_of(*given, *each.flags.split()).time.seconds for each in suggestions]
+    assert seconds == sorted(seconds) == pytest.approx([each.seconds for each in suggestions])
+    assert mild in [each.flags for each in suggestions]
+
+
+@pytest.mark.parametrize("batch", ["", "--rollout-batch-size 4 --global-batch-size 4"])
+def test_no_layout_that_fits_beats_the_one_named_fastest(flags_for, batch):
+    given = flags_for("9B", *layout_flags(tp=4, pp=2, sp=True), "--rollout-max-context-len 65536", batch)
+    plan = plan_of(*given, "--recompute-granularity", "full")
+    assert plan.fits
+    named = plan_of(*given, *plan.fastest.flags.split())
+    assert named.fits
+    assert named.time.seconds == pytest.approx(plan.fastest.seconds)
+    assert named.time.seconds < plan.time.seconds
+    assert named.fastest.flags == ""
+    for tp, pp, cp in product([1, 2, 4, 8], repeat=3):
+        with suppress(UsageError):
+            other = [*layout_flags(tp, pp, cp), "--actor-num-gpus-per-node", 8, "--recompute-granularity", "auto"]
+            config = parse_config([*given, *map(str, other)], "plan")
+            stages = Estimator(config, plan.capacity).stages(config, plan.work)
+            if max(stage.peak for stage in stages) <= plan.capacity:
+                assert replace(plan, config=config, stages=stages).time.seconds > 0.98 * named.time.seconds
 
 
 def test_more_gpus_are_asked_for_when_nothing_else_helps(flags_for):

@@ -1,0 +1,209 @@
+"""An estimate of one optimizer step's time on GPUs, from FLOPs, bytes on each link and the pipeline's schedule.
+
+Every sample is taken to be as long as the planned context. The shares of rated speeds below are assumptions:
+`benchmarks.one_rank` measures the first three on a card.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, dataclass
+from functools import cache
+
+from slimecp.blocks import Exchange, Layer
+from slimecp.blocks.recomputation import Run, StageShare, by_run
+from slimecp.config import Config
+from slimecp.config.flops import forward_flops
+from slimecp.config.pipeline import simulate_pipeline
+from slimecp.memory.estimate import StagePlan, stage_stacks
+from slimecp.memory.hardware import Gpu
+from slimecp.memory.links import Links
+from slimecp.memory.parameters import ParameterCounts, StageParameters
+from slimecp.memory.shapes import RankShape
+from slimecp.memory.workload import Workload
+
+PRODUCT_EFFICIENCY = 0.7
+ATTENTION_EFFICIENCY = 0.6
+MEMORY_EFFICIENCY = 0.8
+ASSUMED_BATCH = 128  # samples in a step, when no flag says
+
+_ATTENTION_BACKWARD = 2.5  # times its forward, since it makes the scores again
+_ACTIVATION_PASSES = 2, 4  # over what a layer saves, by norms and other elementwise work: in forward, in backward
+_LAUNCH_SECONDS = 5e-4  # the least that a pass through a layer takes, for the host to launch its kernels
+_ADAMW_BYTES = 38  # moved for each parameter: its gradient twice, three states in and out, the weight, and zeroing
+
+Cover = Callable[[Exchange], float]  # the FLOPs that run while an exchange is under way
+
+
+@dataclass(frozen=True)
+class StepParts:
+    """Seconds, as the mean over the pipeline's stages."""
+
+    compute: float  # forward and backward
+    recomputation: float
+    communication: float  # within layers and between stages, where no compute hides it
+    pipeline_idle: float
+    log_prob_passes: float  # of the old policy and the reference model, with their own waiting
+    optimizer: float  # with the reduction of gradients and the gathering of weights
+
+
+@dataclass(frozen=True)
+class StepTime:
+    gpu: Gpu
+    samples: int
+    micro_batches: int  # of each replica
+    parts: StepParts
+    mfu: float  # of forward and backward, as perf/actor_train_mfu
+    executed_over_model_flops: float
+
+    @property
+    def seconds(self) -> float:
+        return sum(astuple(self.parts))
+
+
+@dataclass(frozen=True)
+class _StageTime:
+    """Of one micro-batch."""
+
+    forward: float
+    backward: float
+    recomputation: float
+    exposed_forward: float
+    exposed_backward: float  # with the recomputation's
+    executed_flops: float
+
+    @property
+    def passes(self) -> tuple[float, float]:
+        return self.forward + self.exposed_forward, self.backward + self.recomputation + self.exposed_backward
+
+
+def batch_is_given(config: Config) -> bool:
+    return bool(config.given & {"global_batch_size", "num_steps_per_rollout", "rollout_batch_size"})
+
+
+class Clock:
+    """For steps of one size with one model on one kind of card, under any layout."""
+
+    def __init__(self, config: Config, gpu: Gpu, cover: Cover = lambda exchange: exchange.cover) -> None:
+        self._gpu, self._cover = gpu, cover
+        self._samples = max(config.rollout.global_batch_size, 1 if batch_is_given(config) else ASSUMED_BATCH)
+        self._counts = ParameterCounts(config.architecture)
+        self._product_speed = gpu.flops * PRODUCT_EFFICIENCY / (1 if config.model.bf16 else 16)  # no tensor cores
+        self._attention_speed = self._product_speed * ATTENTION_EFFICIENCY / PRODUCT_EFFICIENCY
+        self._memory_speed = gpu.memory_speed * MEMORY_EFFICIENCY
+
+    def step(self, config: Config, context_len: int, plans: Sequence[StagePlan] | None = None) -> StepTime:
+        """Without `plans` nothing is recomputed, which gives a lower bound."""
+        own_samples = -(-self._samples // config.data_parallel_size)
+        count = -(-own_samples // (Workload.of(config, context_len).micro_batch_tokens // context_len))
+        rank = RankShape(config, Workload(context_len, -(-own_samples * context_len // count)))
+        links, stacks = Links(config, self._gpu), stage_stacks(config)
+
+        @cache  # stages in the middle are often alike
+        def times(
+            layers: tuple[Layer, ...], runs: tuple[Run, ...], first: bool, last: bool
+        ) -> tuple[_StageTime, float]:
+            held = self._counts.of_stage(rank, layers, first, last)
+            stage = self._stage(rank, links, StageShare(layers, rank.share), runs, held, last)
+            return stage, self._update(rank, links, held)
+
+        answers = (
+            times(layers, plans[index].runs if plans else (), index == 0, index == len(stacks) - 1)
+            for index, layers in enumerate(stacks)
+        )
+        stages, updates = zip(*answers, strict=True)
+
+        def total(seconds: Iterable[float]) -> float:
+            return count * sum(seconds) / len(stages)
+
+        training = _pipeline_seconds([stage.passes for stage in stages], count)
+        forwards = [stage.passes[0] for stage in stages]
+        parts = StepParts(
+            compute=total(stage.forward + stage.backward for stage in stages),
+            recomputation=total(stage.recomputation for stage in stages),
+            communication=total(stage.exposed_forward + stage.exposed_backward for stage in stages),
+            pipeline_idle=max(training - total(sum(stage.passes) for stage in stages), 0),
+            log_prob_passes=_log_prob_passes(config) * (sum(forwards) + (count - 1) * max(forwards)),
+            optimizer=max(updates),
+        )
+        model_flops = 3 * self._samples * forward_flops(rank.model, context_len, context_len) / config.world_size
+        executed = total(stage.executed_flops for stage in stages)
+        mfu = model_flops / training / self._gpu.flops
+        return StepTime(self._gpu, self._samples, count, parts, mfu, executed / model_flops)
+
+    def _stage(
+        self,
+        rank: RankShape,
+        links: Links,
+        stage: StageShare,
+        runs: Sequence[Run],
+        held: StageParameters,
+        last: bool,
+    ) -> _StageTime:
+        share, layers = stage.share, stage.layers
+        attention = share.flops(0, sum(layer.pair_flops for layer in layers))
+        head = share.flops(2 * rank.model.hidden_size * rank.model.vocab_size) if last else 0
+        products = stage.forward_flops - attention + head
+        moved = sum(cost.saved for cost in stage.costs) / self._memory_speed
+        weights, launches = held.total / self._memory_speed, len(layers) * _LAUNCH_SECONDS
+        forward = products / self._product_speed + attention / self._attention_speed
+        forward += _ACTIVATION_PASSES[0] * moved + rank.width * weights
+        backward = 2 * products / self._product_speed + _ATTENTION_BACKWARD * attention / self._attention_speed
+        backward += _ACTIVATION_PASSES[1] * moved + (rank.width + 8) * weights  # float32 gradients are added to
+
+        repeated, replayed = head, 0.0  # the head makes its logits again
+        if runs:
+            repeated += stage.repeated_flops(runs)
+            replayed = sum(len(part) for run, part in by_run(runs, layers) if run.recomputed) / len(layers)
+        if runs and share.drops_cores:
+            repeated += attention
+        recomputation = repeated / self._product_speed + replayed * (
+            _ACTIVATION_PASSES[0] * moved + rank.width * weights
+        )
+
+        def exposed(exchanges: Counter[Exchange]) -> float:
+            waits = (
+                count * max(links.seconds(each.group, each.size) - self._cover(each) / self._product_speed, 0)
+                for each, count in exchanges.items()
+            )
+            return sum(waits)
+
+        by_direction: dict[bool, Counter[Exchange]] = {False: Counter(), True: Counter()}
+        for layer, count in Counter(layers).items():
+            for each in layer.exchanges(share):
+                by_direction[each.backward][each] += count
+        if runs:
+            by_direction[True].update(stage.repeated_exchanges(runs))
+        sending = links.seconds("pp", rank.stream)
+        return _StageTime(
+            forward=max(forward, launches),
+            backward=max(backward, 2 * launches),
+            recomputation=max(recomputation, replayed * launches),
+            exposed_forward=exposed(by_direction[False]) + sending,
+            exposed_backward=exposed(by_direction[True]) + sending,
+            executed_flops=3 * (products + attention) + repeated,
+        )
+
+    def _update(self, rank: RankShape, links: Links, held: StageParameters) -> float:
+        seconds = 0.0
+        for group, parameters in (("dp", held.dense), ("expert_dp", held.experts)):
+            owned = parameters / links.ranks(group)
+            seconds += links.seconds(group, (4 + rank.width) * (parameters - owned))
+            seconds += _ADAMW_BYTES * owned / self._memory_speed
+            if rank.config.optimizer.optimizer_cpu_offload:
+                seconds += links.host_seconds(2 * 12 * owned)
+        return seconds
+
+
+def _pipeline_seconds(passes: Sequence[tuple[float, float]], count: int) -> float:
+    """Once the pipeline is full, each further micro-batch adds the slowest stage's time."""
+    simulated = min(count, 2 * len(passes))
+    forward, backward = ([[seconds] * simulated for seconds in column] for column in zip(*passes, strict=True))
+    return simulate_pipeline(forward, backward).time + (count - simulated) * max(map(sum, passes))
+
+
+def _log_prob_passes(config: Config) -> int:
+    algorithm = config.algorithm
+    if not algorithm.compute_advantages_and_returns:
+        return 0
+    several_steps = "rollout_batch_size" in config.given and config.rollout.num_steps_per_rollout > 1
+    return algorithm.needs_reference + (several_steps and not algorithm.use_rollout_logprobs)
