@@ -39,6 +39,8 @@ PRIVATE_NAMES = {
     "torch.ops.aten": [
         "_flash_attention_backward",
         "_flash_attention_forward",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_efficient_attention_backward",
         "_scaled_dot_product_flash_attention_for_cpu",
         "_scaled_dot_product_flash_attention_for_cpu_backward",
     ],

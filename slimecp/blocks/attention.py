@@ -83,8 +83,9 @@ class Attention(Mixer):
             own_keys = share.flops(0, self.pair_flops) / share.cp
             exchanges += [
                 Exchange("cp", others, own_keys, serves="attention"),
-                Exchange("cp", others, own_keys, backward=True),
-                Exchange("cp", others * 4 // share.width, own_keys, backward=True),  # dK and dV, in float32
+                # Backward costs twice the forward. The first block has a quarter of it, and the second the rest.
+                Exchange("cp", others, own_keys / 2, backward=True),
+                Exchange("cp", others * 4 // share.width, own_keys * 3 / 2, backward=True),  # dK and dV, in float32
             ]
         return exchanges
 

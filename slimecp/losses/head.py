@@ -9,13 +9,16 @@ cheaper, so `z` and whatever is derived from it are in bits until they are retur
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from slimecp.losses.tiles import FusedTiles, Terms, Tiles, TorchTiles
+from slimecp.ops import resolve_backend
+from slimecp.ops.products import add_product
 
 _NATS_PER_BIT = math.log(2)
 
@@ -27,6 +30,7 @@ class Head:
     temperature: float
     tile: tuple[int, int]  # tokens, vocabulary entries
     group: dist.ProcessGroup | None = None  # the ranks that split the vocabulary
+    backend: str = "auto"  # as for the ops: all but torch fuse the passes over a tile
 
     def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """hidden [N, H], targets [N] -> log-probs and entropies, [N] float32, equal on all ranks of the group.
@@ -36,48 +40,20 @@ class Head:
         return _Score.apply(hidden, self.weight, targets, self)
 
 
-class _Tiles:
-    """One pass over this rank's logits, padding left out. All tiles use the same two buffers."""
-
-    def __init__(self, head: Head, hidden: Tensor, targets: Tensor) -> None:
-        first_token = head.group.rank() * len(head.weight) if head.group else 0
-        self._weight = head.weight[: max(head.vocab_size - first_token, 0)]
-        self._hidden, self._targets = hidden, targets - first_token
-        self.scale = 1 / (head.temperature * _NATS_PER_BIT)  # from a product to z
-        self.rows, self.columns = _cut(len(hidden), head.tile[0]), _cut(len(self._weight), head.tile[1])
-        self._starts = torch.arange(0, len(self._weight), head.tile[1], device=hidden.device)[:, None, None]
-        self._widths = (len(self._weight) - self._starts).clamp(max=head.tile[1])
-        size = min(head.tile[0], len(hidden)) * min(head.tile[1], len(self._weight))
-        self._buffers = [hidden.new_empty(size, dtype=torch.float32) for _ in range(2)]
-
-    def locate(self, rows: slice) -> tuple[Tensor, Tensor]:
-        """Each target's column within each tile, and whether it is in that tile at all: [tiles, rows, 1]."""
-        columns = self._targets[rows, None] - self._starts
-        here = (columns >= 0) & (columns < self._widths)
-        return columns * here, here
-
-    def across(self, rows: slice) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yields each tile's h Wᵀ in the model's dtype, and two float32 tensors of its shape to work in.
-
-        The product lies in the first of those under float32, and otherwise in the second.
-        """
-        hidden = self._hidden[rows]
-        for columns in self.columns:
-            weight = self._weight[columns]
-            size = len(hidden) * len(weight)
-            first, second = (buffer[:size] for buffer in self._buffers)
-            product = first if hidden.dtype == first.dtype else second.view(hidden.dtype)[:size]
-            product, first, second = (flat.view(len(hidden), -1) for flat in (product, first, second))
-            yield torch.mm(hidden, weight.T, out=product), first, second
+def _tiles(head: Head, hidden: Tensor, targets: Tensor) -> Tiles:
+    first_token = head.group.rank() * len(head.weight) if head.group else 0
+    weight = head.weight[: max(head.vocab_size - first_token, 0)]
+    kind = TorchTiles if resolve_backend(head.backend, hidden.device) == "torch" else FusedTiles
+    return kind(hidden, weight, targets - first_token, 1 / (head.temperature * _NATS_PER_BIT), head.tile)
 
 
 class _Score(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-        tiles = _Tiles(head, hidden, targets)
+        tiles = _tiles(head, hidden, targets)
         local = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         for rows in tiles.rows:
-            local[:, rows] = _summarize(tiles, rows)
+            local[:, rows] = torch.stack(_merge(*tiles.summaries(rows)))
         normalizer, mean, target = _merge(*_from_all_ranks(local, head.group).unbind(1))
         entropy = (normalizer - mean) * _NATS_PER_BIT
         ctx.head = head
@@ -89,46 +65,25 @@ class _Score(torch.autograd.Function):
     def backward(ctx: Any, d_log_probs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, targets, normalizer, entropy = ctx.saved_tensors
         head: Head = ctx.head
-        tiles = _Tiles(head, hidden, targets)
-        # The product's gradient is p (offset + slope log2 p), plus `at_target` in the target's column.
+        tiles = _tiles(head, hidden, targets)
         at_target = torch.zeros_like(entropy) if d_log_probs is None else d_log_probs / head.temperature
-        offset, slope = -at_target, None
+        terms = Terms(normalizer, -at_target, None, at_target)
         if d_entropy is not None:
-            offset = offset - d_entropy * entropy / head.temperature
-            slope = d_entropy * (-_NATS_PER_BIT / head.temperature)
-        d_hidden = torch.empty_like(hidden)
-        # Under Megatron, tiles add straight into its float32 gradient buffer, which saves a copy of the weight.
-        buffer = getattr(head.weight, "main_grad", None)
-        d_weight = torch.zeros_like(head.weight, dtype=torch.float32) if buffer is None else buffer
+            d_entropy = d_entropy / head.temperature
+            terms = Terms(normalizer, -at_target - d_entropy * entropy, d_entropy * -_NATS_PER_BIT, at_target)
+        d_hidden, d_weight, buffer = torch.empty_like(hidden), None, getattr(head.weight, "main_grad", None)
+        # Under Megatron, tiles add straight into its float32 gradient buffer. The weight is not marked as done, so a
+        # tied embedding's own gradient is still added there afterwards.
+        if ctx.needs_input_grad[1]:
+            d_weight = torch.zeros_like(head.weight, dtype=torch.float32) if buffer is None else buffer
         for rows in tiles.rows:
-            target_columns, here = tiles.locate(rows)
-            d_targets, shift, row_offset = at_target[rows, None] * here, -normalizer[rows, None], offset[rows, None]
             d_rows = torch.zeros_like(hidden[rows], dtype=torch.float32)
-            for index, (product, first, second) in enumerate(tiles.across(rows)):
-                log_p = torch.add(shift, product, alpha=tiles.scale, out=first)
-                factor = (
-                    row_offset if slope is None else torch.addcmul(row_offset, log_p, slope[rows, None], out=second)
-                )
-                d_product = log_p.exp2_().mul_(factor).scatter_add_(1, target_columns[index], d_targets[index])
-                d_product, columns = product.copy_(d_product), tiles.columns[index]
-                _add_product(d_rows, d_product, head.weight[columns])
-                _add_product(d_weight[columns], d_product.T, hidden[rows])
+            for columns, d_product in zip(tiles.columns, tiles.gradients(rows, terms), strict=True):
+                add_product(d_rows, d_product, head.weight[columns])
+                if d_weight is not None:
+                    add_product(d_weight[columns], d_product.T, hidden[rows])
             d_hidden[rows] = d_rows
-        return d_hidden, d_weight.to(head.weight.dtype) if buffer is None else None, None, None
-
-
-def _summarize(tiles: _Tiles, rows: slice) -> Tensor:
-    """[3, rows]: logsumexp(z), Σ p z and z[y] over this rank's vocabulary. z[y] is 0 if another rank has y."""
-    target_columns, here = tiles.locate(rows)
-    shifts, totals, weighted, targets = here.new_empty(4, *here.shape, dtype=torch.float32)
-    for index, (product, first, second) in enumerate(tiles.across(rows)):
-        targets[index] = product.gather(1, target_columns[index])
-        shift = shifts[index].copy_(product.amax(1, keepdim=True)).mul_(-tiles.scale)
-        shifted = torch.add(shift, product, alpha=tiles.scale, out=first)
-        exponentials = torch.exp2(shifted, out=second)
-        torch.sum(exponentials, 1, keepdim=True, out=totals[index])
-        torch.sum(exponentials.mul_(shifted), 1, keepdim=True, out=weighted[index])
-    return torch.stack(_merge(totals.log2() - shifts, weighted / totals - shifts, targets * here * tiles.scale))[..., 0]
+        return d_hidden, None if d_weight is None or d_weight is buffer else d_weight.to(head.weight.dtype), None, None
 
 
 def _merge(normalizers: Tensor, means: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -139,17 +94,6 @@ def _merge(normalizers: Tensor, means: Tensor, targets: Tensor) -> tuple[Tensor,
     shares = (normalizers - peak).exp2()
     total = shares.sum(0)
     return peak + total.log2(), (shares * means).sum(0) / total, targets.sum(0)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)
-
-
-def _cut(length: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 def _from_all_ranks(local: Tensor, group: dist.ProcessGroup | None) -> Tensor:

@@ -87,5 +87,6 @@ class LanguageHead:
             if config.architecture.tied_embeddings
             else model.output_layer.weight
         )
-        head = Head(weight, config.architecture.vocab_size, config.rollout.rollout_temperature, head_tile(config), tp)
+        vocabulary, temperature = config.architecture.vocab_size, config.rollout.rollout_temperature
+        head = Head(weight, vocabulary, temperature, head_tile(config), tp, config.model.gdn_backend)
         return Output(responses, hidden.squeeze(1), inputs, head, self._groups.cp)

@@ -1,6 +1,7 @@
 """Every kernel compiles for the cards that users have. Compiled is not run: scripts/gpu-check.sh does that."""
 
 import pytest
+import torch
 
 from harness.ops.compiler import (
     MULTIPROCESSORS,
@@ -10,6 +11,8 @@ from harness.ops.compiler import (
     one_rank_of,
     run_layer_ops,
 )
+from slimecp.losses.head import Head
+from slimecp.memory.pieces import HEAD_TILES
 from slimecp.ops import SequenceLayout
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
@@ -44,3 +47,17 @@ def test_no_length_compiles_a_kernel_again():
     reference = binaries([131072])
     for lengths in ([1], [999, 17], [100_003, 5, 77_777]):
         assert binaries(lengths) <= reference
+
+
+@pytest.mark.parametrize("card", [80, 90, 100])
+def test_the_head_compiles_once_for_any_token_count(card):
+    weight = torch.empty(62080, 5120, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    with compiling(card) as launches:
+        for tokens in (8193, 77):
+            hidden = weight.new_empty(tokens, 5120, requires_grad=True)
+            head = Head(weight, 8192 + 4736, 0.7, HEAD_TILES["cuda"], backend="triton")
+            sum(head.score(hidden, hidden.new_empty(tokens, dtype=torch.int64))).sum().backward()
+    distinct = {x.binary.hash: x for x in launches}.values()
+    assert [x.name for x in distinct] == ["head_fwd_kernel", "head_bwd_kernel"]
+    for x in distinct:
+        assert x.stack_bytes == 0 and "ld.global.v4" in x.binary.asm["ptx"], x

@@ -19,7 +19,7 @@ class ModelConfig:
     """
 
     gdn_backend: Literal["auto", "triton", "torch", "fla"] = flag(
-        "auto", "Gated DeltaNet kernels. `auto` is Triton on a GPU and torch on a CPU."
+        "auto", "Kernels of the recurrent mixers and the output head. `auto` is Triton on a GPU and torch on a CPU."
     )
     trust_remote_code: bool = flag(False, "Let the checkpoint's own Python code run, for its tokenizer.")
     bf16: bool = flag(None, "Train and generate in bfloat16.", derived="on with a GPU")
