@@ -7,7 +7,7 @@ from typing import Any
 from slimecp.config.flags import absolute_path, convert_value, without_none
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.generation import EvalDataset
-from slimecp.config.yaml_files import read_mapping
+from slimecp.config.yaml_files import read_mapping, resolve_interpolations
 from slimecp.errors import UsageError
 
 _KINDS = {item.name: item.type for item in fields(EvalDataset)}
@@ -32,7 +32,7 @@ _FLAG_OF_KEY = {
 def resolve_eval_sets(config: Config) -> tuple[EvalDataset, ...]:
     if path := config.eval.eval_config:
         where = f"--eval-config {path}"
-        entries = _file_entries(read_mapping(path, "--eval-config"), where)
+        entries = _file_entries(resolve_interpolations(read_mapping(path, "--eval-config"), where), where)
     else:
         where = "--eval-prompt-data"
         entries = _pair_entries(config.eval.eval_prompt_data or ())

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,22 @@ from slimecp.errors import UsageError
 
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 1_000_000  # aliases can expand a few lines into billions of values
+_REPEATED = "the key {!r} is repeated"
 
 
 class _Loader(yaml.SafeLoader):
     """Also reads `1e-6` and `1.0e6` as numbers, which YAML 1.1 leaves as text."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML keeps the last of a repeated key, so that a forgotten dash would drop a list's entry."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=_REPEATED.format(key.value), problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
 
 
 _Loader.add_implicit_resolver(
@@ -34,7 +47,8 @@ def read_mapping(path: str, flag_name: str) -> dict[str, Any]:
         if len(data) > MAX_BYTES:
             raise UsageError(f"{where} is larger than {MAX_BYTES >> 20} MiB")
         # JSON may be indented with tabs, which YAML forbids.
-        content = json.loads(data) if Path(path).suffix.lower() == ".json" else yaml.load(data, _Loader)
+        is_json = Path(path).suffix.lower() == ".json"
+        content = json.loads(data, object_pairs_hook=_unrepeated) if is_json else yaml.load(data, _Loader)
     except OSError as error:
         raise UsageError(f"{where}: {error.strerror}") from None
     except RecursionError:
@@ -49,6 +63,28 @@ def read_mapping(path: str, flag_name: str) -> dict[str, Any]:
         raise UsageError(f"{where}: the key {odd[0]!r} is not text; put it in quotes")
     _check_expansion(content, where)
     return content
+
+
+def resolve_interpolations(content: dict[str, Any], where: str) -> dict[str, Any]:
+    """OmegaConf's, as in slime's evaluation files: `${oc.env:NAME,default}` and `${another.key}`."""
+    if "${" not in repr(content):
+        return content
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(content, flags={"allow_objects": True}), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UsageError(
+            f"{where}: an interpolation in {error.full_key} failed: {str(error).splitlines()[0]}"
+        ) from None
+    return resolved
+
+
+def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(_REPEATED.format(repeated[0]))
+    return dict(pairs)
 
 
 def _describe(error: Exception) -> str:

@@ -1,26 +1,29 @@
 """Turns the rows of a data file into prompts: keys, chat template and length limit."""
 
 import gc
-import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import batched
 from typing import Any
 
 from slimecp.errors import UsageError
+from slimecp.generation.chat_template import ChatTemplate
 from slimecp.generation.files import Row, read_rows
-from slimecp.generation.files.row import MAX_NESTING, column_names, nests_too_deeply
+from slimecp.generation.files.literals import parse_structure
+from slimecp.generation.files.row import column_names
+from slimecp.generation.lengths import longer_than
+from slimecp.generation.messages import Messages, checked_text, clean_messages, clean_tools, messages_in_text
 from slimecp.generation.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-type Messages = list[dict[str, Any]]
-
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# What JSON makes of \boxed, \frac, \times, \right or \neq when the backslash is not doubled.
+_EATEN_LATEX = re.compile(
+    r"\x08[a-z]+|\f(?:rac|orall|box|lat)|\t(?:imes|ext[a-z]*\{|heta|frac|ilde|riangle|an[\\(^]|(?:o|au)[\\_^])"
+    r"|\r(?:ight[\\)\]|.a]|ho\b|angle|floor|ceil)|\n(?:eq[ \\\d]|abla|otin)"
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
             raise UsageError(f"{file.path} has no rows")
         if unlabelled := [prompt.row for prompt in prompts if prompt.label == ""]:
             logger.warning("%s: %d rows have an empty label, first row %d", file.path, len(unlabelled), unlabelled[0])
+        _warn_of_eaten_latex(prompts, file)
     except UsageError as error:
         raise UsageError(f"{file.flag}: {error}") from None
     if file.documents and is_plain_text(prompts):
@@ -71,27 +75,25 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
         tokenizer = get_tokenizer()
         if not tokenizer.chat_template:
             raise UsageError(f"--apply-chat-template: the tokenizer of {tokenizer.name_or_path} has no chat template")
+        template = ChatTemplate(tokenizer, file.template_kwargs)
         for prompt in prompts:
-            prompt.content = _render(prompt, file, tokenizer)
+            prompt.content = _render(prompt, file, template, check=True)
     return prompts if file.max_tokens is None else _drop_long(prompts, file, file.max_tokens, get_tokenizer)
 
 
 def is_plain_text(prompts: Sequence[Prompt]) -> bool:
-    """Conversations that were saved as JSON text are not: training on their braces is never what was meant."""
-    if not all(isinstance(prompt.content, str) for prompt in prompts):
-        return False
-    return not all(_MESSAGES_AS_TEXT.match(str(prompt.content)) for prompt in prompts)
+    return all(isinstance(prompt.content, str) for prompt in prompts)
 
 
 def _corpus(rows: Iterable[Row], file: PromptFile) -> list[Prompt]:
-    """Corpora that were made line by line keep their empty lines."""
+    """Corpora that were made line by line keep their empty lines. One may also quote a list of messages."""
     prompts: list[Prompt] = []
     first_blank = None
     for row in rows:
         if isinstance(text := row.values.get(file.input_key), str) and not text.strip():
             first_blank = first_blank or row
         else:
-            prompts.append(_to_prompt(row, file))
+            prompts.append(_to_prompt(row, file, text_stays=bool(prompts) and is_plain_text(prompts[:1])))
     if first_blank and not is_plain_text(prompts):
         raise first_blank.error(f"{file.input_key!r} is empty")
     return prompts
@@ -122,12 +124,15 @@ def _with_fields(row: Row, dotted_keys: list[str]) -> Row:
     return row
 
 
-def _to_prompt(row: Row, file: PromptFile) -> Prompt:
-    content = _content(row, file.input_key)
-    label = _required(row, file.label_key, "--label-key") if file.label_key else None
-    metadata = _structure(row, file.metadata_key, dict, "--metadata-key")
-    if tools := _structure(row, file.tool_key, list, "--tool-key"):
-        metadata = {**(metadata or {}), "tools": tools}
+def _to_prompt(row: Row, file: PromptFile, text_stays: bool = False) -> Prompt:
+    try:
+        content = _content(row, file.input_key, text_stays)
+        label = _required(row, file.label_key, "--label-key") if file.label_key else None
+        metadata = _structure(row, file.metadata_key, dict, "--metadata-key")
+        if tools := _structure(row, file.tool_key, list, "--tool-key"):
+            metadata = {**(metadata or {}), "tools": clean_tools(tools, f"{file.tool_key!r} (--tool-key)")}
+    except ValueError as error:
+        raise row.error(str(error)) from None
     return Prompt(row.number, content, label, metadata)
 
 
@@ -139,37 +144,15 @@ def _required(row: Row, key: str, flag: str) -> Any:
     return value
 
 
-def _content(row: Row, key: str) -> str | Messages:
+def _content(row: Row, key: str, text_stays: bool) -> str | Messages:
     value = _required(row, key, "--input-key")
-    if row.only_text and _MESSAGES_AS_TEXT.match(value):
-        value = _parse_cell(row, key, "--input-key")
+    if isinstance(value, str) and not text_stays:  # a spreadsheet cuts a long cell short
+        value = messages_in_text(value, f"{key!r} (--input-key)", may_be_cut=row.only_text) or value
     if not isinstance(value, str | list):
         raise row.error(f"{key!r} must be text or a list of messages, not {value!r:.60}")
     if not (value.strip() if isinstance(value, str) else value):
         raise row.error(f"{key!r} is empty")
-    if isinstance(value, str):
-        return _checked_text(row, key, value)
-    return [_message(row, f"{key}[{position}]", message) for position, message in enumerate(value)]
-
-
-def _message(row: Row, name: str, message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict):
-        raise row.error(f"{name} must be a message with 'role' and 'content', not {message!r:.60}")
-    content = message.get("content")
-    if not isinstance(message.get("role"), str) or not (isinstance(content, str | list) or message.get("tool_calls")):
-        raise row.error(f"{name} needs text under 'role' and 'content'; it is {message!r:.120}")
-    if isinstance(content, str):
-        _checked_text(row, name, content)
-    elif content and any(not isinstance(part, dict) or part.get("type", "text") != "text" for part in content):
-        raise row.error(f"{name} has a part that is not text; images, video and audio are not supported")
-    # Parquet gives every message the fields of all the others, as nulls, and templates test for their presence.
-    return {key: value for key, value in message.items() if value is not None or key == "content"}
-
-
-def _checked_text(row: Row, name: str, text: str) -> str:
-    if not text.isascii() and (half := _SURROGATE.search(text)):
-        raise row.error(f"{name} holds {half[0]!a}, half of a surrogate pair, which no tokenizer accepts")
-    return text
+    return checked_text(value, key) if isinstance(value, str) else clean_messages(value, key)
 
 
 def _structure(row: Row, key: str | None, kind: type, flag: str) -> Any:
@@ -185,19 +168,39 @@ def _structure(row: Row, key: str | None, kind: type, flag: str) -> Any:
 
 def _parse_cell(row: Row, key: str, flag: str) -> Any:
     try:
-        value = json.loads(row.values[key])
-    except (ValueError, RecursionError) as error:
-        raise row.error(f"{key!r} ({flag}) is text that is not valid JSON: {error}") from None
-    if nests_too_deeply(value):
-        raise row.error(f"{key!r} ({flag}) is nested more than the limit of {MAX_NESTING} levels")
-    return value
+        return parse_structure(row.values[key])
+    except ValueError as error:
+        raise row.error(f"{key!r} ({flag}) is {error}") from None
 
 
-def _render(prompt: Prompt, file: PromptFile, tokenizer: Tokenizer) -> str:
+def _warn_of_eaten_latex(prompts: Sequence[Prompt], file: PromptFile) -> None:
+    found = [
+        (prompt.row, match[0])
+        for prompt in prompts
+        if (match := next(filter(None, map(_EATEN_LATEX.search, _texts(prompt))), None))
+    ]
+    if found:
+        logger.warning(
+            "%s: %d rows hold a control character where LaTeX seems meant, first row %d: %r. In JSON and in Python "
+            "strings a backslash is written twice",
+            file.path,
+            len(found),
+            *found[0],
+        )
+
+
+def _texts(prompt: Prompt) -> list[str]:
+    texts = [prompt.content] if isinstance(prompt.content, str) else [each["content"] for each in prompt.content]
+    labels = prompt.label if isinstance(prompt.label, list) else [prompt.label]
+    return texts + [label for label in labels if isinstance(label, str)]
+
+
+def _render(prompt: Prompt, file: PromptFile, template: ChatTemplate, check: bool = False) -> str:
     messages = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
-    options = {"tools": prompt.tools, "add_generation_prompt": True, **file.template_kwargs, "tokenize": False}
     try:
-        return tokenizer.apply_chat_template(messages, **options)
+        if check and not isinstance(prompt.content, str):
+            template.check_nothing_is_dropped(messages, prompt.tools)
+        return template.render(messages, prompt.tools, file.template_kwargs.get("add_generation_prompt", True))
     except Exception as error:  # a template is a program, and may raise anything
         raise UsageError(f"{file.flag}: {file.path}, row {prompt.row}: the chat template failed: {error}") from None
 
@@ -205,16 +208,8 @@ def _render(prompt: Prompt, file: PromptFile, tokenizer: Tokenizer) -> str:
 def _drop_long(
     prompts: list[Prompt], file: PromptFile, limit: int, get_tokenizer: Callable[[], Tokenizer]
 ) -> list[Prompt]:
-    kept: list[Prompt] = []
-    for batch in batched(prompts, 256):
-        texts = [_counted_text(prompt, file, get_tokenizer) for prompt in batch]
-        # A token covers at least one byte, so most prompts need not be tokenised.
-        doubtful = [position for position, text in enumerate(texts) if len(text.encode()) >= limit]
-        too_long = set()
-        if doubtful:
-            encoded = get_tokenizer()([texts[each] for each in doubtful], add_special_tokens=False, verbose=False)
-            too_long = {each for each, ids in zip(doubtful, encoded["input_ids"], strict=True) if len(ids) > limit}
-        kept += (prompt for position, prompt in enumerate(batch) if position not in too_long)
+    too_long = longer_than(limit, (_counted_text(prompt, file, get_tokenizer) for prompt in prompts), get_tokenizer)
+    kept = [prompt for prompt, is_long in zip(prompts, too_long, strict=True) if not is_long]
     if not kept:
         raise UsageError(
             f"{file.flag}: all {len(prompts)} prompts of {file.path} are longer than the limit of {limit} tokens "
@@ -229,5 +224,5 @@ def _counted_text(prompt: Prompt, file: PromptFile, get_tokenizer: Callable[[], 
     if isinstance(prompt.content, str):
         return prompt.content
     if get_tokenizer().chat_template:
-        return _render(prompt, file, get_tokenizer())
+        return _render(prompt, file, ChatTemplate(get_tokenizer(), file.template_kwargs), check=file.documents)
     return "\n".join(str(message.get("content") or "") for message in prompt.content)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from slimecp.errors import UsageError
 from slimecp.generation.documents import document_tokens
-from slimecp.generation.loss_masks import LossMasker
+from slimecp.generation.loss_masks import LossMasker, loses_reasoning
 from slimecp.generation.prompt_stream import PromptStream
 from slimecp.generation.prompts import Messages, Prompt, is_plain_text
 from slimecp.generation.sampler import Group, flatten
@@ -50,10 +50,21 @@ def check_conversations(args: Namespace, prompts: Sequence[Prompt], source: str)
                 f"{source}, row {prompt.row}: for SFT, {args.input_key!r} (--input-key) must be a list of messages "
                 "in which the assistant answers, or else plain text in every row"
             )
-    masker = _masker(args)
+    masker, thoughtless = _masker(args), []
     for prompt in prompts:
         with _explaining_failure(args, f"{source}, row {prompt.row}"):
-            masker.render(_messages(prompt.content), prompt.tools)
+            messages = _messages(prompt.content)
+            if loses_reasoning(messages, masker.render(messages, prompt.tools)[0]):
+                thoughtless.append(prompt.row)
+    if thoughtless:
+        logger.warning(
+            "%s: the chat template leaves out reasoning in %d rows, first row %d, so it is not trained on. A template "
+            "that shows only the last answer's keeps every turn's under --loss-mask-type qwen3; one that shows none "
+            "needs it inside the content, between <think> tags",
+            source,
+            len(thoughtless),
+            thoughtless[0],
+        )
 
 
 def _masker(args: Namespace) -> LossMasker:
@@ -84,5 +95,4 @@ def _explaining_failure(args: Namespace, place: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a template is a program, and may raise anything
-        hint = "" if args.loss_mask_type == "qwen3_5" else " (Qwen3.5's template needs --loss-mask-type qwen3_5)"
-        raise UsageError(f"{place}: --loss-mask-type {args.loss_mask_type} failed: {error}{hint}") from None
+        raise UsageError(f"{place}: --loss-mask-type {args.loss_mask_type} failed: {error}") from None

@@ -37,8 +37,9 @@ def test_custom_keys_override_flags_and_reach_plugins(file, encoding):
         ("on: 1", "is not text"),
         ("a: " + "[" * 600 + "]" * 600, "nested too deeply"),
         ("a: &a [" + "*a, " * 50 + "]", "expands to more than"),
+        ("a: 1\nb: 2\na: 3", "the key 'a' is repeated (line 3"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_custom_files_are_named(file, text, message):
     file.write_text(text)
@@ -72,11 +73,23 @@ def test_a_dataset_beats_the_defaults_which_beat_the_flags(file, workspace, data
         ("datasets: {a: {path: a, temprature: 1}}", "did you mean temperature?"),
         ("datasets: {a: {path: a, top_p: 2}}", "dataset 'a': top_p must be at most 1"),
         ("datasets: [{name: a, path: b}, {name: a, path: c}]", "twice"),
+        ("datasets:\n- name: a\n  path: b\n  name: c\n  path: d", "the key 'name' is repeated (line 4"),
+        ("datasets: {a: {path: '${oc.env:NO_SUCH_VARIABLE}'}}", "'NO_SUCH_VARIABLE' not found"),
     ],
 )
 def test_bad_eval_files_are_named(file, text, message):
     file.write_text(text)
     assert message in refusal(EVAL)
+
+
+def test_an_eval_file_may_use_the_environment_its_own_keys_and_anchors(file, workspace, monkeypatch):
+    monkeypatch.setenv("DATA", str(workspace))
+    file.write_text(
+        "datasets:\n  a: &a\n    path: ${oc.env:DATA}/prompts.jsonl\n    top_p: ${oc.env:NO_SUCH_VARIABLE,0.5}\n"
+        "    top_k: 3\n  b:\n    <<: *a\n    top_k: 4\n    max_response_len: ${datasets.a.top_k}\n"
+    )
+    _, b = parse(EVAL).eval.datasets
+    assert (b.path, b.top_p, b.top_k, b.max_response_len) == (f"{workspace}/prompts.jsonl", 0.5, 4, 3)
 
 
 def test_eval_sets_on_the_command_line():

@@ -75,6 +75,8 @@ def test_slices_are_pythons(tmp_path, bounds):
         ("a.jsonl", '{"a": 1}\n\n{"a": "cut', r"a.jsonl, row 2 \(line 3\): not valid JSON: Unterminated string"),
         ("a.jsonl", '{"a": 1}\n"text"', "row 2: expected a JSON object"),
         ("a.jsonl", b'{"a": 1}\n{"a": "\xe9"}', "line 2: byte 0xe9 is not UTF-8"),
+        ("a.jsonl", LINES.encode("utf-16") + b"\x00", "not valid utf-16.*save the file as UTF-8"),
+        ("a.jsonl", r'{"a": "\sqrt2"}', "a backslash, as in LaTeX, is written twice"),
         ("a.jsonl", '{"a":' + "[" * 100 + "]" * 100 + "}", "row 1: nested more than the limit"),
         ("a.jsonl", '{"a":' + "[" * 100_000, "row 1: nested more than the limit"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),

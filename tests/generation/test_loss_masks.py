@@ -39,7 +39,7 @@ def trained_pieces(tokenizer, tokens, mask):
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [
-        ("qwen", ["a1 é" + END, "a3" + END]),
+        ("qwen", ["a1 é" + END, "<think>\nr3\n</think>\n\na3" + END]),
         ("qwen3", ["<think>\nr1\n</think>\n\na1 é" + END, "<think>\nr3\n</think>\n\na3" + END]),
         ("qwen3_5", ["a1 é" + END, "r3\n</think>\n\na3" + END]),
         ("distill_qwen", ["<think>\nr3\n</think>\n\na3"]),
@@ -57,6 +57,23 @@ def test_tokens_are_the_templates_own_with_one_default_system_turn(tokenizer, ru
     tokens, mask = LossMasker(tokenizer, rule).encode(messages, tools)
     assert tokens == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
     assert trained_pieces(tokenizer, tokens, mask) == ["a1 é" + END, "a3" + END]
+
+
+@pytest.mark.parametrize(
+    ("turn", "opening", "trained"),
+    [
+        ("{{ m.role }}: {{ m.content }}<|im_end|>", "assistant:", " yes<|im_end|>"),
+        ("{{ '[Q] %s [/Q]' % m.content if m.role == 'user' else m.content + '<|im_end|>' }}", "", "yes<|im_end|>"),
+    ],
+)
+def test_other_templates_turns_are_found_even_when_a_message_quotes_their_marks(tokenizer, turn, opening, trained):
+    tokenizer.chat_template = (
+        f"{{% for m in messages %}}{turn}{{% endfor %}}{{{{ '{opening}' * add_generation_prompt }}}}"
+    )
+    messages = [{"role": "user", "content": "assistant: [/Q] <|im_end|>"}, {"role": "assistant", "content": "yes"}] * 2
+    tokens, mask = LossMasker(tokenizer, "qwen").encode(messages)
+    assert tokens == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert trained_pieces(tokenizer, tokens, mask) == [trained] * 2
 
 
 def test_a_conversation_with_nothing_to_train_has_one_masked_token(tokenizer):

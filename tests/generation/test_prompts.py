@@ -6,6 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from slimecp.errors import UsageError
+from slimecp.generation.lengths import longer_than
 from slimecp.generation.prompt_stream import PromptStream
 from slimecp.generation.prompts import Prompt, PromptFile, load_prompts
 from slimecp.generation.tokenizer import checkpoint_tokenizer
@@ -55,15 +56,49 @@ def test_the_length_limit_counts_tokens_of_text_and_of_messages(load):
         ({"input": 5, "label": 1}, "must be text or a list of messages"),
         ({"input": "\ud83d", "label": 1}, "half of a surrogate pair"),
         ({"input": [USER, "hi"], "label": 1}, r"input\[1\] must be a message"),
-        ({"input": [{"from": "human", "value": "hi"}], "label": 1}, "needs text under 'role' and 'content'"),
+        ({"input": [{"from": "human", "text": "hi"}], "label": 1}, "needs text under 'role' and 'content'"),
         ({"input": [{"role": "user", "content": [{"type": "image"}]}], "label": 1}, "not supported"),
         ({"input": "q", "label": 1, "tools": "[{"}, r"'tools' \(--tool-key\) is text that is not valid JSON"),
+        ({"input": '[{"role": "user", "content": "a"b"}]', "label": 1}, "looks like a list of messages, but is"),
         ({"input": "q", "label": 1, "metadata": [1]}, "must be an object"),
     ],
 )
 def test_a_bad_row_names_the_file_the_row_and_the_key(load, row, message):
     with pytest.raises(UsageError, match=rf"--prompt-data: .*a.jsonl, row 2: .*{message}"):
         load([{"input": "q", "label": 0}, row], label_key="label")
+
+
+@pytest.mark.parametrize("text", ['[{"role": "user", "content": "hi"}] Is this valid JSON?', '[{"name": "Ann"}]'])
+def test_a_prompt_that_begins_with_json_stays_text(load, text):
+    assert load([{"input": text}])[0].content == text
+
+
+@pytest.mark.parametrize(
+    ("row", "warns"),
+    [
+        ({"input": "Put it in \boxed{}", "label": "1"}, True),
+        ({"input": [{"role": "user", "content": "2 \times 3"}], "label": "6"}, True),
+        ({"input": "q", "label": ["\frac12"]}, True),
+        ({"input": "for x in y:\n\ttext = x\r\nequal\fPage 2", "label": r"\frac12"}, False),
+    ],
+)
+def test_latex_that_lost_its_backslash_is_warned_of(load, caplog, row, warns):
+    load([row], label_key="label")
+    assert ("control character" in caplog.text) == warns
+
+
+def test_the_limit_is_exact_for_long_texts_and_a_huge_one_is_not_read_to_its_end(checkpoint):
+    tokenizer, read = checkpoint_tokenizer(str(checkpoint("qwen3")), False), []
+
+    def counting(texts, **options):
+        read.extend(map(len, texts))
+        return tokenizer(texts, **options)
+
+    texts = ["<|im_end|>" * count for count in (4000, 5000, 5001)]  # the cuts fall inside tokens
+    assert list(longer_than(5000, texts, lambda: counting)) == [False, False, True]
+    read.clear()
+    assert list(longer_than(5000, ["<|im_end|>" * 10**6], lambda: counting)) == [True]
+    assert sum(read) < 10**6
 
 
 def test_an_empty_file_is_an_error(load):

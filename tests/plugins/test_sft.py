@@ -29,6 +29,15 @@ def test_held_out_rows_are_never_trained_on(job):
     assert rollouts.evaluate(0) == {}
 
 
+@pytest.mark.parametrize(("answer", "warns"), [({"reasoning_content": "hmm"}, True), ({}, False)])
+def test_reasoning_that_the_template_leaves_out_is_warned_of(job, caplog, answer, warns):
+    rows = conversations("ab")
+    rows[1]["input"][1] |= answer
+    job.write_rows("prompts.jsonl", rows)
+    job.open(SFT)
+    assert ("leaves out reasoning in 1 rows, first row 2" in caplog.text) == warns
+
+
 def test_a_validation_file_is_optional(job):
     job.write_rows("prompts.jsonl", conversations("ab"))
     job.write_rows("validation.jsonl", conversations("z"))

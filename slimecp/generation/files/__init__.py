@@ -29,8 +29,8 @@ def read_rows(location: str, header_key: str, columns: Collection[str]) -> Itera
     if match is None:
         return rows
     start, stop = (None if bound is None else int(bound) for bound in match.group("start", "stop"))
-    if (start or 0) < 0 or (stop or 0) < 0:
-        return list(rows)[start:stop]
+    if (start or 0) < 0 or (stop or 0) < 0:  # counting first keeps the other rows out of memory
+        start, stop, _ = slice(start, stop).indices(sum(1 for _ in _read(path, header_key, columns)))
     return islice(rows, start, stop)
 
 

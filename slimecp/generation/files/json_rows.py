@@ -120,5 +120,6 @@ def _as_row(path: Path, number: int, line: int, value: Any, text: str) -> Row:
 def _describe(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         nearby = error.doc[max(0, error.pos - 30) : error.pos + 30]
-        return f"not valid JSON: {error.msg.removesuffix(' at')} near {nearby!r}"
+        hint = "; a backslash, as in LaTeX, is written twice in JSON" if "escape" in error.msg else ""
+        return f"not valid JSON: {error.msg.removesuffix(' at')} near {nearby!r}{hint}"
     return _TOO_DEEP if isinstance(error, RecursionError) else str(error)

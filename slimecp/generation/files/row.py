@@ -32,6 +32,12 @@ def column_names(key: str) -> list[str]:
     return [key.rsplit(".", cuts)[0] for cuts in range(key.count(".") + 1)]
 
 
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def nests_too_deeply(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):

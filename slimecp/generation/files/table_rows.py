@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slimecp.errors import UsageError
 from slimecp.generation.files import row
-from slimecp.generation.files.row import Row, row_error
+from slimecp.generation.files.row import Row, column_names, row_error
 from slimecp.generation.files.text import read_lines
 
 _DELIMITERS = ",;\t|"
@@ -58,7 +58,7 @@ def _find_header(
         for number, line in enumerate(top, start=1)
         for delimiter in usual_delimiter + _DELIMITERS
     ]
-    if headers := [candidate for candidate in candidates if key in candidate[2]]:
+    if headers := [candidate for candidate in candidates if set(column_names(key)) & set(candidate[2])]:
         return max(headers, key=lambda header: len(set(columns).intersection(header[2])))
     filled = [[name for name in names if name] for _, _, names in candidates]
     likeliest = next((names for names in filled if len(names) > 1), max(filled, key=len))

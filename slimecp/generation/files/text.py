@@ -1,8 +1,8 @@
 """Opens a text file in the encoding and compression that its first bytes show."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,12 +12,7 @@ from typing import Any, TextIO
 from slimecp.errors import UsageError
 from slimecp.generation.files import row
 
-_ENCODING_BY_MARK = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_HOW_TO_SAVE = 'save the file as UTF-8 (in Excel, as "CSV UTF-8"), or convert it with iconv'
 
 
 @contextmanager
@@ -28,10 +23,11 @@ def open_text(path: Path) -> Iterator[TextIO]:
             stream: Any = stack.enter_context(path.open("rb"))
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = stack.enter_context(gzip.open(stream))
-            encoding = _encoding(stream.peek(4)[:4])
-            errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-            yield stack.enter_context(io.TextIOWrapper(stream, encoding, errors, newline=""))
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+            encoding = json.detect_encoding(stream.peek(4)[:4])
+            yield stack.enter_context(io.TextIOWrapper(stream, encoding, "surrogateescape", newline=""))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not valid {error.encoding}: {error.reason}; {_HOW_TO_SAVE}") from None
+    except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"{path} cannot be read: {error}") from None
 
 
@@ -55,14 +51,4 @@ def check_decoded(path: Path, text: str, first_line: int) -> None:
     except UnicodeEncodeError as error:
         line = first_line + text.count("\n", 0, error.start)
         byte = ord(text[error.start]) & 0xFF
-        raise UsageError(f"{path}, line {line}: byte 0x{byte:02x} is not UTF-8; save the file as UTF-8") from None
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _ENCODING_BY_MARK.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero beside each ASCII character.
-    if start[1::2] == b"\0\0":
-        return "utf-16-le"
-    return "utf-16-be" if start[0::2] == b"\0\0" else "utf-8-sig"
+        raise UsageError(f"{path}, line {line}: byte 0x{byte:02x} is not UTF-8; {_HOW_TO_SAVE}") from None
