@@ -33,6 +33,7 @@ from slimecp.memory.meter import Meter
 from slimecp.memory.pieces import token_multiple
 from slimecp.memory.plan import DEFAULT_CARD
 from slimecp.memory.shapes import ROUTING_IMBALANCE, RankShape
+from slimecp.memory.weight_sync import sends_fused_experts
 from slimecp.memory.workload import Workload
 from slimecp.models import attention, common, dispatch
 from slimecp.models.build import build_model
@@ -40,6 +41,7 @@ from slimecp.ops import SequenceLayout
 from slimecp.trainer import heads, passes
 from slimecp.trainer import trainer as trainer_module
 from slimecp.trainer.recomputation import Recomputation
+from slimecp.weights import shards
 from slimecp.weights.start import Format, StartPoint, WeightSource
 
 # On a GPU these are compiled, or replaced by Triton kernels.
@@ -108,10 +110,16 @@ def _trace_stage(config: Config, work: Workload, stage: int, baseline: bool) -> 
         if config.eval.val_size:
             trainer.validate([step] * config.data_parallel_size)
         if not (baseline or config.debug.debug_train_only):
-            for bucket in into_buckets(trainer.named_weights(), config.cluster.update_weight_buffer_size):
-                if stage == 0:
-                    bucket.pack(META)
+            _send_weights(trainer, config)
     return phases
+
+
+def _send_weights(trainer: slimecp.trainer.Trainer, config: Config) -> None:
+    cluster, in_flight = config.cluster, []
+    wanted = shards.Gathering(cluster.update_weight_buffer_size, sends_fused_experts(config), cluster.colocate)
+    for bucket in into_buckets(trainer.named_weights(wanted), wanted.bucket_bytes):
+        in_flight[:] = [bucket.pack(META)]
+        del bucket
 
 
 def _trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:

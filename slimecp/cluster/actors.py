@@ -101,6 +101,8 @@ class TrainerActor:
 
         self._trainer = Trainer(config, hooks=load_trainer_hooks(config))
         self._sender = WeightSender(config, self._rank, self._address)
+        if config.cluster.colocate:
+            self._trainer.open_communicators()
         return self._trainer.data_parallel_rank
 
     def train(self, rollout_id: int, steps: tuple[TrainStep, ...]) -> TrainReport | None:
@@ -108,7 +110,7 @@ class TrainerActor:
         return None if self._rank else report
 
     def send_weights(self, receivers: Sequence[Receiver], version: int) -> list[str]:
-        return self._sender.send(self._trainer.named_weights(), receivers, version)
+        return self._sender.sync(self._trainer.named_weights, receivers, version)
 
     def run[T](self, work: Callable[["Trainer"], T]) -> T:
         return work(self._trainer)

@@ -67,6 +67,10 @@ class Config:
         return "bfloat16" if self.model.bf16 else "float32"
 
     @property
+    def dtype_bytes(self) -> int:
+        return 2 if self.model.bf16 else 4
+
+    @property
     def world_size(self) -> int:
         return self.cluster.actor_num_nodes * self.cluster.actor_num_gpus_per_node
 

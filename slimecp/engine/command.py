@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from slimecp.config import Config
 from slimecp.engine.options import server_options
+from slimecp.memory.engine_cache import EngineCache
 
 _CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
 _CPU_MAX_TOKENS = 1 << 18
@@ -45,6 +46,7 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
         defaults |= _cpu_sizes(config) | {"--attention-backend": "torch_native"}
         switches += ["--disable-overlap-schedule", "--sleep-on-idle"]
     else:
+        defaults |= _gpu_sizes(config)
         switches.append("--enable-metrics")
         if config.cluster.offload_rollout:
             # The trainer never sends a speculative draft's weights, so they must survive each release.
@@ -72,6 +74,16 @@ def server_environment(config: Config) -> dict[str, str]:
 
 def flag_list(flags: Mapping[str, object]) -> list[str]:
     return [text for flag, value in flags.items() for text in (flag, str(value))]
+
+
+def _gpu_sizes(config: Config) -> dict[str, object]:
+    given, sizes = server_options(config).values, dict[str, object]()
+    if ratio := EngineCache.of(config).derived_ratio():
+        sizes["--mamba-full-memory-ratio"] = ratio  # else recurrent states get 47% of the cache, whatever the length
+    # Left unsaid it is 48. The cache's size still bounds it, except without a prefix cache, where it sets that size.
+    if given.get("sglang_speculative_algorithm") and not given["sglang_disable_radix_cache"]:
+        sizes["--max-running-requests"] = config.engine.sglang_server_concurrency
+    return sizes
 
 
 def _cpu_sizes(config: Config) -> dict[str, object]:

@@ -14,6 +14,7 @@ from slimecp.memory.parameters import ParameterCounts
 from slimecp.memory.pieces import OPTIMIZER_PIECE
 from slimecp.memory.recomputation import USABLE, chosen_runs, flagged_runs
 from slimecp.memory.shapes import RankShape
+from slimecp.memory.weight_sync import sync_peak
 from slimecp.memory.workload import Workload
 
 GIB = 1 << 30
@@ -121,7 +122,9 @@ class Estimator:
         if config.eval.val_data or config.eval.val_size:
             phases["validation"] = usage(forward)
         if not config.debug.debug_train_only or config.checkpoint.save_hf:
-            phases["weight_sync"] = usage(self._sync_peak(rank, first), engine=loading, parked=cluster.offload_train)
+            phases["weight_sync"] = usage(
+                sync_peak(config, self._counts, first), engine=loading, parked=cluster.offload_train
+            )
         if cluster.colocate and not cluster.offload_train:
             phases["generation"] = usage(0, engine=serving)
 
@@ -150,26 +153,11 @@ class Estimator:
         if not cluster.colocate:
             return 0, 0, 0
         weights = rank.width * self._counts.total // cluster.rollout_num_gpus_per_engine
-        serving = RESTING_ENGINE + max(weights, int(_engine_share(rank.config) * self.capacity))
+        serving = RESTING_ENGINE + max(weights, int(engine_share(rank.config) * self.capacity))
         return (serving, RESTING_ENGINE + weights, RESTING_ENGINE) if cluster.offload_rollout else (serving,) * 3
 
-    def _sync_peak(self, rank: RankShape, first: bool) -> int:
-        """Every rank fills a bucket while it holds the last one; ranks that send also hold a packed copy."""
-        cluster, counts = rank.config.cluster, self._counts
-        embedding = rank.width * counts.embedding
-        bucket = min(cluster.update_weight_buffer_size, rank.width * counts.total)
-        # A tensor is put together from its cuts, and the last cut is still there when the next arrives.
-        received = rank.width if rank.config.world_size > 1 or cluster.offload_train else 0
-        vocabulary = embedding + received * min(rank.tp, 2) * counts.embedding // rank.tp
-        experts = received * min(rank.ep, 2) * counts.largest_experts // rank.ep
-        return max(
-            vocabulary + (0 if rank.model.tied_embeddings else 2 * bucket),  # the embedding is first, the head last
-            experts + 2 * bucket,
-            2 * max(bucket, embedding) if first or cluster.colocate else 0,
-        )
 
-
-def _engine_share(config: Config) -> float:
+def engine_share(config: Config) -> float:
     share = passthrough_attributes(config.engine.server_args).get("sglang_mem_fraction_static", ENGINE_SHARE)
     try:
         if 0 < float(share) <= 1:

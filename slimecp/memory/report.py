@@ -5,6 +5,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from slimecp.memory import estimate
+from slimecp.memory.engine_report import engine_json, engine_lines
 from slimecp.memory.estimate import GIB, StagePlan, Usage
 from slimecp.memory.plan import Plan
 from slimecp.memory.recomputation import USABLE
@@ -42,12 +43,14 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "suggestions": [each.flags for each in plan.suggestions],
         **time_json(plan),
         "stages": stages,
+        **engine_json(plan),
         "assumptions": _assumptions(plan),
     }
 
 
 def plan_text(plan: Plan) -> str:
-    blocks = [_job(plan), _table(plan), [f"- {line}" for line in _assumptions(plan)], time_lines(plan), _verdict(plan)]
+    assumptions = [f"- {line}" for line in _assumptions(plan)]
+    blocks = [_job(plan) + engine_lines(plan), _table(plan), assumptions, time_lines(plan), _verdict(plan)]
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 

@@ -27,17 +27,33 @@ def bucket_bytes(config: Config, free: int) -> int:
 
 
 def sends_fused_experts(config: Config) -> bool:
-    """SGLang takes all of a layer's experts in one tensor for Qwen3.5 alone. One above a bucket's size is not worth it."""
+    """SGLang takes all of a layer's experts in one tensor for Qwen3.5 alone. A huge one would cost too much room."""
     shape = config.architecture
     if shape.family != "qwen3_5" or shape.moe is None:
         return False
-    return _width(config) * 2 * shape.moe.experts * shape.moe.expert_size * shape.hidden_size <= LARGEST_BUCKET
+    return config.dtype_bytes * 2 * shape.moe.experts * shape.moe.expert_size * shape.hidden_size <= LARGEST_BUCKET
+
+
+def sync_peak(config: Config, counts: ParameterCounts, first: bool) -> int:
+    """Bytes on a rank of the `first` stage or a later one, with the smallest buckets; larger ones use spare room."""
+    width, stages = config.dtype_bytes, config.parallel.pipeline_model_parallel_size
+    bucket = min(config.cluster.update_weight_buffer_size, width * counts.total)
+    exchanged = min(bucket, width * counts.total // stages) if config.world_size > 1 else 0
+    if not (first or config.cluster.colocate):
+        return exchanged
+    largest = max(width * counts.embedding, bucket)  # the embedding, which comes first, may be a bucket of its own
+    following = min(bucket, width * counts.total - largest)
+    exchanged = min(exchanged, following)
+    experts = width * counts.largest_experts * sends_fused_experts(config)
+    # A bucket's tensors are alive beside their packed copy, while the bucket before it is on its way.
+    before_the_head = 0 if config.architecture.tied_embeddings else following
+    return max(2 * largest + max(exchanged, before_the_head), max(largest + 2 * following, 3 * experts) + exchanged)
 
 
 def sync_seconds(config: Config, gpu: Gpu, free: int) -> float:
     """Gathering overlaps delivery, so the slower of the two counts. Pausing and moving memory are left out."""
     cluster, parallel = config.cluster, config.parallel
-    total = _width(config) * ParameterCounts(config.architecture).total
+    total = config.dtype_bytes * ParameterCounts(config.architecture).total
     stages, node = parallel.pipeline_model_parallel_size, cluster.actor_num_gpus_per_node
     cuts = math.lcm(parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size)
     team = math.gcd(config.world_size // stages, math.lcm(cuts, node))
@@ -60,7 +76,3 @@ def _loading_seconds(config: Config) -> float:
         len(entry.tensors) * (per_expert if entry.split is Split.EXPERTS else _SECONDS_PER_TENSOR)
         for entry in weight_table(config.architecture)
     )
-
-
-def _width(config: Config) -> int:
-    return 2 if config.dtype == "bfloat16" else 4

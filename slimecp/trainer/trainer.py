@@ -4,6 +4,7 @@ import gc
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from slimecp.memory.meter import Meter, reading_metrics
 from slimecp.models.build import build_model, local_shards
 from slimecp.ops import check_backend
 from slimecp.trainer.checkpoints import Checkpoints, checksum
+from slimecp.trainer.communicators import open_communicators
 from slimecp.trainer.diagnostics import dump_responses, traced
 from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ParkedModel, ReferenceWeights
@@ -38,7 +40,7 @@ from slimecp.trainer.ranks import (
 from slimecp.trainer.roles import ACTOR, Role
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.load import load_weights
-from slimecp.weights.shards import WeightGatherer
+from slimecp.weights.shards import AS_IN_A_CHECKPOINT, Gathering, WeightGatherer
 from slimecp.weights.start import WeightSource, find_start
 from slimecp.weights.teacher import find_teacher
 
@@ -86,7 +88,10 @@ class Trainer:
         if start.resumed:
             self._checkpoints.restore(start.actor.folder, start.resumed)
 
-        self._gatherer = WeightGatherer(head.table, shards, self._device)
+        cluster = config.cluster
+        node_width = cluster.actor_num_gpus_per_node if config.device == "cuda" else 1
+        timeout = timedelta(minutes=cluster.distributed_timeout_minutes)
+        self._gatherer = WeightGatherer(head.table, shards, self._device, node_width, timeout)
         # Hooks may read, or unmask, tokens that the loss would skip.
         score_masked = hooks != _NO_HOOKS
         self._passes = Passes(
@@ -146,14 +151,17 @@ class Trainer:
             "eval/val_sample_loss": totals["by_sample"] / steps[0].global_batch_size,
         } | {name: value for name, value in readings.items() if "validation" in name}
 
-    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def named_weights(self, wanted: Gathering = AS_IN_A_CHECKPOINT) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their Hugging Face names, one at a time. Works while offloaded."""
         with self._meter.phase("gather_weights"):
-            yield from self._gatherer.named_tensors(self._parked.weights if self._parked else None)
+            yield from self._gatherer.named_tensors(self._parked.weights if self._parked else None, wanted)
+
+    def open_communicators(self) -> None:
+        open_communicators(self._groups, bool(self._config.architecture.moe), self._gatherer.groups, self._device)
 
     def save_hf(self, folder: str, exact: bool = False) -> None:
         """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing."""
-        config, tensors = self._config, self.named_weights()
+        config, tensors = self._config, self.named_weights(Gathering(on_every_rank=False))
         if dist.get_rank() == 0:
             widen = exact and config.dtype == "float32"
             try:

@@ -44,7 +44,7 @@ class Gathering:
 
 type Held = dict[int, tuple[int, int, torch.dtype]]  # a rank's cut, the number of cuts and the dtype, by table position
 
-_AS_IN_A_CHECKPOINT = Gathering()
+AS_IN_A_CHECKPOINT = Gathering()
 
 
 class WeightGatherer:
@@ -77,7 +77,7 @@ class WeightGatherer:
         return [group for group in (self._team, self._peers) if group is not None]
 
     def named_tensors(
-        self, stand_ins: Mapping[torch.Tensor, torch.Tensor] | None = None, wanted: Gathering = _AS_IN_A_CHECKPOINT
+        self, stand_ins: Mapping[torch.Tensor, torch.Tensor] | None = None, wanted: Gathering = AS_IN_A_CHECKPOINT
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors, each as soon as it is complete. `stand_ins` gives values to use in place of parameters."""
         rank, teams = dist.get_rank(), self._teams
@@ -118,7 +118,7 @@ class WeightGatherer:
         return self._rounds[key]
 
     def _exchange(self, round_: Round, own_rows: "_OwnRows", whole: bool) -> torch.Tensor | None:
-        """The round's slots, of which only this rank's is filled unless `whole`. None if this rank holds every weight."""
+        """The round's slots, of which only this rank's is filled unless `whole`. None if it holds every weight."""
         if not self.groups:
             return None
         stage, place = divmod(dist.get_rank(), self._teams.stage_size)

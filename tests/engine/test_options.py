@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.shapes import qwen35_shapes
 from slimecp.engine import plugin_attributes
 from slimecp.engine.command import ServerAddress, server_arguments, server_environment
 from slimecp.engine.options import _parser
@@ -50,6 +51,17 @@ def test_a_cpu_server_leaves_out_gpu_options_and_says_so(configured, caplog):
     assert (server.speculative_algorithm, server.cuda_graph_bs_decode, server.max_running_requests) == (None, None, 24)
     assert not server.enable_memory_saver
     assert "No effect on a CPU: --sglang-mem-fraction-static, --sglang-cuda-graph-bs" in caplog.text
+
+
+def test_a_gpu_engines_cache_and_batch_are_sized_for_the_job_unless_told(tmp_path):
+    def server(flags):
+        job = ["--rollout-max-context-len", 131072, *flags.split()]
+        return as_sglang_reads(replace(job_config(qwen35_shapes(tmp_path, "27B"), *job), device="cuda"))
+
+    assert (server("").mamba_full_memory_ratio < 0.2, server("").max_running_requests) == (True, None)
+    assert server("--sglang-mamba-full-memory-ratio 2").mamba_full_memory_ratio == 2
+    assert server("--sglang-speculative-algorithm EAGLE --sglang-server-concurrency 200").max_running_requests == 200
+    assert server("--sglang-speculative-algorithm EAGLE --sglang-max-running-requests 9").max_running_requests == 9
 
 
 def test_the_users_flag_outranks_our_default(configured):

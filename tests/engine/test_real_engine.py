@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from harness.models import load_reference, tiny_checkpoint
 from harness.ranks import run_ranks
@@ -164,6 +165,17 @@ def test_each_sync_replaces_every_weight_and_the_cache(served, tmp_path, cluster
         synced = served.checksums()
         served.engine.client.post("/update_weights_from_disk", model_path=str(expected))
         assert synced == served.checksums()
+
+
+def test_fused_experts_load_as_separate_ones_do(served, tmp_path):
+    source = served.config.model_dir
+    expected = write_weights(source, tmp_path / "model", trainer_weights(source, seed=4))
+    fused = AutoModelForCausalLM.from_pretrained(expected).state_dict()
+    assert fused["model.layers.0.mlp.experts.gate_up_proj"].ndim == 3
+    served.fleet(served.streaming(lambda: fused)).sync_weights()
+    synced = served.checksums()
+    served.engine.client.post("/update_weights_from_disk", model_path=str(expected))
+    assert synced == served.checksums()
 
 
 def test_the_checkpoints_own_weights_are_proven_with_one_send(served):

@@ -34,7 +34,12 @@ class ClusterConfig:
         None, "Engines give up GPU memory during training.", derived="on if colocated", negatable=True
     )
     update_weights_interval: int = flag(1, "Rollouts between weight syncs in train_async.py.", at_least=1)
-    update_weight_buffer_size: int = flag(512 * 2**20, "Bytes per weight-sync bucket.", at_least=1)
+    update_weight_buffer_size: int = flag(
+        512 * 2**20,
+        "Bytes per weight-sync bucket.",
+        derived="512 MiB, and up to 2 GiB where GPUs have room",
+        at_least=1,
+    )
     update_weight_transport: Literal["nccl", "disk"] = flag("nccl", "How weights reach engines (gloo on a CPU).")
     update_weight_disk_dir: str | None = flag(None, "Folder that all nodes see, for the disk transport.", path=True)
     rollout_external_engine_addrs: tuple[str, ...] | None = flag(None, "Use these running engines (HOST:PORT).")
