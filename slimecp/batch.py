@@ -3,7 +3,7 @@
 They hold numpy arrays, so Ray hands one read-only copy to all the ranks of a node.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ type Column = NDArray[Any]
 ROLLOUT_LOG_PROBS = "rollout_log_probs"  # float32 [response], the engine's
 TEACHER_LOG_PROBS = "teacher_log_probs"  # float32 [response]
 ROUTED_EXPERTS = "routed_experts"  # uint8 or int16 [tokens, layers, top-k], the engine's choice
+VALUES = "values"  # float32 [response], the critic's
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,19 @@ class TrainStep:
     micro_batches: tuple[MicroBatch, ...]
     global_batch_size: int  # siblings count as one
     global_token_count: int  # sum over all ranks' sequences of max(1, mask sum)
+
+
+type Shares = Sequence[tuple[TrainStep, ...]]  # a rollout's steps, by data-parallel rank
+
+
+def with_columns(steps: Sequence[TrainStep], columns: Iterable[Mapping[str, Column]]) -> tuple[TrainStep, ...]:
+    """`columns` has an entry for each sequence of the steps, in their order."""
+    pending = iter(columns)
+
+    def extended(batch: MicroBatch) -> MicroBatch:
+        return replace(batch, sequences=tuple(each.with_columns(next(pending)) for each in batch.sequences))
+
+    return tuple(replace(step, micro_batches=tuple(map(extended, step.micro_batches))) for step in steps)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Response:
     returns: Tensor | None = None
     trainer_log_probs: Tensor | None = None  # from before the rollout's updates, when the old ones are the engine's
     teacher_log_probs: Tensor | None = None
+    values: Tensor | None = None  # the critic's, before it trained on this rollout
 
     @classmethod
     def of(cls, sequence: TrainSequence) -> "Response":

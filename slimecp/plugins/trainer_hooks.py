@@ -27,6 +27,7 @@ _FIELDS = {
     "ref_log_probs": "ref_log_probs",
     "rollout_log_probs": "rollout_log_probs",
     "teacher_log_probs": "teacher_log_probs",
+    "values": "values",
     "advantages": "advantages",
     "returns": "returns",
 }
@@ -124,7 +125,6 @@ def _rollout_data(args: Namespace, responses: Sequence[Response], device: torch.
         "sample_indices": [sequence.index for sequence in sequences],
         "rollout_mask_sums": torch.tensor([float(sequence.mask_total) for sequence in sequences], device=device),
         "kl": [reward_side_kl(response, args.kl_coef, args.kl_loss_type).to(device) for response in responses],
-        "values": None,
     }
     for key, field in _FIELDS.items():
         values = [getattr(response, field) for response in responses]

@@ -4,7 +4,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import cast
@@ -21,6 +21,7 @@ from slimecp.errors import JobError
 from slimecp.memory.pieces import OPTIMIZER_PIECE
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.trainer.optimizer import Optimizer
+from slimecp.trainer.pinned import copies_on_host
 from slimecp.weights import checkpoint_folder
 from slimecp.weights.checkpoint_folder import OPTIMIZER, REFERENCE, WEIGHTS, Manifest
 from slimecp.weights.sharded import load_rectangles, rectangles
@@ -33,6 +34,15 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     words = (tensor.detach().view(-1).view(torch.int16) for tensor in tensors)
     # A sum of integers is taken over a 64-bit copy, hence the pieces.
     return int(sum(piece.sum() for each in words for piece in each.split(OPTIMIZER_PIECE // 4)))
+
+
+@dataclass(frozen=True)
+class Commit:
+    """How a written folder becomes a checkpoint."""
+
+    finish: Callable[[Path, Manifest, int | None], None] = checkpoint_folder.commit  # runs on the first rank
+    pair_id: str | None = None
+    after: Future[None] | None = None  # a write that must have succeeded first
 
 
 class Checkpoints:
@@ -48,7 +58,11 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, rollout_id: int, weight_version: int | None = None) -> None:
+    def save(
+        self, rollout_id: int, weight_version: int | None = None, how: Commit | None = None
+    ) -> Future[None] | None:
+        """Returns the write, if it goes on in the background."""
+        how = how or Commit()
         self.wait()
         options = self._config.checkpoint
         manifest = Manifest(
@@ -58,13 +72,16 @@ class Checkpoints:
             has_reference=self._reference is not None,
             hf_checkpoint=str(self._config.model_dir),
             weight_version=weight_version,
+            pair_id=how.pair_id,
         )
         items = list(self._owned_rectangles(with_optimizer=not options.no_save_optim))
         if options.async_save:
-            items = [replace(item, data=item.data.to("cpu", copy=True)) for item in items]
-            self._pending = self._writer.submit(self._write, items, manifest)
+            copies = copies_on_host([item.data for item in items])
+            items = [replace(item, data=copy) for item, copy in zip(items, copies, strict=True)]
+            self._pending = self._writer.submit(self._write, items, manifest, how)
         else:
-            self._write(items, manifest)
+            self._write(items, manifest, how)
+        return self._pending
 
     def wait(self) -> None:
         """Until the last checkpoint is committed; raises what went wrong with it."""
@@ -106,7 +123,9 @@ class Checkpoints:
             for prefix, tensor in values.items():
                 yield from rectangles(prefix, shard, tensor, owned.start)
 
-    def _write(self, items: Sequence[ShardedTensor], manifest: Manifest) -> None:
+    def _write(self, items: Sequence[ShardedTensor], manifest: Manifest, how: Commit) -> None:
+        if how.after:
+            how.after.result()
         options = self._config.checkpoint
         assert options.save is not None
         root = Path(options.save)
@@ -121,7 +140,7 @@ class Checkpoints:
 
         def commit() -> None:
             save_config(CheckpointingConfig("torch_dist", 1), str(folder))
-            checkpoint_folder.commit(root, manifest, options.keep_last_checkpoints)
+            how.finish(root, manifest, options.keep_last_checkpoints)
 
         try:
             self._on_first_rank(prepare)

@@ -1,13 +1,13 @@
 """What a rollout is trained towards: the log-prob passes, the advantages, and each micro-batch's loss."""
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import chain, product
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from slimecp.batch import ROLLOUT_LOG_PROBS, TEACHER_LOG_PROBS
+from slimecp.batch import ROLLOUT_LOG_PROBS, TEACHER_LOG_PROBS, VALUES
 from slimecp.config import Config
 from slimecp.errors import JobError
 from slimecp.losses.advantages import (
@@ -24,8 +24,14 @@ from slimecp.memory.meter import Meter
 from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.trainer.passes import Passes
+from slimecp.trainer.ranks import from_all_ranks
 
 MicroBatches = Sequence[Sequence[Response]]
+
+
+def carries_column(responses: Sequence[Response], name: str) -> bool:
+    """Collective, so that all ranks skip a pass or none does."""
+    return any(from_all_ranks(any(response.sequence.column(name) is not None for response in responses)))
 
 
 class Objective:
@@ -41,6 +47,7 @@ class Objective:
         teacher: ReferenceWeights | None = None,
     ) -> None:
         self._distillation, self._teacher = config.distillation, teacher
+        self._has_critic = config.algorithm.advantage_estimator == "ppo"
         self._config, self._algorithm, self._hooks = config, config.algorithm, hooks
         self._passes, self._reference, self._groups, self._meter, self._device = (
             passes,
@@ -49,6 +56,13 @@ class Objective:
             meter,
             device,
         )
+
+    def annotate(self, micro_batches: MicroBatches) -> Sequence[str]:
+        """The two sides of the KL in the reward, which a critic's returns include."""
+        self._require_columns(list(chain.from_iterable(micro_batches)), only_for_kl=True)
+        self._score_reference(micro_batches)
+        self._score_old_policy(micro_batches, steps=1)
+        return ["old_log_probs", "ref_log_probs"]
 
     def prepare(self, rollout_id: int, micro_batches: MicroBatches, steps: int) -> dict[str, float]:
         """Gives the responses on the last stage their advantages. Returns per-sample means, summed over them."""
@@ -59,18 +73,11 @@ class Objective:
             if self._teacher:
                 with self._meter.phase("teacher_log_probs"), self._teacher.swapped_in():
                     self._score(micro_batches, TEACHER_LOG_PROBS)
-            if self._reference:
-                with self._meter.phase("ref_log_probs"), self._reference.swapped_in():
-                    self._score(micro_batches, "ref_log_probs")
-            if self._algorithm.use_rollout_logprobs:
-                if self._algorithm.get_mismatch_metrics and steps > 1:
-                    with self._meter.phase("log_probs"):
-                        entropies = self._score(micro_batches, "trainer_log_probs")
-                for response in responses:
-                    response.old_log_probs = response.rollout_log_probs
-            elif self._needs_old_policy_pass(steps):
-                with self._meter.phase("log_probs"):
-                    entropies = self._score(micro_batches, "old_log_probs")
+            annotated = self._has_critic and carries_column(responses, "ref_log_probs")
+            if not annotated:
+                self._score_reference(micro_batches)
+            if not annotated or self._algorithm.use_rollout_logprobs or self._config.tracking.use_rollout_entropy:
+                entropies = self._score_old_policy(micro_batches, steps)
         if self._groups.pp.rank() < self._groups.pp.size() - 1:
             return {}
         if self._algorithm.compute_advantages_and_returns:
@@ -90,17 +97,36 @@ class Objective:
             return sft_loss(batch, log_probs)
         return policy_loss(batch, log_probs, entropy, self._algorithm, self._hooks)
 
+    def _score_reference(self, micro_batches: MicroBatches) -> None:
+        if self._reference:
+            with self._meter.phase("ref_log_probs"), self._reference.swapped_in():
+                self._score(micro_batches, "ref_log_probs")
+
+    def _score_old_policy(self, micro_batches: MicroBatches, steps: int) -> list[float]:
+        """Returns the responses' mean entropies, if it took a pass."""
+        field, needed = "old_log_probs", self._needs_old_policy_pass(steps)
+        if self._algorithm.use_rollout_logprobs:
+            field, needed = "trainer_log_probs", self._algorithm.get_mismatch_metrics and steps > 1
+            for response in chain.from_iterable(micro_batches):
+                response.old_log_probs = response.rollout_log_probs
+        if not needed:
+            return []
+        with self._meter.phase("log_probs"):
+            return self._score(micro_batches, field)
+
     def _needs_old_policy_pass(self, steps: int) -> bool:
         """With one step, the training pass is the old policy, unless something needs its values beforehand."""
         hooks = self._hooks
         wanted_early = hooks.advantages or hooks.postprocess or hooks.loss or self._config.tracking.use_rollout_entropy
         return steps > 1 or self._algorithm.kl_coef != 0 or self._distillation.use_opd or bool(wanted_early)
 
-    def _require_columns(self, responses: Sequence[Response]) -> None:
+    def _require_columns(self, responses: Sequence[Response], only_for_kl: bool = False) -> None:
         flags = ("use_rollout_logprobs", "use_tis", "get_mismatch_metrics")
         needs = [(f"--{name.replace('_', '-')}", ROLLOUT_LOG_PROBS) for name in flags if getattr(self._algorithm, name)]
         if self._distillation.use_opd and not self._teacher:
             needs.append(("--opd-type sglang", TEACHER_LOG_PROBS))
+        if self._has_critic and not only_for_kl:
+            needs.append(("--advantage-estimator ppo", VALUES))
         for (flag, column), response in product(needs, responses):
             if getattr(response, column) is None:
                 if response.mask.any():
@@ -133,13 +159,12 @@ class Objective:
         totals: dict[str, float] = {}
         for response in responses:
             kl = reward_side_kl(response, self._algorithm.kl_coef, self._algorithm.kl_loss_type)
+            own = response.old_log_probs if response.trainer_log_probs is None else response.trainer_log_probs
             quantities = {
                 "advantages": response.advantages,
                 "returns": response.returns,
                 "kl": None if response.advantages is None else kl,
-                "log_probs": response.old_log_probs
-                if response.trainer_log_probs is None
-                else response.trainer_log_probs,
+                "log_probs": own,
                 "ref_log_probs": response.ref_log_probs,
                 "rollout_log_probs": response.rollout_log_probs,
                 "teacher_log_probs": response.teacher_log_probs,

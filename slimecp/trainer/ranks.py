@@ -12,6 +12,9 @@ from slimecp.cpu.scheduling import avoid_preemption_on_wakeup
 
 
 def initialize_groups(config: Config) -> ProcessGroupCollection:
+    """A process's second trainer gets the groups of its first."""
+    if parallel_state.model_parallel_is_initialized():
+        return ProcessGroupCollection.use_mpu_process_groups()
     parallel = config.parallel
     if config.device == "cpu":
         avoid_preemption_on_wakeup()

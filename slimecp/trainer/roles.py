@@ -1,6 +1,6 @@
 """What a trainer is given to make it an actor or a critic: a head, and an objective that reads it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +14,9 @@ from slimecp.trainer.objective import MicroBatches, Objective
 
 
 class TrainingObjective[Out](Protocol):
+    def annotate(self, micro_batches: MicroBatches) -> Sequence[str]:
+        """Fills, and names, the fields of the responses that the other role needs before it trains."""
+
     def prepare(self, rollout_id: int, micro_batches: MicroBatches, steps: int) -> dict[str, float]:
         """Gives the responses what `loss` needs. Returns per-sample means to log, summed over the samples."""
 
@@ -26,6 +29,7 @@ class Role[Out]:
     name: str  # of its training phase, as in perf/actor_train_time
     head: Callable[[Config, ProcessGroupCollection], ModelHead[Out]]
     objective: Callable[..., TrainingObjective[Out]]  # takes the arguments of `Objective`
+    scores_masked: bool = False  # whether the head also runs on response tokens that have no loss
 
 
 ACTOR: Role[Any] = Role("actor", LanguageHead, Objective)

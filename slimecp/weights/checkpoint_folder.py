@@ -32,6 +32,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     weight_version: int | None = None  # the engines' when the rollout was trained; version 1 did not store it
     file_crcs: dict[str, int] = field(default_factory=dict)  # without the tensor files, whose chunks carry their own
+    pair_id: str | None = None  # shared by an actor and the critic that was saved with it
 
 
 def iteration_folder(root: Path, rollout_id: int) -> Path:
@@ -97,20 +98,30 @@ def _crc(values: dict[str, Any]) -> int:
 
 def commit(root: Path, manifest: Manifest, keep_last: int | None) -> None:
     """Turns the finished partial folder into the latest checkpoint."""
-    partial, final = partial_folder(root, manifest.rollout_id), iteration_folder(root, manifest.rollout_id)
+    seal(root, manifest)
+    publish(root, manifest.rollout_id, keep_last)
+
+
+def seal(root: Path, manifest: Manifest) -> None:
+    """Makes the partial folder a whole checkpoint in all but its name."""
+    partial = partial_folder(root, manifest.rollout_id)
     files = sorted(partial.iterdir())
     sizes = {path.name: path.stat().st_size for path in files}
     crcs = {path.name: zlib.crc32(path.read_bytes()) for path in files if path.suffix != ".distcp"}
     values = asdict(replace(manifest, file_sizes=sizes, file_crcs=crcs, format_version=FORMAT_VERSION))
     write_durably(partial / MANIFEST_FILE, json.dumps(values | {"crc": _crc(values)}, indent=2).encode())
+
+
+def publish(root: Path, rollout_id: int, keep_last: int | None) -> None:
+    partial, final = partial_folder(root, rollout_id), iteration_folder(root, rollout_id)
     if final.exists():  # the run was rolled back past it
         spare_names = (final.with_suffix(f".replaced-{number}") for number in range(1, 10_000))
         final.rename(next(name for name in spare_names if not name.exists()))
     partial.rename(final)
-    write_durably(root / LATEST_FILE, str(manifest.rollout_id).encode())
+    write_durably(root / LATEST_FILE, str(rollout_id).encode())
     if keep_last:
         ours = (i for i in saved_ids(root) if (iteration_folder(root, i) / MANIFEST_FILE).exists())
-        for old in [i for i in ours if i <= manifest.rollout_id][:-keep_last]:
+        for old in [i for i in ours if i <= rollout_id][:-keep_last]:
             shutil.rmtree(iteration_folder(root, old).rename(partial_folder(root, old)))
 
 

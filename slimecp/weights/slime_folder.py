@@ -90,7 +90,7 @@ def _with_padding(place: _Place, stored: ChunkedTensor) -> tuple[int, ...]:
 def _places(shape: Architecture, tensor: HfTensor) -> Iterator[_Place]:
     in_layer = _LAYER.fullmatch(tensor.name)
     if not in_layer:
-        yield _Place(_OUTSIDE_LAYERS[tensor.name], tensor.shape)
+        yield _Place(_OUTSIDE_LAYERS.get(tensor.name, tensor.name), tensor.shape)
         return
     layer = int(in_layer[1])
     for place in _places_in_layer(shape, in_layer[2], tensor.shape):
