@@ -71,6 +71,7 @@ def measure(config: Config, stage: int, micro_batches: int, steps: int) -> dict[
         "device": torch.cuda.get_device_name() if ON_GPU else "CPU (a toy model: the figures mean nothing)",
         "figures": {
             "micro_batch_seconds": seconds,
+            "estimated_seconds": plan.time.stage_seconds[stage],
             "optimizer_seconds": metrics["perf/optimizer_time"],
             "model_tflops": tflops,
             "mfu": tflops / metrics["perf/peak_tflops"],

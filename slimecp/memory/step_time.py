@@ -54,6 +54,7 @@ class StepTime:
     parts: StepParts
     mfu: float  # of forward and backward, as perf/actor_train_mfu
     executed_over_model_flops: float
+    stage_seconds: tuple[float, ...]  # each stage's work on one micro-batch, without waiting
 
     @property
     def seconds(self) -> float:
@@ -128,7 +129,8 @@ class Clock:
         model_flops = 3 * self._samples * forward_flops(rank.model, context_len, context_len) / config.world_size
         executed = total(stage.executed_flops for stage in stages)
         mfu = model_flops / training / self._gpu.flops
-        return StepTime(self._gpu, self._samples, count, parts, mfu, executed / model_flops)
+        work = tuple(stage.forward + stage.backward + stage.recomputation for stage in stages)
+        return StepTime(self._gpu, self._samples, count, parts, mfu, executed / model_flops, work)
 
     def _stage(
         self,
@@ -206,4 +208,5 @@ def _log_prob_passes(config: Config) -> int:
     if not algorithm.compute_advantages_and_returns:
         return 0
     several_steps = "rollout_batch_size" in config.given and config.rollout.num_steps_per_rollout > 1
-    return algorithm.needs_reference + (several_steps and not algorithm.use_rollout_logprobs)
+    frozen_models = algorithm.needs_reference + config.distillation.trainer_runs_teacher
+    return frozen_models + (several_steps and not algorithm.use_rollout_logprobs)
