@@ -24,24 +24,33 @@ def configure(folder: Path, size: str, flags: str, **overrides: int) -> Config:
 
 
 def print_job(name: str, config: Config, baseline: bool = False) -> None:
+    """The last column is the whole job's: the FLOPs of training, over three times those of a forward pass."""
     plan = make_plan(config)
-    for index, stage in enumerate(plan.stages):
-        phases = trace_stage(config, plan.work, index, baseline)
+    stages = [trace_stage(config, plan.work, index, baseline) for index in range(len(plan.stages))]
+    training, forward = (sum(phases[phase].flops for phases in stages) for phase in ("actor_train", "log_probs"))
+    for index, (stage, phases) in enumerate(zip(plan.stages, stages, strict=True)):
         traced = (phases["actor_train"].peak, max(phase.peak for phase in phases.values()))
         planned = () if baseline else (max(usage.tensors for usage in stage.phases.values()), stage.peak)
-        print(f"{name:<44}{index:>6}" + "".join(f"{size / GIB:>11.1f}" for size in traced + planned), flush=True)
+        cells = "".join(f"{size / GIB:>11.1f}" for size in traced + planned)
+        print(f"{name:<44}{index:>6}{cells:<44}{training / (3 * forward):>11.3f}", flush=True)
 
 
 def print_jobs(folder: Path) -> None:
-    print(f"{'GiB per GPU':<44}{'stage':>6}{'traced':>11}{'traced':>11}{'planned':>11}{'planned':>11}")
-    print(f"{'':<50}{'backward':>11}{'any phase':>11}{'tensors':>11}{'in all':>11}")
-    print_job("27B, 128K, 64 GPUs", configure(folder, "27B", REFERENCE))
-    print_job("  gathered and replicated, with full logits", configure(folder, "27B", REFERENCE), baseline=True)
-    print_job("27B, 1M, 64 GPUs", configure(folder, "27B", f"{REFERENCE} --rollout-max-context-len {1 << 20}"))
-    sixteen = f"{REFERENCE} --actor-num-nodes 2 --context-parallel-size 2"
-    print_job("27B, 128K, 16 GPUs (CP2)", configure(folder, "27B", sixteen))
-    experts = f"{REFERENCE} --expert-model-parallel-size 8"
-    print_job("35B-A3B, 128K, 64 GPUs (EP8)", configure(folder, "35B-A3B", experts))
+    print(
+        f"{'GiB per GPU':<44}{'stage':>6}{'traced':>11}{'traced':>11}{'planned':>11}{'planned':>11}{'executed /':>11}"
+    )
+    print(f"{'':<50}{'backward':>11}{'any phase':>11}{'tensors':>11}{'in all':>11}{'model':>11}")
+    jobs = {
+        "27B, 128K, 64 GPUs": ("27B", ""),
+        "27B, 1M, 64 GPUs": ("27B", f"--rollout-max-context-len {1 << 20}"),
+        "27B, 128K, 16 GPUs (CP2)": ("27B", "--actor-num-nodes 2 --context-parallel-size 2"),
+        "35B-A3B, 128K, 64 GPUs (EP8)": ("35B-A3B", "--expert-model-parallel-size 8"),
+    }
+    for name, (size, flags) in jobs.items():
+        for setting in ("full", "auto"):
+            config = configure(folder, size, f"{REFERENCE} {flags} --recompute-granularity {setting}")
+            print_job(f"{name}, {setting}", config)
+    print_job("27B, 128K, 64 GPUs, gathered, full logits", configure(folder, "27B", REFERENCE), baseline=True)
     plain = configure(folder, "4B", ONE_GPU)
     suggestion = make_plan(plain).suggestions[0].flags
     print_job("4B, 32K, 1 GPU", plain)

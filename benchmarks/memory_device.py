@@ -19,12 +19,13 @@ aten = torch.ops.aten
 META = torch.device("meta")
 _BLOCK = 512  # CUDA's allocator rounds every request up to this
 _UNTOUCHED = 1 << 18  # host tensors with more elements only hold weights and optimizer state, and are never read
+_PRODUCTS = {aten.mm: 0, aten._grouped_mm: 0, aten.addmm: 1, aten.addmm_: 1}  # where the factors stand
 
 
 class CountingDevice(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.live = self.peak = self.largest = self.exchanged = 0
+        self.live = self.peak = self.largest = self.exchanged = self.flops = 0
         self._sizes: dict[int, int] = {}
         self._fused_depth = 0
 
@@ -59,6 +60,9 @@ class CountingDevice(TorchDispatchMode):
         if operator is aten.zeros.default and kwargs.get("device") != META:
             return _on_host(torch.Size(args[0]), kwargs.get("dtype"))
         result = operator(*args, **kwargs)
+        if operator.overloadpacket in _PRODUCTS and result.is_meta:
+            left, right = args[_PRODUCTS[operator.overloadpacket] :][:2]
+            self.flops += 2 * left.numel() * right.shape[-1]
         self._count(result)
         return result
 

@@ -38,6 +38,7 @@ from slimecp.memory.workload import Workload
 from slimecp.models import attention, common, dispatch
 from slimecp.models.build import build_model
 from slimecp.ops import SequenceLayout
+from slimecp.ops.attention.torch_kernels import TracedFlash
 from slimecp.trainer import heads, passes
 from slimecp.trainer import trainer as trainer_module
 from slimecp.trainer.recomputation import Recomputation
@@ -57,6 +58,7 @@ class PhaseTrace:
     resident: int  # bytes alive when the phase starts
     peak: int
     largest: int  # the largest single allocation
+    flops: int = 0  # of matrix products and attention, for each micro-batch
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,12 @@ def _trace_stage(config: Config, work: Workload, stage: int, baseline: bool) -> 
 
     @contextlib.contextmanager
     def phase(name: str) -> Iterator[None]:
-        resident = device.live
+        resident, flops = device.live, device.flops
         device.reset_peak()
         yield
-        phases[name] = PhaseTrace(resident, device.peak, device.largest)
+        phases[name] = PhaseTrace(
+            resident, device.peak, device.largest, (device.flops - flops) // len(step.micro_batches)
+        )
 
     mock.patch.object(Meter, "phase", staticmethod(phase)).start()
     if baseline:
@@ -147,7 +151,21 @@ def _become_rank(config: Config, rank: RankShape, stage: int) -> CountingDevice:
     for module, names in _FUSED.items():
         for name in names:
             setattr(module, name, device.fused(getattr(module, name)))
+    _count_attention(device)
     return device
+
+
+def _count_attention(device: CountingDevice) -> None:
+    """As model FLOPs count it: backward is twice forward, though the kernel also makes the scores again."""
+
+    def counting(run: Callable, worth: int) -> Callable:
+        def call(kernel: TracedFlash, queries: torch.Tensor, *rest: Any) -> Any:
+            device.flops += worth * 4 * queries.shape[1:].numel() * rest[-1].pairs
+            return run(kernel, queries, *rest)
+
+        return call
+
+    TracedFlash.forward, TracedFlash.backward = counting(TracedFlash.forward, 1), counting(TracedFlash.backward, 2)
 
 
 def _as_on_a_gpu(config: Config) -> Config:

@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.memory_trace import trace_first_mixer, trace_stage
 from harness.training import layout_flags as layout
+from slimecp.blocks.recomputation import StageShare
+from slimecp.memory.estimate import stage_stacks
 from slimecp.memory.pieces import OPTIMIZER_PIECE
 from slimecp.memory.plan import make_plan
 from slimecp.memory.shapes import RankShape
@@ -18,6 +20,7 @@ PLANNED_AS = {
 }
 JOBS = {
     "reference": ("27B", 8, 131_072, layout(4, 2, 8, sp=True), f"{FULL} --use-kl-loss --entropy-coef 0.01"),
+    "auto": ("27B", 8, 131_072, layout(4, 2, 8, sp=True), "--recompute-granularity auto --gpu-memory-gib 16"),
     "1M": ("27B", 4, 1 << 20, layout(4, 1, 8, sp=True), f"{FULL} {SFT}"),
     "experts": ("35B-A3B", 4, 131_072, layout(4, 1, 8, ep=8), f"{FULL} --optimizer-cpu-offload"),
     "experts kept": ("35B-A3B", 2, 16_384, layout(1, 2, 1, 4, ep=4), ""),
@@ -50,6 +53,13 @@ def test_the_plan_matches_the_trace(config_for, job):
         backward, state = stage.phases["backward"], next(iter(traces.values())).resident
         assert backward.weights + backward.gradients + backward.optimizer == pytest.approx(state, rel=0.01)
         assert backward.activations + backward.working == pytest.approx(traces["actor_train"].peak - state, rel=0.1)
+
+        if job in ("reference", "auto", "runs of two", "three stages"):
+            work = StageShare(stage_stacks(config)[index], rank.share)
+            forward = traces["log_probs"].flops
+            head = forward - work.forward_flops  # which is made twice
+            executed = 3 * forward + head + work.repeated_flops(stage.runs)
+            assert traces["actor_train"].flops == pytest.approx(executed, rel=0.01)
 
         step = traces["optimizer"]
         assert step.largest <= 4 * OPTIMIZER_PIECE

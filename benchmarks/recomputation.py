@@ -1,0 +1,107 @@
+"""The trainer's step under each --recompute-granularity, alone or beside another checkout of this project.
+
+    python -m benchmarks.recomputation [--against CHECKOUT] [--model head|layers]
+
+`head` is the model of `benchmarks.trainer_step`, whose time is mostly its 49K-token vocabulary. `layers` has the 27B's
+proportions, with a head of 3% of its FLOPs. The trainers take turns, each on one thread, and are timed in CPU seconds.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+STEPS, PROMPT = 4, 64
+LAYERS = {
+    "hidden_size": 256,
+    "intermediate_size": 896,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 16384,
+    "tie_word_embeddings": False,
+    "vocab_size": 640,
+}
+
+
+def serve_steps(connection: Connection, checkout: Path, model: Path, setting: str, tokens: int) -> None:
+    """Uses only released names, so that it runs on any checkout."""
+    sys.path.insert(0, str(checkout))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    import numpy as np
+    import torch.distributed as dist
+
+    from slimecp.batch import TrainSequence
+    from slimecp.config import parse_config
+    from slimecp.packing import pack_rollout
+    from slimecp.trainer import Trainer
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    flags = ["--hf-checkpoint", str(model), "--fp32", "--actor-num-gpus-per-node", "1", "--num-rollout", "10"]
+    flags += ["--recompute-granularity", setting] * (setting != "none")
+    config = replace(parse_config(flags, "plan"), device="cpu")
+    trainer = Trainer(config)
+    sample = np.random.default_rng(0).integers(config.architecture.vocab_size, size=tokens, dtype=np.int32)
+    sequence = TrainSequence(sample, np.ones(tokens - PROMPT, np.bool_), tokens - PROMPT, reward=1.0)
+    while connection.recv():
+        start = time.process_time()
+        report = trainer.train(0, pack_rollout([sequence], config)[0])
+        connection.send((time.process_time() - start, report.steps[0]["train/grad_norm"]))
+
+
+def take_turns(sides: list[tuple[Path, str]], model: Path, tokens: int) -> list[float]:
+    """Each side's median seconds, after a step to warm up."""
+    context, connections, processes = multiprocessing.get_context("spawn"), [], []
+    for checkout, setting in sides:
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=serve_steps, args=(theirs, checkout, model, setting, tokens)))
+        processes[-1].start()
+        theirs.close()
+        connections.append(ours)
+    rounds = [[(each.send(True), each.recv())[1] for each in connections] for _ in range(STEPS)]
+    for connection, process in zip(connections, processes, strict=True):
+        connection.send(False)
+        process.join()
+    norms = [norm for _, norm in rounds[0]]
+    assert max(norms) < 1.001 * min(norms), f"the gradient norms differ: {norms}"
+    return [statistics.median(seconds for seconds, _ in side[1:]) for side in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    from benchmarks.models import small_hybrid
+    from slimecp.quickstart.model import write_checkpoint
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--against", type=Path, help="another checkout; it need not know `auto`")
+    parser.add_argument("--model", choices=("head", "layers"), default="layers")
+    parser.add_argument("--tokens", type=int, default=8192)
+    args = parser.parse_args()
+    here, shared = Path(__file__).parents[1], ("full", "selective", "none")
+    sides = [(here, setting) for setting in ("auto", *shared)] + [
+        (args.against, each) for each in shared if args.against
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder)
+        small_hybrid(model) if args.model == "head" else write_checkpoint(model, "qwen3_5_text", LAYERS)
+        seconds = dict(zip(sides, take_turns(sides, model, args.tokens), strict=True))
+    peer = args.against or here
+    for setting in ("auto", *shared):
+        beside = setting if args.against and setting != "auto" else "full"
+        mine, theirs = seconds[here, setting], seconds[peer, beside]
+        print(f"{setting:<10}{mine:6.2f} s   {theirs / mine:.2f}x as fast as {beside} in {peer.name} ({theirs:.2f} s)")
+
+
+if __name__ == "__main__":
+    main()
