@@ -7,9 +7,9 @@ import torch.distributed as dist
 import slimecp.trainer  # noqa: F401  (makes Megatron importable without a GPU)
 
 # isort: split
-from harness.overlap import tracing_overlap
 from megatron.core.transformer import TransformerConfig
 
+from harness.overlap import tracing_overlap
 from harness.ranks import run_ranks
 from slimecp.models.linear import ColumnLinear, RowLinear
 from slimecp.ops.products import add_product
