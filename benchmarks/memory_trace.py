@@ -199,7 +199,7 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (torch.Tensor, "type", _cuda_type_name),
         (torch, "Generator", lambda *_, generator=torch.Generator: generator()),
         (trainer_module, "find_start", lambda _: start),
-        (trainer_module, "check_backend", lambda *_: None),
+        (trainer_module, "_check_kernels", lambda *_: None),
         (trainer_module, "load_weights", lambda *_: None),
         (trainer_module, "reading_metrics", lambda _: {}),
         (trainer_module, "WeightGatherer", lone_gatherer(config)),

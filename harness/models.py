@@ -1,10 +1,11 @@
-"""Small random checkpoints of every family, written by transformers."""
+"""Small random checkpoints of every family, written by transformers or, for RetNet, torchscale."""
 
 import json
 from pathlib import Path
 
 import torch
 
+from harness import retnet
 from slimecp.cpu.transformers import use_torch_kernels
 from slimecp.quickstart.model import write_checkpoint
 
@@ -25,12 +26,8 @@ _HYBRID = _DENSE | {
     "linear_value_head_dim": 16,
     "linear_conv_kernel_dim": 4,
 }
-_MOE = _HYBRID | {
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MOE = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16}
 SHAPES = {
     "qwen3_5": _HYBRID,
     "qwen3_5_text": _HYBRID,
@@ -39,13 +36,16 @@ SHAPES = {
     "llama": _DENSE,
     "qwen2": _DENSE,
     "qwen3": _DENSE,
+    "qwen3_moe": _DENSE | _EXPERTS | {"norm_topk_prob": True},
+    "retnet": retnet.SHAPE,
 }
 
 
 def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, **overrides) -> Path:
     """`family` is a transformers model type; `overrides` are keys of its (text) config."""
     folder = Path(folder)
-    write_checkpoint(folder, family, SHAPES[family] | overrides, seed=seed, prepare=lambda m: _randomize(m).to(dtype))
+    write = retnet.write_checkpoint if family == "retnet" else write_checkpoint
+    write(folder, family, SHAPES[family] | overrides, seed=seed, prepare=lambda m: _randomize(m).to(dtype))
     return folder
 
 
@@ -63,9 +63,12 @@ def _randomize(model):
 
 
 def load_reference(folder, dtype=torch.float32):
-    """The checkpoint as transformers runs it."""
+    """The checkpoint as its family's own code runs it."""
+    config = json.loads((Path(folder) / "config.json").read_text())
+    if config["model_type"] == "retnet":
+        return retnet.load_retnet(Path(folder), dtype)
     import transformers
 
     use_torch_kernels()
-    architecture = json.loads((Path(folder) / "config.json").read_text())["architectures"][0]
+    architecture = config["architectures"][0]
     return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype, attn_implementation="eager")

@@ -61,18 +61,23 @@ def adamw(model, lr=LR):
     return trained, torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.98), eps=ADAM_EPS)
 
 
-def grpo(folder, reference_folder, steps, per_token=False, advantages=None):
-    """One rollout. `steps` is a list of lists of sequences. `advantages`, by their index, replaces their `reward`."""
+def grpo(folder, reference_folder, steps, per_token=False, advantages=None, frozen=None):
+    """One rollout. `steps` is a list of lists of sequences. `advantages`, by their index, replaces their `reward`.
+
+    `frozen` is a regular expression for the names of parameters to leave alone.
+    """
     model, reference = load_reference(folder), load_reference(reference_folder)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not (frozen and re.search(frozen, name)))
     trained, optimizer = adamw(model)
     with torch.no_grad():
-        frozen = [
+        before = [
             [[score(m, s.tokens, s.response_length)[0] for m in (model, reference)] for s in step] for step in steps
         ]
     outcome = Outcome([], [], {})
-    for step, step_frozen in zip(steps, frozen, strict=True):
+    for step, step_before in zip(steps, before, strict=True):
         loss = 0
-        for sequence, (old, ref) in zip(step, step_frozen, strict=True):
+        for sequence, (old, ref) in zip(step, step_before, strict=True):
             log_probs, entropy = score(model, sequence.tokens, sequence.response_length)
             ratio, advantage = (log_probs - old).exp(), advantages[sequence.index] if advantages else sequence.reward
             policy = torch.max(-ratio * advantage, -ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH) * advantage)
@@ -108,11 +113,14 @@ def mean_of_samples(per_token, sequences):
     return sum(values[each.loss_mask].sum() / max(1, each.mask_total) for values, each in pairs) / len(sequences)
 
 
-def assert_same_update(folder, weights, expected, tolerance=2e-3):
+def assert_same_update(folder, weights, expected, tolerance=2e-3, frozen=None):
     """Every tensor's change must match, relative to the largest change in that tensor."""
     before = text_weights(load_reference(folder))
     assert weights.keys() == expected.keys()
     for name, start in before.items():
+        if frozen and re.search(frozen, name):
+            assert torch.equal(weights[name].float(), start), f"{name} is frozen, but changed"
+            continue
         wanted = expected[name] - start
         assert wanted.abs().max() > 0, f"{name} did not change"
         error = (weights[name].float() - start - wanted).abs().max()

@@ -1,4 +1,4 @@
-"""The `config.json` of each released Qwen3.5 size, for tests that need shapes but no weights."""
+"""The `config.json` of each released Qwen3.5 and Qwen3-MoE size, for tests that need shapes but no weights."""
 
 import json
 
@@ -36,6 +36,19 @@ _EXPERTS = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_MOE_COLUMNS = "num_hidden_layers hidden_size intermediate_size num_attention_heads moe_intermediate_size"
+MOE_SIZES = {"30B-A3B": (48, 2048, 6144, 32, 768), "235B-A22B": (94, 4096, 12288, 64, 1536)}
+_QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1_000_000,
+}
 
 
 def qwen35_shapes(parent, size, **overrides):
@@ -49,4 +62,13 @@ def qwen35_shapes(parent, size, **overrides):
     folder = parent / f"Qwen3.5-{size}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": text | overrides}))
+    return folder
+
+
+def qwen3_moe_shapes(parent, size):
+    """The same for `Qwen3-<size>`."""
+    config = _QWEN3_MOE | dict(zip(_MOE_COLUMNS.split(), MOE_SIZES[size], strict=True))
+    folder = parent / f"Qwen3-{size}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -15,7 +15,7 @@ from slimecp.plugins import RolloutResult, Rollouts
 from slimecp.recovery import Saves, is_due, stop_deferred
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
-from slimecp.weights.check import check_source
+from slimecp.weights.check import check_optimizer_state, check_source
 from slimecp.weights.start import StartPoint, find_start
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ def run(config: Config, asynchronous: bool = False) -> None:
     start = find_start(config)
     for source in {start.actor, start.reference or start.actor}:
         check_source(source, config.architecture, weight_table(config.architecture))
+    check_optimizer_state(config, start)
     for notice in start.notices:
         logger.info(notice)
     with closing(Rollouts(config)) as rollouts:

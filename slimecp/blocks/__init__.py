@@ -9,6 +9,7 @@ from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
 from slimecp.blocks.layer import Layer
 from slimecp.blocks.mlp import Mlp
 from slimecp.blocks.moe import Moe, MoeShape
+from slimecp.blocks.retention import Retention
 from slimecp.blocks.share import Share
 from slimecp.blocks.spec import Cost, Exchange, FeedForward, Keepable, Mixer, Spec
 
@@ -26,6 +27,7 @@ __all__ = [
     "Mlp",
     "Moe",
     "MoeShape",
+    "Retention",
     "Share",
     "Spec",
     "TensorNames",

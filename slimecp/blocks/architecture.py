@@ -1,6 +1,6 @@
 """A whole model: its layers, between an embedding and a head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -40,6 +40,10 @@ class Architecture:
     zero_centered_norm: bool = False
     names: TensorNames = TensorNames()
     described: tuple[Spec, ...] = ()  # blocks whose sizes config.json gives, even if no layer has one
+    embedding_scale: float = 1.0
+    initial_deviation: float = 0.02  # of an untrained model's matrices
+    buffers: dict[str, tuple[float, ...]] = field(default_factory=dict)  # constants that its own code stores on disk
+    engine_problem: str | None = None  # why it cannot generate
 
     @cached_property
     def specs(self) -> tuple[Spec, ...]:
@@ -110,4 +114,5 @@ class Architecture:
 
     @cached_property
     def _attention(self) -> Attention:
-        return self.find(Attention) or Attention(self.hidden_size, heads=0, kv_heads=0, head_dim=0)
+        heads = max((getattr(spec, "heads", 0) for spec in self.specs), default=0)  # which bound TP in any mixer
+        return self.find(Attention) or Attention(self.hidden_size, heads, kv_heads=heads, head_dim=0)

@@ -1,9 +1,11 @@
 """Gated DeltaNet: a short convolution, then the gated delta rule, then a gated norm."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+from slimecp.blocks.initial import Constant, Initial, Uniform
 from slimecp.blocks.share import Share
 from slimecp.blocks.spec import Cost, Exchange, Keepable, Mixer, undivided
 from slimecp.blocks.table import Entry, HfTensor, Rows, Split, same_name
@@ -60,6 +62,16 @@ class GatedDeltaNet(Mixer):
             Entry.stacking("linear_attn.norm_weight", Split.NONE, norm, float32=True),
             same_name(prefix, "linear_attn.out_proj.weight", Split.COLUMNS, self.hidden_size, self.mixed_size),
         ]
+
+    def initial(self, parameter: str, tensor: HfTensor) -> Initial | None:
+        """Rates from 1 to 16 and steps from 0.001 to 0.1, as in Mamba 2: heads remember 1 to 1,000 tokens."""
+        own: dict[str, Initial] = {
+            "linear_attn.A_log": Uniform(0.0, math.log(16)),
+            "linear_attn.dt_bias": Uniform(math.log(1e-3), math.log(0.1)),
+            "linear_attn.conv_weight": Uniform(-(self.shape.conv_width**-0.5), self.shape.conv_width**-0.5),
+            "linear_attn.norm_weight": Constant(1.0),
+        }
+        return own.get(parameter)
 
     def input_parts(self, prefix: str) -> Parts:
         """q, k, v, z, b and a, the order in which the module splits its one input projection."""

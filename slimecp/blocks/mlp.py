@@ -14,6 +14,7 @@ class Mlp(FeedForward):
 
     size: int
     tensors: tuple[str, str, str] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")  # the first is activated
+    activation: str = "silu"  # its name in torch.nn.functional
 
     @property
     def token_flops(self) -> int:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from slimecp.blocks.initial import Initial
 from slimecp.blocks.share import Share
-from slimecp.blocks.table import Entry
+from slimecp.blocks.table import Entry, HfTensor
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Spec(ABC):
     @abstractmethod
     def entries(self, prefix: str) -> list[Entry]:
         """Its rows of the weight table. `prefix` begins the names of its layer's tensors."""
+
+    def initial(self, parameter: str, tensor: HfTensor) -> Initial | None:
+        """How an untrained model's tensor is drawn, if not as any other matrix, bias or norm."""
+        return None
 
     @property
     @abstractmethod

@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": "tell whether a job fits in GPU memory, without a GPU",
     "data": "load the prompt file as training would",
     "quickstart": "train a small hybrid model on this machine",
+    "init": "write random starting weights for a config.json",
     "export": "turn a checkpoint into a Hugging Face folder",
     "report": "write an HTML page of one or more runs",
     "doctor": "check the installation and the devices",

@@ -14,10 +14,7 @@ from slimecp.weights.start import Format, WeightSource, find_source
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     source = _source(args.checkpoint, args.step)
-    if args.output.exists() and not args.output.is_dir():
-        raise UsageError(f"{args.output} is a file; give a folder to export into")
-    if not args.force and any(path.name != ".partial" for path in args.output.glob("*")):
-        raise UsageError(f"{args.output} is not empty; add --force to replace the model in it")
+    check_output(args.output, args.force)
     origin = _origin(source, args.hf_checkpoint)
     shape = read_architecture(origin)
 
@@ -26,6 +23,13 @@ def main(argv: list[str]) -> int:
     export_checkpoint(source, shape, weight_table(shape), origin, args.output, args.fp32)
     print(f"Exported {source.folder} to {args.output}")
     return 0
+
+
+def check_output(folder: Path, force: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file; give a folder to export into")
+    if not force and any(path.name != ".partial" for path in folder.glob("*")):
+        raise UsageError(f"{folder} is not empty; add --force to replace the model in it")
 
 
 def _parser() -> argparse.ArgumentParser:

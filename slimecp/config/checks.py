@@ -128,6 +128,12 @@ def run_problems(config: Config) -> Iterator[str]:
     """What a real run needs beyond a plan: required flags, files and packages."""
     if config.model.gdn_backend == "fla" and (config.device == "cpu" or find_spec("fla") is None):
         yield "--gdn-backend fla needs a GPU and the fla-core package"
+    model = config.known_architecture
+    if model and model.engine_problem and not config.debug.debug_train_only:
+        yield (
+            f"--hf-checkpoint {config.checkpoint.hf_checkpoint} cannot generate: {model.engine_problem}. Train it on "
+            "given data, with --debug-train-only and --loss-type sft_loss"
+        )
     yield from _rollout_problems(config)
     yield from teacher_problems(config)
     yield from _eval_problems(config)

@@ -35,7 +35,7 @@ def with_defaults(given: dict[str, Any], device: str, architecture: Architecture
         vars(flags).update(shape_values(architecture))
     _precision(flags, device)
     _outputs(flags)
-    _supervision(flags, given)
+    _supervision(flags, given, architecture)
     _cluster(flags)
     _parallelism(flags)
     _batch(flags)
@@ -68,10 +68,14 @@ def _outputs(flags: SimpleNamespace) -> None:
         flags.debug_train_only = True
 
 
-def _supervision(flags: SimpleNamespace, given: dict[str, Any]) -> None:
+def _supervision(flags: SimpleNamespace, given: dict[str, Any], architecture: Architecture | None) -> None:
     """With no engines and no other source of samples, a supervised job trains on its data file."""
-    sources = {"rollout_function_path", "custom_generate_function_path", "load_debug_rollout_data"}
-    if flags.loss_type == "sft_loss" and flags.debug_train_only and not sources & given.keys():
+    other_source = flags.custom_generate_function_path or flags.load_debug_rollout_data
+    if flags.loss_type != "sft_loss" or other_source or given.get("rollout_function_path", SFT_ROLLOUT) != SFT_ROLLOUT:
+        return
+    if architecture and architecture.engine_problem and not flags.debug_rollout_only:
+        flags.debug_train_only = True
+    if flags.debug_train_only:
         flags.rollout_function_path = SFT_ROLLOUT
 
 

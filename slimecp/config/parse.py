@@ -19,6 +19,7 @@ from slimecp.config.defaults import with_defaults
 from slimecp.config.device import detect_device
 from slimecp.config.eval_sets import resolve_eval_sets
 from slimecp.config.flags import flags_of
+from slimecp.config.freezing import freezing_problems
 from slimecp.config.job import SECTIONS, Config, Purpose
 from slimecp.config.layout_checks import engine_problems, layout_problems
 from slimecp.config.notices import notices
@@ -64,6 +65,7 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
             *training_problems(config),
             *engine_problems(config),
             *flag_problems(config),
+            *freezing_problems(config),
         ]
     if purpose == "train":
         with _collecting(problems):

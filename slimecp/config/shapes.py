@@ -1,17 +1,19 @@
 """Compares Megatron's model-shape flags with the checkpoint's architecture."""
 
+import ast
 import math
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from slimecp.blocks import Mlp, Moe
 from slimecp.config.architecture import Architecture
 from slimecp.config.job import FLAGS
 
 
 def shape_values(model: Architecture) -> dict[str, Any]:
     """The value that each shape flag has for this model."""
-    moe = model.moe
+    moe, sparse, mlp = model.moe, _sparse_layers(model), model.find(Mlp)
     return {
         "num_layers": model.layers,
         "hidden_size": model.hidden_size,
@@ -23,7 +25,7 @@ def shape_values(model: Architecture) -> dict[str, Any]:
         "vocab_size": model.vocab_size,
         "disable_bias_linear": True,
         "add_qkv_bias": model.qkv_bias,
-        "swiglu": True,
+        "swiglu": mlp is None or mlp.activation == "silu",
         "qk_layernorm": model.qk_norm,
         "normalization": "RMSNorm",
         "norm_epsilon": model.norm_eps,
@@ -38,10 +40,10 @@ def shape_values(model: Architecture) -> dict[str, Any]:
         "num_experts": moe and moe.experts,
         "moe_router_topk": moe and moe.top_k,
         "moe_ffn_hidden_size": moe and moe.expert_size,
-        "moe_shared_expert_intermediate_size": moe and moe.shared_expert_size,
-        "moe_shared_expert_gate": moe is not None,
+        "moe_shared_expert_intermediate_size": (moe and moe.shared_expert_size) or None,
+        "moe_shared_expert_gate": bool(moe and moe.shared_expert_size),
         "moe_router_score_function": "softmax",
-        "moe_layer_freq": "1",
+        "moe_layer_freq": "1" if len(set(sparse)) == 1 else str(sparse).replace(" ", ""),
     }
 
 
@@ -51,7 +53,7 @@ def shape_problems(given: dict[str, Any], model: Architecture) -> Iterator[str]:
             continue
         if isinstance(actual, bool) or actual is None:
             yield f"{FLAGS[key].name} does not apply to the model that config.json describes"
-        elif key == "moe_layer_freq":
+        elif key == "moe_layer_freq" and actual == "1":
             yield f"--moe-layer-freq {given[key]} differs from config.json: all {model.layers} layers are alike"
         else:
             yield f"{FLAGS[key].name} {given[key]} differs from config.json, which gives {actual}"
@@ -61,8 +63,28 @@ def _agrees(key: str, value: Any, actual: Any, model: Architecture) -> bool:
     if key == "ffn_hidden_size" and actual is None:
         return True  # Megatron wants the flag even when no layer has a dense MLP
     if key == "moe_layer_freq":
-        spelt_out = "[" + ",".join("1" * model.layers) + "]"
-        return re.sub(r"[\s()'\"]", "", value) in ("1", spelt_out, f"[1]*{model.layers}")
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError):
+            pattern = _evaluated(ast.parse(value.strip(" '\""), mode="eval").body, model.layers)
+            if isinstance(pattern, int):  # Megatron's meaning: every so many layers, from the first
+                pattern = [int(pattern > 0 and layer % pattern == 0) for layer in range(model.layers)]
+            return pattern == (_sparse_layers(model) if model.moe else [1] * model.layers)
+        return False
     if isinstance(value, float):
         return math.isclose(value, actual, rel_tol=1e-6)
     return bool(value == actual)
+
+
+def _sparse_layers(model: Architecture) -> list[int]:
+    return [int(isinstance(layer.feed_forward, Moe)) for layer in model.stack]
+
+
+def _evaluated(node: ast.expr, most: int) -> Any:
+    """Of an expression such as `[0]*3+[1]*45`."""
+    if not isinstance(node, ast.BinOp):
+        return ast.literal_eval(node)
+    left, right = _evaluated(node.left, most), _evaluated(node.right, most)
+    if isinstance(node.op, ast.Add):
+        return left + right
+    if isinstance(node.op, ast.Mult) and math.prod(len(x) if isinstance(x, list) else x for x in (left, right)) <= most:
+        return left * right
+    raise ValueError("not a pattern of layers")

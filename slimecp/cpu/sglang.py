@@ -15,6 +15,7 @@ from torch import Tensor
 
 from slimecp.cpu import sglang_kernels
 from slimecp.cpu.sglang_attention import cached_attention
+from slimecp.families import READERS
 
 
 def install() -> None:
@@ -73,8 +74,7 @@ def _skip_other_models() -> None:
     spec = importlib.util.find_spec("sglang")
     assert spec is not None and spec.submodule_search_locations
     folder = os.path.join(spec.submodule_search_locations[0], "srt", "models")
-    ours = {"llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "qwen3_next"}
-    others = {module.name for module in pkgutil.iter_modules([folder])} - ours
+    others = {module.name for module in pkgutil.iter_modules([folder])} - set(READERS)  # named after model types
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(sorted(others))
 
     from sglang.srt.managers import multimodal_processor

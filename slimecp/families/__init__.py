@@ -6,6 +6,8 @@ from typing import Any
 from slimecp.blocks import Architecture
 from slimecp.families.llama import llama, qwen2, qwen3
 from slimecp.families.qwen3_5 import qwen3_5, qwen3_next
+from slimecp.families.qwen3_moe import qwen3_moe
+from slimecp.families.retnet import retnet
 
 # By `model_type`. A family bears its function's name.
 READERS: dict[str, Callable[[dict[str, Any]], Architecture]] = {
@@ -17,4 +19,6 @@ READERS: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "llama": llama,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "retnet": retnet,
 }

@@ -8,6 +8,13 @@ from slimecp.blocks import Architecture, Attention, Layer, Mixer, Mlp, Moe, MoeS
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
+def refuse_others(config: Mapping[str, Any], **supported: Any) -> None:
+    for key, value in supported.items():
+        given = config.get(key, value)
+        if given != value and (given or value):
+            raise ValueError(f"{key}={given!r} is not supported" + f", only {value!r}" * bool(value))
+
+
 class Fields:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
@@ -19,10 +26,7 @@ class Fields:
         self.hidden_size: int = self.text["hidden_size"]
 
     def require(self, **supported: Any) -> None:
-        for key, value in supported.items():
-            given = self.text.get(key, value)
-            if given != value and (given or value):
-                raise ValueError(f"{key}={given!r} is not supported" + f", only {value!r}" * bool(value))
+        refuse_others(self.text, **supported)
 
     def attention(self, **options: bool) -> Attention:
         heads = self.text["num_attention_heads"]
@@ -64,6 +68,7 @@ class Fields:
             tied_embeddings=bool(self._config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))),
             max_positions=text.get("max_position_embeddings", 32768),
             rope=self._rope(rotary_fraction),
+            initial_deviation=text.get("initializer_range", 0.02),
             **options,
         )
 

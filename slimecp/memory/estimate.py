@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from slimecp.blocks import Cost, Layer
 from slimecp.blocks.recomputation import Run, StageShare, by_run, plain_runs
 from slimecp.config import Config
+from slimecp.config.freezing import frozen_parameters
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.errors import UsageError
 from slimecp.memory.layers import head_cost
@@ -70,7 +71,7 @@ class Estimator:
 
     def __init__(self, config: Config, capacity: int) -> None:
         self.capacity = capacity
-        self._counts = ParameterCounts(config.architecture)
+        self._counts = ParameterCounts(config.architecture, frozen_parameters(config))
 
     def peak(self, config: Config, context_len: int) -> int:
         return max(stage.peak for stage in self.stages(config, Workload.of(config, context_len)))
@@ -88,24 +89,28 @@ class Estimator:
         to_the_end = config.parallel.pipeline_model_parallel_size - index
         first, last, in_flight = index == 0, to_the_end == 1, min(to_the_end, micro_batches)
         held = self._counts.of_stage(rank, stage.layers, first, last)
+        before = sum(config.stage_layers[:index])
+        trained = self._counts.trained_in_stage(rank, range(before, before + len(stage.layers)), first, last)
         layers = stage.costs
 
         options = config.optimizer
         moments = [_MOMENT_BYTES[options.exp_avg_dtype], _MOMENT_BYTES[options.exp_avg_sq_dtype]]
         state = [4] * (rank.width < 4) + moments  # float32 weights are their own masters
         stage_ranks = config.world_size // config.parallel.pipeline_model_parallel_size
-        owned = held.dense * rank.tp // stage_ranks + held.experts * rank.ep // stage_ranks
+        owned = trained.dense * rank.tp // stage_ranks + trained.experts * rank.ep // stage_ranks
         weights, optimizer = rank.width * held.total, sum(state) * owned
         on_device = 0 if options.optimizer_cpu_offload else optimizer
         serving, loading, resting = self._engine(rank)
 
         def usage(working: int, activations: int = 0, engine: int = resting, parked: bool = False) -> Usage:
             allowance = CUDA_CONTEXT + NCCL * (config.world_size > 1) + int(FRAGMENTATION * (activations + working))
-            resident = (0, 0, 0) if parked else (weights, 4 * held.total, on_device)
+            resident = (0, 0, 0) if parked else (weights, 4 * trained.total, on_device)
             return Usage(*resident, activations, working, engine, allowance)
 
         def backward(runs: Sequence[Run]) -> Usage:
-            activations, working = _backward_peak(rank, stage, runs, in_flight, first, last)
+            activations, working = _backward_peak(
+                rank, stage, runs, in_flight, first, last, self._counts.trains_embedding
+            )
             return usage(working, activations)
 
         phases = {}
@@ -179,7 +184,13 @@ def _forward_peak(rank: RankShape, layers: list[Cost], first: bool, last: bool) 
 
 
 def _backward_peak(
-    rank: RankShape, stage: StageShare, runs: Sequence[Run], in_flight: int, first: bool, last: bool
+    rank: RankShape,
+    stage: StageShare,
+    runs: Sequence[Run],
+    in_flight: int,
+    first: bool,
+    last: bool,
+    trains_embedding: bool,
 ) -> tuple[int, int]:
     """The saved activations and the working set, at the moment when their sum is highest."""
     moments, saved = [], 0
@@ -191,7 +202,7 @@ def _backward_peak(
         saved += rank.stream + sum(kept for _, kept in layers) if run.recomputed else inside
     if last:
         moments.append((saved, head_cost(rank).backward))
-    if first:
+    if first and trains_embedding:
         moments.append((0, rank.gathered + rank.weights(rank.vocabulary)))  # the embedding's dense gradient
     own, working = max(moments, key=sum)
     neighbours = rank.stream * (2 - first - last)  # the gradients received from and last sent to other stages

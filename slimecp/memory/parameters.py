@@ -1,13 +1,14 @@
 """Parameter counts, read from the weight table that the trainer itself is built from."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from slimecp.blocks import Architecture, Layer
+from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, weight_table
+from slimecp.blocks.patterns import ParameterKey
 from slimecp.memory.shapes import RankShape
-from slimecp.models.tables import weight_table
 from slimecp.weights.table import Split
 
 
@@ -23,16 +24,20 @@ class StageParameters:
 
 
 class ParameterCounts:
-    def __init__(self, model: Architecture) -> None:
-        self._model = model
+    def __init__(self, model: Architecture, frozen: Collection[ParameterKey] = ()) -> None:
+        self._model, self._frozen = model, frozen
         distinct = tuple(dict.fromkeys(model.stack))
         self._sizes: dict[Layer, Counter[Split]] = {layer: Counter() for layer in distinct}
         self._largest: Counter[Split] = Counter()
+        self._frozen_sizes: defaultdict[int, Counter[Split]] = defaultdict(Counter)  # by layer
         for entry in weight_table(replace(model, stack=distinct)):
             if entry.layer is not None:
                 size = math.prod(entry.local_shape(1))
                 self._sizes[distinct[entry.layer]][entry.split] += size
                 self._largest[entry.split] = max(self._largest[entry.split], size)
+                for number, layer in enumerate(model.stack if frozen else ()):
+                    if (number, entry.parameter) in frozen and layer == distinct[entry.layer]:
+                        self._frozen_sizes[number][entry.split] += size
         self.largest_experts = self._largest[Split.EXPERTS]  # one projection of all the experts of a layer
         self.embedding = model.vocab_size * model.hidden_size
         layers = sum(self._sizes[layer].total() for layer in model.stack)
@@ -40,7 +45,7 @@ class ParameterCounts:
 
     def of_stage(self, rank: RankShape, kinds: Sequence[Layer | str], first: bool, last: bool) -> StageParameters:
         """`kinds` are the stage's layers, or the kinds of their mixers."""
-        ranks = {Split.NONE: 1, Split.ROWS: rank.tp, Split.COLUMNS: rank.tp, Split.EXPERTS: rank.ep}
+        ranks = _ranks(rank)
         held: Counter[Split] = Counter()
         for layer, sizes in self._sizes.items():
             count = kinds.count(layer.mixer.kind if kinds and isinstance(kinds[0], str) else layer)
@@ -51,3 +56,26 @@ class ParameterCounts:
         experts = held.pop(Split.EXPERTS, 0)
         largest = max(embedding, *(size // ranks[split] for split, size in self._largest.items()))
         return StageParameters(held.total() + vocabularies * embedding, experts, largest)
+
+    def trained_in_stage(self, rank: RankShape, layers: range, first: bool, last: bool) -> StageParameters:
+        """Those that have a gradient and optimizer state."""
+        held, ranks = self.of_stage(rank, self._model.stack[layers.start : layers.stop], first, last), _ranks(rank)
+        if not self._frozen:
+            return held
+        frozen: Counter[Split] = Counter()
+        for number in layers:
+            for split, size in self._frozen_sizes[number].items():
+                frozen[split] += size // ranks[split]
+        output = EMBEDDING_PARAMETER if self._model.tied_embeddings else OUTPUT_PARAMETER
+        for parameter in {*[EMBEDDING_PARAMETER] * first, *[output] * last}:
+            frozen[Split.ROWS] += ((None, parameter) in self._frozen) * rank.vocabulary * self._model.hidden_size
+        experts = frozen.pop(Split.EXPERTS, 0)
+        return replace(held, dense=held.dense - frozen.total(), experts=held.experts - experts)
+
+    @property
+    def trains_embedding(self) -> bool:
+        return (None, EMBEDDING_PARAMETER) not in self._frozen
+
+
+def _ranks(rank: RankShape) -> dict[Split, int]:
+    return {Split.NONE: 1, Split.ROWS: rank.tp, Split.COLUMNS: rank.tp, Split.EXPERTS: rank.ep}

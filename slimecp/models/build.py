@@ -71,7 +71,7 @@ def _model_config(config: Config) -> ModelConfig:
         ffn_hidden_size=shape.ffn_size,
         num_attention_heads=shape.heads,
         num_query_groups=shape.kv_heads,
-        kv_channels=shape.head_dim,
+        kv_channels=shape.head_dim or None,
         normalization="RMSNorm",
         layernorm_epsilon=shape.norm_eps,
         layernorm_zero_centered_gamma=shape.zero_centered_norm,

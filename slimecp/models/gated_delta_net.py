@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from slimecp import blocks
 from slimecp.models.common import ModelConfig, Pack, column_linear, marked, new_parameter, row_linear, run_core
-from slimecp.ops import causal_conv1d, gated_delta_rule, gated_rms_norm
+from slimecp.ops import causal_conv1d, check_backend, gated_delta_rule, gated_rms_norm
 
 
 class GatedDeltaNet(nn.Module):
@@ -34,6 +34,14 @@ class GatedDeltaNet(nn.Module):
             new_parameter(self.shape.value_dim, dtype=torch.float32), sum_gradients_across_tp_domain=True
         )
         self.out_proj = row_linear(config, groups, value_size * ranks)
+
+    @staticmethod
+    def check_kernels(
+        spec: blocks.GatedDeltaNet, tp: int, backend: str, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        shape = spec.shape
+        heads = (shape.key_heads // tp, shape.value_heads // tp, shape.key_dim, shape.value_dim)
+        check_backend(backend, *heads, shape.conv_width, dtype, device)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         """hidden is [T, 1, H], or its share of T under sequence parallelism."""

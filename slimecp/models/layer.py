@@ -13,11 +13,13 @@ from slimecp.models.common import ModelConfig, Pack, RMSNorm
 from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.models.mlp import Mlp
 from slimecp.models.moe import Moe
+from slimecp.models.retention import Retention
 
-# Each is made from (config, groups, spec), and called with (hidden, pack).
+# Each is made from (config, groups, spec), and called with (hidden, pack). One with kernels has `check_kernels`.
 MODULES: dict[type[blocks.Spec], Callable[..., nn.Module]] = {
     blocks.Attention: Attention,
     blocks.GatedDeltaNet: GatedDeltaNet,
+    blocks.Retention: Retention,
     blocks.Mlp: Mlp,
     blocks.Moe: Moe,
 }

@@ -1,8 +1,10 @@
 """The gated feed-forward block, with its width split over TP."""
 
+import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from slimecp import blocks
 from slimecp.models.common import ModelConfig, Pack, column_linear, row_linear
@@ -11,8 +13,17 @@ from slimecp.models.common import ModelConfig, Pack, column_linear, row_linear
 class Mlp(nn.Module):
     def __init__(self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.Mlp) -> None:
         super().__init__()
+        self.activation = spec.activation
         self.linear_fc1 = column_linear(config, groups, 2 * spec.size, result="mlp_in")
         self.linear_fc2 = row_linear(config, groups, spec.size, result="mlp_out")
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
-        return self.linear_fc2(bias_swiglu_impl(self.linear_fc1(hidden)[0], None))[0]
+        projected = self.linear_fc1(hidden)[0]
+        if self.activation == "silu":
+            return self.linear_fc2(bias_swiglu_impl(projected, None))[0]
+        # Like the fused SwiGLU, it keeps only its input.
+        return self.linear_fc2(checkpoint(self._gate, projected, use_reentrant=False, preserve_rng_state=False))[0]
+
+    def _gate(self, projected: Tensor) -> Tensor:
+        activated, linear = projected.chunk(2, -1)
+        return getattr(F, self.activation)(activated) * linear

@@ -20,6 +20,8 @@ from slimecp.ops.replay import Tape
 class Stack(HybridStack):
     def forward(self, hidden_states: Tensor, *_: Any, packed_seq_params: Pack, **__: Any) -> Tensor:
         hidden, pack, config = hidden_states if self.pre_process else self.input_tensor, packed_seq_params, self.config
+        if self.pre_process and (scale := config.architecture.embedding_scale) != 1:
+            hidden = hidden * scale
         runs = pack.runs or plain_runs(len(self.layers), config.recompute_method, config.recompute_num_layers)
         for run, layers in by_run(runs, list(self.layers)):
             if run.recomputed and torch.is_grad_enabled():

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from slimecp.batch import TrainReport, TrainStep
 from slimecp.config import Config
+from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import JobError
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.responses import Response, ResponseBatch
 from slimecp.memory.cache import release_cache, release_cache_if_due
 from slimecp.memory.meter import Meter, reading_metrics
 from slimecp.models.build import build_model, local_shards
-from slimecp.ops import check_backend
+from slimecp.models.layer import MODULES
 from slimecp.trainer.checkpoints import Checkpoints, checksum
 from slimecp.trainer.communicators import open_communicators
 from slimecp.trainer.diagnostics import dump_responses, traced
@@ -67,6 +68,10 @@ class Trainer:
             model = build_model(config, groups)
             head.attach(model)
             shards = local_shards(model, head.table, groups)
+            frozen = frozen_parameters(config)
+            for shard in shards:
+                if (shard.entry.layer, shard.entry.parameter) in frozen:
+                    shard.parameter.requires_grad_(False)
 
             def load(source: WeightSource) -> None:
                 stored = head.stored_table(source)
@@ -249,11 +254,10 @@ class Trainer:
 
 def _check_kernels(config: Config, device: torch.device) -> None:
     """Compares the chosen kernels with the torch back end, on this device and at this model's head shapes."""
-    if (gdn := config.architecture.gdn) is None:
-        return
-    ranks = config.parallel.tensor_model_parallel_size
-    heads = (gdn.key_heads // ranks, gdn.value_heads // ranks, gdn.key_dim, gdn.value_dim)
+    ranks, dtype = config.parallel.tensor_model_parallel_size, getattr(torch, config.dtype)
     try:
-        check_backend(config.model.gdn_backend, *heads, gdn.conv_width, getattr(torch, config.dtype), device)
+        for spec in config.architecture.specs:
+            if check := getattr(MODULES[type(spec)], "check_kernels", None):
+                check(spec, ranks, config.model.gdn_backend, dtype, device)
     except RuntimeError as error:
         raise JobError(f"--gdn-backend {config.model.gdn_backend}: {error}") from None

@@ -4,12 +4,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from slimecp.config import Architecture
-from slimecp.weights.checkpoint_folder import WEIGHTS
+from slimecp.blocks.model_table import weight_table
+from slimecp.config import Architecture, Config
+from slimecp.config.freezing import frozen_parameters
+from slimecp.errors import UsageError
+from slimecp.weights.checkpoint_folder import OPTIMIZER, WEIGHTS
 from slimecp.weights.dcp_folder import Tile, check_files, read_metadata
 from slimecp.weights.hf_folder import locate_tensors, refuse_mismatches
 from slimecp.weights.slime_folder import locate_slime_tensors
-from slimecp.weights.start import Format, WeightSource
+from slimecp.weights.start import Format, StartPoint, WeightSource
 from slimecp.weights.table import Entry, HfTensor, matrix_shape, table_tensors
 
 
@@ -19,6 +22,20 @@ def check_source(source: WeightSource, shape: Architecture, table: Sequence[Entr
         locate_tensors(source.folder, table_tensors(table))
     else:
         locate_tiles(source, shape, table)
+
+
+def check_optimizer_state(config: Config, start: StartPoint) -> None:
+    """A run may go on with more parameters frozen, but has no moments for one that it frees."""
+    if start.resumed is None or start.resumed.adam_steps is None or config.checkpoint.no_load_optim:
+        return
+    stored, frozen = read_metadata(start.actor.folder), frozen_parameters(config)
+    for entry in weight_table(config.architecture):
+        name = entry.parts[0][0].tensor.name
+        if (entry.layer, entry.parameter) not in frozen and f"{OPTIMIZER}exp_avg/{name}" not in stored:
+            raise UsageError(
+                f"{name} was frozen when {start.actor.folder} was saved, so it has no optimizer state there; "
+                "freeze it again, or add --no-load-optim"
+            )
 
 
 def locate_tiles(source: WeightSource, shape: Architecture, table: Sequence[Entry]) -> dict[str, list[Tile]]:

@@ -7,7 +7,8 @@ import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +16,8 @@ import torch
 
 from slimecp.errors import JobError, UsageError
 from slimecp.weights.hf_folder import (
-    EMBEDDING,
     INDEX_FILE,
-    OUTPUT,
+    TIED_COPIES,
     StoredTensor,
     read_headers,
     stored_size,
@@ -39,14 +39,21 @@ def export_hf(
     """
     if folder.resolve() == origin.resolve():
         raise UsageError(f"cannot export into {folder}: it is the model that the export copies from")
-    staging = folder / ".partial"  # an interrupted export must not pass for a model, or damage an earlier one
+    with staged(folder) as staging:
+        written = _write_weights(tensors, read_headers(origin), staging, tied, float32)
+        write_index_and_companions(origin, staging, written)
+        if float32:
+            declare_dtype(staging, "float32")
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Where to write a model, so that an interrupted one neither passes for whole nor damages an earlier one."""
+    staging = folder / ".partial"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
-        written = _write_weights(tensors, read_headers(origin), staging, tied, float32)
-        _write_index_and_companions(origin, staging, written)
-        if float32:
-            _declare_float32(staging / _CONFIG_FILE)
+        yield staging
         _publish(staging, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -59,17 +66,17 @@ def _write_weights(
     tied: bool,
     float32: bool,
 ) -> dict[str, StoredTensor]:
-    written = _create_files(original, folder, float32)
+    written = create_files(original, folder, float32)
     places: dict[str, list[StoredTensor]] = defaultdict(list)
     for name, target in written.items():
         pieces = table_pieces(name, target)
         if not pieces:
             _copy_bytes(original[name], target)
         for piece, place in pieces.items():
-            places[EMBEDDING if tied and piece == OUTPUT else piece].append(place)
+            places[TIED_COPIES.get(piece, piece) if tied else piece].append(place)
     for name, tensor in tensors:
         for place in places.pop(name):
-            _write_tensor(tensor, place)
+            write_values(tensor.reshape(-1).split(_COPY_BYTES // 4), place)
         del tensor  # before the next one is made
     if places:
         raise JobError(f"the export to {folder.parent} got no value for {', '.join(list(places)[:5])}")
@@ -84,7 +91,8 @@ def _publish(staging: Path, folder: Path) -> None:
         os.replace(path, folder / path.name)
 
 
-def _create_files(original: dict[str, StoredTensor], folder: Path, float32: bool) -> dict[str, StoredTensor]:
+def create_files(original: dict[str, StoredTensor], folder: Path, float32: bool = False) -> dict[str, StoredTensor]:
+    """Writes the headers, and returns where each tensor is to go."""
     by_file: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, stored in original.items():
         if float32 and table_pieces(name, stored):
@@ -111,10 +119,10 @@ def _create_file(path: Path, contents: dict[str, StoredTensor]) -> dict[str, Sto
     return {name: replace(contents[name], path=path, offset=8 + len(text) + start) for name, start in starts.items()}
 
 
-def _write_tensor(tensor: torch.Tensor, place: StoredTensor) -> None:
+def write_values(parts: Iterable[torch.Tensor], place: StoredTensor) -> None:
     with place.path.open("r+b") as file:
         file.seek(place.offset)
-        for part in tensor.reshape(-1).split(_COPY_BYTES // 4):
+        for part in parts:
             file.write(part.to("cpu", TORCH_DTYPES[place.dtype]).view(torch.uint8).numpy().data)
 
 
@@ -126,7 +134,7 @@ def _copy_bytes(source: StoredTensor, target: StoredTensor) -> None:
             writer.write(reader.read(min(_COPY_BYTES, source.size - done)))
 
 
-def _write_index_and_companions(origin: Path, folder: Path, written: dict[str, StoredTensor]) -> None:
+def write_index_and_companions(origin: Path, folder: Path, written: dict[str, StoredTensor]) -> None:
     index = {
         "metadata": {"total_size": sum(stored.size for stored in written.values())},
         "weight_map": {name: stored.path.name for name, stored in sorted(written.items())},
@@ -137,9 +145,10 @@ def _write_index_and_companions(origin: Path, folder: Path, written: dict[str, S
             shutil.copyfile(path, folder / path.name)
 
 
-def _declare_float32(path: Path) -> None:
+def declare_dtype(folder: Path, dtype: str) -> None:
     """Otherwise transformers and SGLang would round the weights again as they load them."""
+    path = folder / _CONFIG_FILE
     config = json.loads(path.read_text(encoding="utf-8-sig"))
     for section in (config, config.get("text_config") or {}):
-        section.update({key: "float32" for key in ("dtype", "torch_dtype") if key in section})
+        section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
     path.write_text(json.dumps(config, indent=2))

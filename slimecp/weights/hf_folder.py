@@ -15,8 +15,9 @@ from slimecp.weights.table import HfTensor
 INDEX_FILE = "model.safetensors.index.json"
 ITEM_SIZES = {"F32": 4, "BF16": 2, "F16": 2}
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
-# The vision tower, the draft head and old rotary buffers take no part in training. Export copies them.
-_UNTRAINED = re.compile(r"(model\.)?(visual|mtp)\.|.*\.rotary_emb\.inv_freq$")
+TIED_COPIES = {OUTPUT: EMBEDDING, "output_projection.weight": "embed_tokens.weight"}  # some checkpoints store both
+# The vision tower, the draft head and rotary buffers take no part in training. Export copies them.
+_UNTRAINED = re.compile(r"(model\.)?(visual|mtp)\.|.*\.rotary_emb\.inv_freq$|retnet_rel_pos\.")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)$")
 _SHOWN_PROBLEMS = 8
 
@@ -62,8 +63,8 @@ def locate_tensors(folder: Path, wanted: dict[str, HfTensor]) -> dict[str, Store
         for name, stored in read_headers(folder).items()
         for piece, tensor in table_pieces(name, stored).items()
     }
-    if OUTPUT not in wanted:
-        found.pop(OUTPUT, None)  # some tied checkpoints store the embedding twice
+    for name in TIED_COPIES.keys() - wanted.keys():
+        found.pop(name, None)
     problems = [f"{name} is missing" for name in wanted if name not in found]
     for name, tensor in found.items():
         if tensor.dtype not in ITEM_SIZES:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from harness.launchers import LAUNCHERS, SCRIPTS, launcher_flags
-from harness.shapes import SIZES, qwen35_shapes
+from harness.launchers import LAUNCHERS, SCRIPTS, launcher_flags, model_shapes
+from harness.shapes import MOE_SIZES, SIZES
 from slimecp.config import parse_config
 
 
-@pytest.mark.parametrize("size", SIZES)
-def test_model_scripts_match_the_checkpoints(size, tmp_path):
+@pytest.mark.parametrize("name", [*(f"qwen3.5-{size}" for size in SIZES), *(f"qwen3-{size}" for size in MOE_SIZES)])
+def test_model_scripts_match_the_checkpoints(name, tmp_path):
     script = 'source "$0"; printf "%s\\n" "${MODEL_ARGS[@]}"'
-    flags = subprocess.check_output(["bash", "-c", script, SCRIPTS / f"models/qwen3.5-{size}.sh"], text=True).split()
-    config = parse_config([*flags, "--hf-checkpoint", str(qwen35_shapes(tmp_path, size))], "plan")
+    flags = subprocess.check_output(["bash", "-c", script, SCRIPTS / f"models/{name}.sh"], text=True).split()
+    config = parse_config([*flags, "--hf-checkpoint", str(model_shapes(name, tmp_path))], "plan")
     assert {"num_layers", "hidden_size", "rotary_base"} <= config.given
 
 

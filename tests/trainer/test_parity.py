@@ -19,6 +19,7 @@ from slimecp.trainer import Trainer
 FULL = ("--recompute-granularity", "full")
 UNEVEN = ("--decoder-last-pipeline-num-layers", 1)
 TIED = {"tie_word_embeddings": True}
+SOME_DENSE = {"decoder_sparse_step": 2, "mlp_only_layers": [1], "norm_topk_prob": False}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 4.0, "high_freq_factor": 32.0}
 # Two steps on one rollout, so that the second is off-policy and clipping is active.
@@ -73,6 +74,10 @@ def short_name(value):
         ("qwen3_5_moe", {}, {"cp": 2, "ep": 2}, FULL),
         ("qwen3_5_moe", {}, {"tp": 2, "dp": 2, "ep": 4}, ()),
         ("qwen3_5_moe", {}, {"pp": 2, "dp": 2, "ep": 2}, ()),
+        ("qwen3_moe", {}, {"tp": 2, "ep": 2}, ()),
+        ("qwen3_moe", SOME_DENSE, {"pp": 2, "cp": 2, "ep": 2}, FULL),
+        ("retnet", {"share_decoder_input_output_embed": True}, {"tp": 2, "pp": 2, "sp": True}, FULL),
+        ("retnet", {"activation_fn": "relu"}, {"tp": 2, "cp": 2}, ("--recompute-granularity", "selective")),
     ],
     ids=short_name,
 )

@@ -3,7 +3,6 @@
 The model first has to reproduce transformers' logits, which proves that its weights are where Megatron expects them.
 """
 
-import copy
 from dataclasses import replace
 
 import torch
@@ -100,21 +99,10 @@ def _gpt_model(shape, decoder, tp, ep):
         perform_initialization=False,
         tensor_model_parallel_size=tp,
         expert_model_parallel_size=ep,
-        hetereogenous_dist_checkpoint=shape.gdn is not None,  # numbered layers; else they are stacked
+        hetereogenous_dist_checkpoint=len(set(shape.stack)) > 1,  # numbered layers; else they are stacked
         **_moe_options(shape.moe),
     )
-    layer_spec = get_gpt_layer_local_spec(shape.moe and shape.moe.experts, qk_layernorm=shape.qk_norm)
-    layer_spec.submodules.input_layernorm = layer_spec.submodules.pre_mlp_layernorm = _Norm
-    if shape.qk_norm:
-        attention = layer_spec.submodules.self_attention.submodules
-        attention.q_layernorm = attention.k_layernorm = _Norm
-    if shape.moe:  # Transformer Engine does not fuse the norm before a router, so it keeps its own name
-        del layer_spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
-    specs = [copy.copy(layer_spec) for _ in decoder.layers]
-    for spec, layer, kind in zip(specs, decoder.layers, shape.layer_types, strict=True):
-        if kind == "linear_attention":
-            mixer = ModuleSpec(_WrappedGdn, params={"layer": layer})
-            spec.submodules = replace(spec.submodules, input_layernorm=IdentityOp, self_attention=mixer)
+    specs = [_layer_spec(shape, layer) for layer in decoder.layers]
     return GPTModel(
         config,
         TransformerBlockSubmodules(layer_specs=specs, layer_norm=_Norm),
@@ -128,6 +116,21 @@ def _gpt_model(shape, decoder, tp, ep):
     )
 
 
+def _layer_spec(shape, layer):
+    sparse = hasattr(layer.mlp, "experts")
+    spec = get_gpt_layer_local_spec(shape.moe.experts if sparse else None, qk_layernorm=shape.qk_norm)
+    spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
+    if shape.qk_norm:
+        attention = spec.submodules.self_attention.submodules
+        attention.q_layernorm = attention.k_layernorm = _Norm
+    if sparse:  # Transformer Engine does not fuse the norm before a router, so it keeps its own name
+        del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
+    if hasattr(layer, "linear_attn"):
+        mixer = ModuleSpec(_WrappedGdn, params={"layer": layer})
+        spec.submodules = replace(spec.submodules, input_layernorm=IdentityOp, self_attention=mixer)
+    return spec
+
+
 def _moe_options(moe):
     if moe is None:
         return {}
@@ -135,8 +138,8 @@ def _moe_options(moe):
         "num_moe_experts": moe.experts,
         "moe_router_topk": moe.top_k,
         "moe_ffn_hidden_size": moe.expert_size,
-        "moe_shared_expert_intermediate_size": moe.shared_expert_size,
-        "moe_shared_expert_gate": True,
+        "moe_shared_expert_intermediate_size": moe.shared_expert_size or None,
+        "moe_shared_expert_gate": bool(moe.shared_expert_size),
         "moe_router_load_balancing_type": "none",
         "moe_token_dispatcher_type": "alltoall",
     }
@@ -160,7 +163,7 @@ def _copy_weights(shape, decoder, head, model):
             layer.input_layernorm.weight.copy_(source.input_layernorm.weight)
             _copy_attention(shape, source.self_attn, layer.self_attention)
         layer.pre_mlp_layernorm.weight.copy_(source.post_attention_layernorm.weight)
-        if shape.moe:
+        if hasattr(source.mlp, "experts"):
             _copy_moe(source.mlp, layer.mlp)
         else:
             _copy_mlp(layer.mlp, source.mlp.gate_proj.weight, source.mlp.up_proj.weight, source.mlp.down_proj.weight)
@@ -184,9 +187,9 @@ def _copy_mlp(mlp, gate, up, down):
 
 
 def _copy_moe(source, moe):
-    shared = source.shared_expert
     moe.router.weight.copy_(source.gate.weight)
-    moe.shared_experts.gate_weight.copy_(source.shared_expert_gate.weight)
-    _copy_mlp(moe.shared_experts, shared.gate_proj.weight, shared.up_proj.weight, shared.down_proj.weight)
+    if shared := getattr(source, "shared_expert", None):
+        moe.shared_experts.gate_weight.copy_(source.shared_expert_gate.weight)
+        _copy_mlp(moe.shared_experts, shared.gate_proj.weight, shared.up_proj.weight, shared.down_proj.weight)
     for index, expert in zip(moe.local_expert_indices, moe.experts.local_experts, strict=True):
         _copy_mlp(expert, *source.experts.gate_up_proj[index].chunk(2), source.experts.down_proj[index])

@@ -40,6 +40,8 @@ def with_stored_head(tensors):
         ("llama", TIED, with_stored_head, {"pp": 2}),
         ("qwen2", {}, dict, {"tp": 2}),
         ("qwen3", {}, dict, {}),
+        ("qwen3_moe", {}, with_fused_experts, {"pp": 2}),
+        ("retnet", {"share_decoder_input_output_embed": True}, dict, {"tp": 2}),
     ],
 )
 def test_load_then_export_returns_every_tensor_bit_for_bit(checkpoint, tmp_path, family, options, change, layout):

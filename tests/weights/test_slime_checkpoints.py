@@ -42,6 +42,8 @@ def check(root, hf_folder):
         ("llama", {"tie_word_embeddings": True}, {"tp": 2}, {"pp": 2}),
         ("qwen2", {}, {}, {"tp": 2}),
         ("qwen3", {}, {"tp": 2}, {}),
+        ("qwen3_moe", {}, {"ep": 2}, {"pp": 2}),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, {"tp": 2}, {"cp": 2, "ep": 2}),
     ],
 )
 def test_what_megatron_wrote_loads_and_exports_bit_for_bit(checkpoint, tmp_path, family, options, writer, reader):

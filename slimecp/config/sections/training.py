@@ -70,6 +70,10 @@ class OptimizerConfig:
     adam_beta1: float = flag(0.9, "Decay of the first moment.", at_least=0, below=1)
     adam_beta2: float = flag(0.999, "Decay of the second moment.", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "Added to the denominator.", above=0)
+    freeze_params_name_list: tuple[str, ...] | None = flag(
+        None, "Regular expressions: parameters whose Megatron names match one are not trained."
+    )
+    only_train_params_name_list: tuple[str, ...] | None = flag(None, "The same, but only those are trained.")
     optimizer_cpu_offload: bool = flag(False, "Keep Adam's state on the host.")
     use_precision_aware_optimizer: bool = flag(False, "Allow 16-bit moments.")
     exp_avg_dtype: Literal["fp32", "bf16"] = flag(

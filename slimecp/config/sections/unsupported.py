@@ -22,7 +22,6 @@ _NO_MTP = "the MTP head is carried over, not trained"
 _NO_FP8 = "FP8 training is not implemented"
 _NO_REPLAY = "routing replay is not implemented"
 _NO_DROPOUT = "dropout is always 0, so that the trainer's log-probs match the engine's"
-_NO_FREEZING = "every text parameter is trained"
 _NO_AUX_LOSS = "no auxiliary router loss is added"
 _ONE_KIND_OF_ENGINE = "all engines are alike and do both prefill and decode"
 _NO_VIRTUAL_STAGES = "interleaved pipeline stages are not implemented"
@@ -108,8 +107,6 @@ class RefusedFlags:
     num_critic_only_steps: int = _refused(0, _NO_CRITIC)
     keep_old_actor: bool = _refused(False, "no copy of the sampling policy is kept; use --use-rollout-logprobs")
     release_train: bool = _refused(False, "the trainer is not restarted between rollouts; use --offload-train")
-    freeze_params_name_list: tuple[str, ...] | None = _refused(None, _NO_FREEZING)
-    only_train_params_name_list: tuple[str, ...] | None = _refused(None, _NO_FREEZING)
     opd_log_prob_top_k: int = _refused(0, "the KL to the teacher is estimated from the sampled token alone")
     sglang_config: str | None = _refused(None, _ONE_KIND_OF_ENGINE)
     prefill_num_servers: int | None = _refused(None, _ONE_KIND_OF_ENGINE)
