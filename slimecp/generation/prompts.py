@@ -82,7 +82,7 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
 
 
 def is_plain_text(prompts: Sequence[Prompt]) -> bool:
-    return all(isinstance(prompt.content, str) for prompt in prompts)
+    return bool(prompts) and all(isinstance(prompt.content, str) for prompt in prompts)
 
 
 def _corpus(rows: Iterable[Row], file: PromptFile) -> list[Prompt]:
@@ -93,7 +93,7 @@ def _corpus(rows: Iterable[Row], file: PromptFile) -> list[Prompt]:
         if isinstance(text := row.values.get(file.input_key), str) and not text.strip():
             first_blank = first_blank or row
         else:
-            prompts.append(_to_prompt(row, file, text_stays=bool(prompts) and is_plain_text(prompts[:1])))
+            prompts.append(_to_prompt(row, file, text_stays=is_plain_text(prompts[:1])))
     if first_blank and not is_plain_text(prompts):
         raise first_blank.error(f"{file.input_key!r} is empty")
     return prompts

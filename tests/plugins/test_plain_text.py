@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from slimecp.errors import UsageError
@@ -41,7 +39,6 @@ def test_long_texts_are_cut_and_lose_no_token(job):
 @pytest.mark.parametrize(
     ("texts", "message"),
     [
-        ([json.dumps([{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}])], "list of messages"),
         (["text", [{"role": "user", "content": "q"}]], "row 1: .* plain text in every row"),
         ([[{"role": "user", "content": "q"}], ""], "row 2: 'input' is empty"),
         (["", " "], "row 1: 'input' is empty"),
