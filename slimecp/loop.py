@@ -1,18 +1,17 @@
 """The whole algorithm: generate, train, save, sync the weights, evaluate."""
 
 import logging
-from concurrent.futures import Future
 from contextlib import closing
-from functools import partial
 
+from slimecp.batch import TrainStep
 from slimecp.cluster import Job, start_job
 from slimecp.config import Config
-from slimecp.engine.threads import in_background
+from slimecp.generation.producer import Producer
 from slimecp.memory.plan import log_plan_summary
 from slimecp.models.tables import weight_table
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.plugins import RolloutResult, Rollouts
-from slimecp.recovery import Saves, is_due, stop_deferred
+from slimecp.recovery import Restarts, Saves, is_due, stop_deferred
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
 from slimecp.weights.check import check_optimizer_state, check_source
@@ -20,9 +19,12 @@ from slimecp.weights.start import StartPoint, find_start
 
 logger = logging.getLogger(__name__)
 
+type Shares = list[tuple[TrainStep, ...]]  # by data-parallel rank
+
 
 def run(config: Config, asynchronous: bool = False) -> None:
-    """With `asynchronous`, each rollout is generated while the one before it trains."""
+    """With `asynchronous`, generation goes on during training: by one rollout, or under --fully-async in a stream."""
+    asynchronous = asynchronous or config.rollout.fully_async
     start = find_start(config)
     for source in {start.actor, start.reference or start.actor}:
         check_source(source, config.architecture, weight_table(config.architecture))
@@ -39,7 +41,7 @@ def run(config: Config, asynchronous: bool = False) -> None:
             saves = Saves(config, job, rollouts, progress)
             loop = _Loop(config, rollouts, job, progress, saves, asynchronous)
             with saves.before_failing():
-                loop.run(start)
+                Restarts(job, rollouts, progress, saves).run(loop.run, start)
 
 
 class _Loop:
@@ -49,7 +51,8 @@ class _Loop:
         self._config, self._rollouts, self._job, self._progress, self._saves = config, rollouts, job, progress, saves
         self._asynchronous = asynchronous
         self._evaluation_owed: int | None = None  # the rollouts that the weights to evaluate have been trained on
-        if config.eval.eval_interval and not (config.eval.skip_eval_before_train or asynchronous):
+        one_step_ahead = asynchronous and not config.rollout.fully_async  # as in slime, it starts with no evaluation
+        if config.eval.eval_interval and not (config.eval.skip_eval_before_train or one_step_ahead):
             self._evaluation_owed = 0
 
     def run(self, start: StartPoint) -> None:
@@ -58,42 +61,39 @@ class _Loop:
             self._job.engines.weight_version = start.weight_version
         self._job.sync_weights()
         self._evaluate_if_owed(start.first_rollout_id)
-        self._run_rollouts(range(start.first_rollout_id, self._config.rollout.num_rollout))
+        with self._rollouts.producer(self._asynchronous) as producer:
+            for rollout_id in range(start.first_rollout_id, self._config.rollout.num_rollout):
+                self._progress.start(rollout_id)
+                self._train(rollout_id, self._pack(producer.take(rollout_id)))
+                if producer.is_sync_due(rollout_id):
+                    self._sync_weights(rollout_id, producer)
+                self._progress.finish()
+                self._evaluate_if_owed(rollout_id + 1)
         self._saves.wait()
 
-    def _run_rollouts(self, rollout_ids: range) -> None:
-        config, job, timed = self._config, self._job, self._progress.timed
-        sync_interval = config.cluster.update_weights_interval if self._asynchronous else 1
-        upcoming: Future[RolloutResult] | None = None
-        for rollout_id in rollout_ids:
-            is_last = rollout_id == rollout_ids[-1]
-            self._progress.start(rollout_id)
-            rollout = upcoming.result() if upcoming else self._rollouts.generate(rollout_id)
-            if self._asynchronous and not is_last:
-                upcoming = in_background(partial(self._rollouts.generate, rollout_id + 1))
-            if is_due(config, rollout_id, config.eval.eval_interval):
-                self._evaluation_owed = rollout_id + 1
-            with stop_deferred(), job.training_turn():
-                self._train(rollout_id, rollout)
-                self._saves.after_training(rollout_id)
-            if (rollout_id + 1) % sync_interval == 0 or is_last:
-                if upcoming:
-                    upcoming.result()  # no sample may straddle a sync
-                # Engines that outlive the job must not be left half updated.
-                with stop_deferred(bool(config.cluster.rollout_external_engine_addrs)), timed("update_weights"):
-                    job.sync_weights()
-            self._progress.finish()
-            self._evaluate_if_owed(rollout_id + 1)
-
-    def _train(self, rollout_id: int, rollout: RolloutResult) -> None:
+    def _pack(self, rollout: RolloutResult) -> Shares:
+        """The samples, several times the size of what is packed, are freed on return."""
         with self._progress.timed("data_preprocess"):
             sequences = self._rollouts.to_sequences(rollout.samples)
             shares = pack_rollout(sequences, self._config)
         self._progress.generated(rollout.samples, sequences, rollout.metrics)
-        if self._job.trainer:
-            with self._progress.timed("train"):
-                report = self._job.trainer.train(rollout_id, shares)
-            self._progress.trained(report)
+        return shares
+
+    def _train(self, rollout_id: int, shares: Shares) -> None:
+        if is_due(self._config, rollout_id, self._config.eval.eval_interval):
+            self._evaluation_owed = rollout_id + 1
+        with stop_deferred(), self._job.training_turn():
+            if self._job.trainer:
+                with self._progress.timed("train"):
+                    report = self._job.trainer.train(rollout_id, shares)
+                self._progress.trained(report)
+            self._saves.after_training(rollout_id)
+
+    def _sync_weights(self, rollout_id: int, producer: Producer) -> None:
+        # Engines that outlive the job must not be left half updated.
+        outlive = bool(self._config.cluster.rollout_external_engine_addrs)
+        with producer.syncing(rollout_id) as pause, stop_deferred(outlive), self._progress.timed("update_weights"):
+            self._job.sync_weights(pause)
 
     def _evaluate_if_owed(self, rollouts_trained: int) -> None:
         if self._evaluation_owed != rollouts_trained:

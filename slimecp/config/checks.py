@@ -10,7 +10,7 @@ from typing import Any
 
 from slimecp.config.distillation_checks import distillation_problems, teacher_problems
 from slimecp.config.job import FLAGS, Config
-from slimecp.config.sections.generation import BUILT_IN_DATA_SOURCE, BUILT_IN_ROLLOUT
+from slimecp.config.sections.generation import BUILT_IN_DATA_SOURCE, BUILT_IN_ROLLOUT, SFT_ROLLOUT
 
 _ROW_SLICE = re.compile(r"@\[[^\]]*\]$")
 
@@ -66,6 +66,7 @@ def training_problems(config: Config) -> Iterator[str]:
 def flag_problems(config: Config) -> Iterator[str]:
     """Contradictions in the rest of the job. They need no file and no further flag to show, so a plan has them too."""
     yield from _sampling_problems(config)
+    yield from _streaming_problems(config)
     yield from length_problems(config)
     yield from _validation_problems(config)
     yield from _naming_problems(config)
@@ -86,6 +87,24 @@ def _sampling_problems(config: Config) -> Iterator[str]:
         yield "--debug-rollout-only excludes --debug-train-only and --load-debug-rollout-data"
     if rollout.num_epoch and not config.data.rollout_global_dataset:
         yield "--num-epoch cannot count prompts under --disable-rollout-global-dataset; give --num-rollout"
+
+
+def _streaming_problems(config: Config) -> Iterator[str]:
+    rollout, cluster = config.rollout, config.cluster
+    if not rollout.fully_async:
+        return
+    if cluster.colocate or cluster.offload_rollout:
+        sharing = "--colocate" if cluster.colocate else "--offload and --offload-rollout"
+        yield f"--fully-async generates while it trains, so the engines must keep their GPUs: remove {sharing}"
+    if rollout.pause_generation_mode == "abort":
+        yield "--pause-generation-mode abort is refused with --fully-async: every sync would end the long samples"
+    if rollout.async_max_concurrent_samples < rollout.n_samples_per_prompt:
+        yield (
+            f"--async-max-concurrent-samples {rollout.async_max_concurrent_samples} is less than one group of "
+            f"--n-samples-per-prompt {rollout.n_samples_per_prompt}"
+        )
+    if config.hooks.rollout_function_path == SFT_ROLLOUT or config.debug.load_debug_rollout_data:
+        yield "--fully-async has nothing to generate in SFT or in a replay"
 
 
 def length_problems(config: Config) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from slimecp.config.architecture import Architecture
 from slimecp.config.job import FLAGS
-from slimecp.config.sections.generation import SFT_ROLLOUT
+from slimecp.config.sections.generation import BUILT_IN_ROLLOUT, FULLY_ASYNC_ROLLOUT, SFT_ROLLOUT
 from slimecp.config.shapes import shape_values
 
 _FALLBACKS = {
@@ -39,6 +39,7 @@ def with_defaults(given: dict[str, Any], device: str, architecture: Architecture
     _cluster(flags)
     _parallelism(flags)
     _batch(flags)
+    _streaming(flags)
     for key, fallback in _FALLBACKS.items():
         _fill(flags, key, getattr(flags, fallback))
     return vars(flags)
@@ -100,6 +101,18 @@ def _parallelism(flags: SimpleNamespace) -> None:
         _fill(flags, "recompute_num_layers", 1)
     else:
         flags.recompute_method = flags.recompute_num_layers = None
+
+
+def _streaming(flags: SimpleNamespace) -> None:
+    if flags.rollout_function_path == FULLY_ASYNC_ROLLOUT:  # slime's switch, where the engines' limit is the only one
+        flags.rollout_function_path, flags.fully_async = BUILT_IN_ROLLOUT, True
+        own_engines = flags.rollout_num_gpus // flags.rollout_num_gpus_per_engine
+        engines = len(flags.rollout_external_engine_addrs or ()) or own_engines
+        limit = max(flags.sglang_server_concurrency * engines, flags.n_samples_per_prompt)
+        _fill(flags, "async_max_concurrent_samples", limit)
+    if flags.eval_function_path == FULLY_ASYNC_ROLLOUT:
+        flags.eval_function_path = BUILT_IN_ROLLOUT
+    _fill(flags, "async_max_concurrent_samples", flags.rollout_batch_size * flags.n_samples_per_prompt)
 
 
 def _batch(flags: SimpleNamespace) -> None:

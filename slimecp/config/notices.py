@@ -65,7 +65,14 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
     dense = config.known_architecture is not None and config.architecture.moe is None
     sharing = "colocate offload offload_train offload_rollout"
     corrects = algorithm.use_tis or algorithm.get_mismatch_metrics
+    streaming = (
+        "max_weight_staleness async_max_concurrent_samples rollout_submission_granularity pause_generation_mode "
+        "async_data_buffer_capacity_factor async_unused_samples_handler custom_async_data_buffer_path"
+    )
+    streams = config.rollout.fully_async
     return [
+        (not streams, "without --fully-async", streaming),
+        (streams, "--fully-async never aborts a sample", "partial_rollout mask_offpolicy_in_partial_rollout"),
         (config.rollout.num_epoch is None, "--num-rollout wins", "num_epoch"),
         (config.eval.eval_config is not None, "--eval-config wins", "eval_prompt_data"),
         (split.use_dynamic_batch_size, "with --use-dynamic-batch-size", "micro_batch_size"),

@@ -26,7 +26,6 @@ class EngineFleet:
         self.engine_count = len(engines)
         self.weight_version = 0
         self.rollouts_at: dict[int, int] = {}  # how many the trainer had finished when each version was made
-        self.window: int | None = None  # the most tokens, input and output, that every engine takes in a request
         self._engines = engines
         self._router = router
         self._source = source
@@ -39,13 +38,17 @@ class EngineFleet:
         self._retired: set[Engine] = set()  # out of the router until they run again with the trainer's weights
         self._probes: dict[Engine, tuple[float, Future[object]]] = {}
 
+    @property
+    def window(self) -> int | None:
+        """The most tokens, input and output, that every engine takes in a request."""
+        return min(filter(None, for_each(self._engines, lambda engine: engine.client.window())), default=None)
+
     def start(self) -> None:
         def start(engine: Engine) -> None:
             engine.start()
             self._router.add(engine.client)
 
         for_each(self._engines, start)
-        self.window = min(filter(None, (engine.client.window() for engine in self._engines)), default=None)
         self._serving = True
 
     def stop(self) -> None:

@@ -61,6 +61,25 @@ def read_state(path: Path) -> DataState:
         raise UsageError(f"--load: {path} is damaged: {error!r}") from None
 
 
+def write_untrained(checkpoint_folder: str | Path, rollout_id: int, groups: list[Group]) -> None:
+    """The prompts that a stream had fetched and not used up. They have their own file, since any data source may
+    have given them."""
+    path = _untrained_path(checkpoint_folder, rollout_id)
+    if groups:
+        write_state(path, DataState(Position(), 0, {}, groups).encode())
+    elif path.exists():  # from an earlier run in this folder
+        path.unlink()
+
+
+def read_untrained(checkpoint_folder: str | Path, rollout_id: int) -> list[Group]:
+    path = _untrained_path(checkpoint_folder, rollout_id)
+    return read_state(path).buffer if path.exists() else []
+
+
+def _untrained_path(checkpoint_folder: str | Path, rollout_id: int) -> Path:
+    return state_path(checkpoint_folder, rollout_id).with_suffix(".untrained.msgpack")
+
+
 def _storable(value: Any) -> Any:
     if isinstance(value, Sample):
         return value.to_dict()

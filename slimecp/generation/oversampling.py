@@ -16,9 +16,9 @@ logger = logging.getLogger(__name__)
 
 ABORT_GRACE_SECONDS = 120.0  # for generators to return after an abort, before they are cancelled
 _ABORT_REPEAT_SECONDS = 0.5
-_PROGRESS_SECONDS = 30.0
+PROGRESS_SECONDS = 30.0
 
-type _Tasks = dict[asyncio.Task[Group], None]  # a set that remembers the order of starting
+type _Tasks = dict[asyncio.Task[Group], Group]  # with what each was given, in the order of starting
 
 
 @dataclass
@@ -35,6 +35,14 @@ class BatchPlan:
     max_fruitless_refills: int
     max_failed_share: float = 0.0
 
+    def check_progress(self, drops_in_a_row: int, kept: int, batch: "Batch") -> None:
+        if drops_in_a_row >= self.max_fruitless_refills * self.refill_groups:
+            raise JobError(
+                f"the batch cannot be filled: the last {drops_in_a_row} groups were all dropped "
+                f"({self.max_fruitless_refills} rounds, the limit of --max-sampling-rounds), with {kept} of "
+                f"{self.groups} kept. Drops by reason: {batch.describe_drops()}"
+            )
+
 
 @dataclass
 class Batch:
@@ -44,6 +52,10 @@ class Batch:
     filter_drops: Counter[str] = field(default_factory=Counter)
     failed: int = 0  # a plugin raised, or gave something that cannot be trained on
     aborted: int = 0  # a sample came back aborted and unscored although the batch was not full
+
+    def sort(self) -> None:
+        for groups in (self.kept, self.judged, self.leftover):
+            groups.sort(key=lambda group: next(flatten(group)).index or 0)
 
     def drop_metrics(self) -> dict[str, float]:
         counts = {f"rollout/dynamic_filter/drop_{reason}": count for reason, count in self.filter_drops.items()}
@@ -84,8 +96,7 @@ class BatchFiller:
             # Gathering takes their errors too, which asyncio would otherwise log on top of the first.
             await asyncio.wait([asyncio.gather(*self._running, return_exceptions=True)], timeout=ABORT_GRACE_SECONDS)
             self.sampler.aborted = False
-        for groups in (self._batch.kept, self._batch.judged, self._batch.leftover):
-            groups.sort(key=lambda group: next(flatten(group)).index or 0)
+        self._batch.sort()
         return self._batch
 
     async def _sample_until_full(self) -> None:
@@ -93,29 +104,23 @@ class BatchFiller:
         while len(batch.kept) < self.plan.groups:
             while len(batch.kept) + len(self._running) < self.plan.groups:
                 self._refill()
-            await asyncio.wait(self._running, timeout=_PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(self._running, timeout=PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             for task in [task for task in self._running if task.done()]:
                 if len(batch.kept) < self.plan.groups:
                     self._take(task)
-            if time.monotonic() - last_report >= _PROGRESS_SECONDS:
+            if time.monotonic() - last_report >= PROGRESS_SECONDS:
                 last_report = time.monotonic()
                 progress = len(batch.kept), self.plan.groups, len(self._running), batch.describe_drops()
                 logger.info("Generating: %d of %d groups kept, %d running; dropped: %s", *progress)
 
     def _refill(self) -> None:
-        limit = self.plan.max_fruitless_refills
-        if self._drops_in_a_row >= limit * self.plan.refill_groups:
-            raise JobError(
-                f"the batch cannot be filled: the last {self._drops_in_a_row} groups were all dropped "
-                f"({limit} rounds, the limit of --max-sampling-rounds), with {len(self._batch.kept)} of "
-                f"{self.plan.groups} kept. Drops by reason: {self._batch.describe_drops()}"
-            )
+        self.plan.check_progress(self._drops_in_a_row, len(self._batch.kept), self._batch)
         groups = self.fetch(self.plan.refill_groups)
         if not groups:
             raise JobError(f"the data source ran dry with {len(self._batch.kept)} of {self.plan.groups} groups kept")
         self._started += len(groups)
         for group in groups:
-            self._running[asyncio.create_task(self.sampler.run_group(group, self.sampling_params))] = None
+            self._running[asyncio.create_task(self.sampler.run_group(group, self.sampling_params))] = group
 
     def _take(self, task: asyncio.Task[Group]) -> None:
         batch = self._batch
@@ -155,13 +160,13 @@ class BatchFiller:
             if overdue:
                 break
             await asyncio.wait(pending, timeout=_ABORT_REPEAT_SECONDS)
-        for task in self._running:
+        for task, given in self._running.items():
             if not task.done() or task.cancelled():
                 continue
             if error := task.exception():  # many generators are not written for an empty, aborted reply
                 logger.warning("Discarded a surplus group: %s", error)
             else:
-                self._batch.leftover.append(task.result())
+                self._batch.leftover.append(self.sampler.carry_over(given, task.result()))
 
 
 def tolerate_failure(error: SampleError, failed: int, started: int, max_share: float) -> None:

@@ -34,22 +34,35 @@ class Sampler:
     sampling_seed: int | None = None
     aborted: bool = False  # the batch is full, so nothing more is started or scored
 
-    async def run_group(self, group: Group, sampling_params: Mapping[str, Any], evaluation: bool = False) -> Group:
-        group = await gather_or_cancel(
-            self.run_episode(episode, self._params_for(member, sampling_params), evaluation)
-            for member, episode in enumerate(group)
-        )
+    async def run_group(
+        self,
+        group: Group,
+        sampling_params: Mapping[str, Any],
+        evaluation: bool = False,
+        after_episode: Callable[[], None] = lambda: None,
+    ) -> Group:
+        async def run(member: int, episode: Episode) -> Episode:
+            episode = await self.run_episode(episode, self._params_for(member, sampling_params), evaluation)
+            after_episode()
+            return episode
+
+        group = await gather_or_cancel(run(member, episode) for member, episode in enumerate(group))
         if self.score_by_group and not self.aborted and (evaluation or not is_cut_short(group)):
             await self.hooks.score_together(list(flatten(group)), evaluation)
         return group
 
     async def run_episode(self, episode: Episode, sampling_params: dict[str, Any], evaluation: bool = False) -> Episode:
         """An episode that finished in an earlier rollout is not generated again."""
+        carried = None
         if self.mask_earlier_tokens:
+            carried = episode if isinstance(episode, Sample) and episode.response_length else None
             for sample in flatten([episode]):
                 sample.loss_mask = [0] * sample.response_length if sample.response_length else sample.loss_mask
-        if isinstance(episode, Sample) and episode.status in _UNFINISHED:
-            episode = await self._generate(episode, sampling_params, evaluation)
+        if isinstance(episode, Sample) and _can_continue(episode):
+            episode = await self._generate(episode, dict(sampling_params), evaluation)
+        if carried and not self.aborted and not any(each.effective_response_length for each in flatten([episode])):
+            # It has no token of these weights, so it would take a place in the batch and teach nothing.
+            episode = await self._generate(without_response(carried), sampling_params, evaluation)
         if self.score_by_group or self.aborted:
             return episode
         if isinstance(episode, Sample):
@@ -59,13 +72,22 @@ class Sampler:
             await self.hooks.score_together(unscored, evaluation)
         return episode
 
+    def carry_over(self, given: Group, generated: Group) -> Group:
+        """What a later rollout goes on from. A finished episode would have all its tokens masked, so it starts over."""
+        if not self.mask_earlier_tokens:
+            return generated
+        return [
+            without_response(first) if isinstance(first, Sample) and not _can_continue(episode) else episode
+            for first, episode in zip(given, generated, strict=True)
+        ]
+
     async def _generate(self, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Episode:
         sample.session_id = sample.session_id or str(uuid.uuid4())
         async with self.semaphore:
             if self.aborted:
                 sample.status = SampleStatus.ABORTED
                 return sample
-            unstarted = _without_response(sample)
+            unstarted = without_response(sample)
             episode = await self.hooks.generate(sample, sampling_params, evaluation)
         if self.aborted and any(each.status is SampleStatus.ABORTED for each in flatten([episode])):
             # Siblings cannot be continued one by one, so their episode starts over if it is carried on.
@@ -106,7 +128,11 @@ def _needs_reward(sample: Sample) -> bool:
     return sample.reward is None and sample.status is not SampleStatus.ABORTED
 
 
-def _without_response(sample: Sample) -> Sample:
+def _can_continue(episode: Episode) -> bool:
+    return isinstance(episode, Sample) and episode.status in _UNFINISHED
+
+
+def without_response(sample: Sample) -> Sample:
     return Sample(
         group_index=sample.group_index,
         index=sample.index,

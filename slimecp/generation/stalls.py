@@ -9,6 +9,7 @@ import ctypes
 import logging
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -58,7 +59,8 @@ class _Loop:
     blocked_seconds: float = 0.0
 
 
-_running: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("running_call", default=None)
+# Weak, because connections and timers keep the context in which they were made, and a call holds its sample.
+_running: contextvars.ContextVar[weakref.ref[_Call] | None] = contextvars.ContextVar("running_call", default=None)
 
 
 class StallWatch:
@@ -76,7 +78,7 @@ class StallWatch:
         assert caller
         call = _Call(culprit, sample, quiet, loop.create_future())
         outer = _running.get()
-        _running.set(call)
+        _running.set(weakref.ref(call))
         call.task = loop.create_task(work, context=caller.get_context())
         call.task.add_done_callback(call.end)
         self._add(loop, call)
@@ -116,13 +118,15 @@ class StallWatch:
                 self._watching = bool(watched)
             if not watched:
                 return
-            seconds = time.monotonic() - started
-            for loop, calls in watched:
-                with suppress(RuntimeError):  # the loop has closed meanwhile
-                    if loop.answered:
-                        self._check_waiting(loop, calls, seconds)
-                    else:
-                        self._check_blocked(loop, seconds)
+            while watched:  # emptied, so that no sample is kept alive until the next tick
+                self._check(*watched.pop(), time.monotonic() - started)
+
+    def _check(self, loop: _Loop, calls: list[_Call], seconds: float) -> None:
+        with suppress(RuntimeError):  # the loop has closed meanwhile
+            if loop.answered:
+                self._check_waiting(loop, calls, seconds)
+            else:
+                self._check_blocked(loop, seconds)
 
     def _check_waiting(self, loop: _Loop, calls: list[_Call], seconds: float) -> None:
         loop.answered, loop.blocked_seconds = False, 0.0
@@ -170,4 +174,5 @@ class StallWatch:
 def _blocker(loop: _Loop) -> _Call | None:
     """Tasks that a plugin starts inherit its context, so they count as that call."""
     task = asyncio.current_task(loop.loop)
-    return task.get_context().get(_running) if task else None
+    reference = task.get_context().get(_running) if task else None
+    return reference() if reference else None

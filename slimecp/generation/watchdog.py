@@ -12,7 +12,7 @@ POLL_SECONDS = 1.0
 
 
 class Engines(Protocol):
-    """What rollouts need of `slimecp.engine.EngineFleet`."""
+    """What rollouts need of `slimecp.engine.EngineFleet`. They also read its `window` and `weight_version`, if any."""
 
     @property
     def router_ip(self) -> str: ...
@@ -24,40 +24,67 @@ class Engines(Protocol):
     def check_alive(self) -> None: ...
 
 
+class Watchdog:
+    """Polls from now until `stop`."""
+
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+        self._failure: Exception | None = None
+        self._stopped, self._checking = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="engine-watchdog", daemon=True)
+        http.policy.engines_recovering = self._checking.is_set
+        self._thread.start()
+
+    @contextmanager
+    def guarding(self, is_closing: Callable[[], bool]) -> Iterator[None]:
+        """Raises the engines' error in place of the cancellation that it caused."""
+        self._raise_failure()
+        try:
+            yield
+        except JobError:
+            if not (self._failure or is_closing()):
+                with suppress(JobError):  # the first error is the one to show
+                    self._engines.abort_all()
+            if not self._failure:
+                raise
+        self._raise_failure()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def finish(self) -> None:
+        """Also waits for a restart in progress, which must end before the next weight sync."""
+        self.stop()
+        self._thread.join()
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(POLL_SECONDS):
+            if not self._failure:
+                self._checking.set()  # the check blocks while it restarts an engine
+                try:
+                    self._engines.check_alive()
+                except Exception as error:
+                    self._failure = error
+                self._checking.clear()
+            if self._failure and not self._stopped.is_set():
+                event_loop.cancel_all()
+
+
 @contextmanager
 def watching(engines: Engines | None, is_closing: Callable[[], bool]) -> Iterator[None]:
-    """Raises the engines' error in place of the cancellation that it caused."""
+    """A watchdog for the length of one block."""
     if engines is None:
         yield
         return
-    finished, checking = threading.Event(), threading.Event()
-    failures: list[Exception] = []
-
-    def watch() -> None:
-        while not finished.wait(POLL_SECONDS):
-            if not failures:
-                checking.set()  # the check blocks while it restarts an engine
-                try:
-                    engines.check_alive()
-                except Exception as error:
-                    failures.append(error)
-                checking.clear()
-            if failures:
-                event_loop.cancel_all()
-
-    thread = threading.Thread(target=watch, name="engine-watchdog", daemon=True)
-    http.policy.engines_recovering = checking.is_set
-    thread.start()
+    watchdog = Watchdog(engines)
     try:
-        yield
-    except JobError:
-        if not (failures or is_closing()):
-            with suppress(JobError):  # the first error is the one to show
-                engines.abort_all()
-        if not failures:
-            raise
+        with watchdog.guarding(is_closing):
+            yield
     finally:
-        finished.set()
-    thread.join()  # a restart in progress must end before the next weight sync
-    if failures:
-        raise failures[0]
+        watchdog.stop()
+    watchdog.finish()

@@ -34,6 +34,7 @@ _CONTRACTS = {
     "rollout_sample_hook_path": _Contract("args sample", may_be_async=True),
     "custom_rm_path": _Contract("args sample_or_samples", may_be_async=True),
     "dynamic_sampling_filter_path": _Contract("args group"),
+    "custom_async_data_buffer_path": _Contract("input"),
     "buffer_filter_path": _Contract("args rollout_id buffer num_samples"),
     "rollout_sample_filter_path": _Contract("args groups"),
     "rollout_all_samples_process_path": _Contract("args groups get_samples"),

@@ -54,6 +54,15 @@ def _check_filter(args: Namespace) -> None:
         raise UsageError(f"{dynamic_filter.name} would drop every group, because --n-samples-per-prompt is 1")
 
 
+def warn_of_uncorrected_staleness(args: Namespace) -> None:
+    is_stale = args.fully_async and (args.max_weight_staleness != 0 or args.update_weights_interval > 1)
+    if is_stale and args.loss_type == "policy_loss" and not (args.use_tis or args.use_rollout_logprobs):
+        logger.warning(
+            "Samples will be stale, from older weights than those trained, and nothing corrects for that: "
+            "give --use-rollout-logprobs or --use-tis"
+        )
+
+
 def check_training_prompts(args: Namespace, prompts: Sequence[Prompt]) -> None:
     source = f"--prompt-data {args.prompt_data}"
     if args.custom_generate_function_path:  # it may render prompts and set rewards in its own way

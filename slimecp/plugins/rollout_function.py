@@ -1,18 +1,21 @@
 """The built-in rollout function, and its parts under the names that slime gives them."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from slimecp.errors import JobError
 from slimecp.generation import event_loop
 from slimecp.generation.evaluation import EvalOutcome, evaluate
-from slimecp.generation.oversampling import Batch, BatchFiller, BatchPlan
+from slimecp.generation.metrics import Metrics
+from slimecp.generation.oversampling import Batch, BatchFiller
 from slimecp.generation.sampler import Episode, Group, flatten, gather_or_cancel
 from slimecp.plugins.data_source import DataSource
 from slimecp.plugins.filters import Judge
-from slimecp.plugins.hooks import configured_hook, describe_exception
+from slimecp.plugins.hooks import configured_hook
 from slimecp.plugins.state import GenerateState
+from slimecp.plugins.streaming import batch_plan, fetch_groups, open_stream
 from slimecp.sample import Sample, SampleStatus
 
 
@@ -49,35 +52,43 @@ def generate_rollout(
 ) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
     if evaluation:
         return _evaluate(args)
-    judge = Judge(args)
-    batch = _fill_batch(args, data_source, judge)
+    if getattr(args, "fully_async", False):
+        return generate_rollout_fully_async(args, rollout_id, data_source)
+    state, judge = GenerateState(args), Judge(args)
+    fetch, keep_dropped = partial(fetch_groups, args, data_source), bool(args.rollout_all_samples_process_path)
+    filler = BatchFiller(
+        batch_plan(args), state.sampler, state.sampling_params, fetch, judge, state.abort_engines, keep_dropped
+    )
+    batch = event_loop.run(filler.fill())
     if args.partial_rollout and batch.leftover:
         for sample in flatten(batch.leftover):
             if sample.response:
                 sample.metadata.setdefault("start_rollout_id", rollout_id)
         data_source.add_samples(batch.leftover)
+    return _finish(args, batch, data_source.get_samples, judge.take_metrics())
+
+
+def generate_rollout_fully_async(
+    args: Namespace, rollout_id: int, data_buffer: DataSource, evaluation: bool = False
+) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
+    if evaluation:
+        return _evaluate(args)
+    stream = open_stream(args, data_buffer)
+    batch, metrics = event_loop.run(stream.take(rollout_id))
+
+    def get_samples(count: int) -> list[Group]:
+        with stream.lock:
+            return data_buffer.get_samples(count)
+
+    return _finish(args, batch, get_samples, metrics)
+
+
+def _finish(args: Namespace, batch: Batch, get_samples: Callable[[int], Any], metrics: Metrics) -> RolloutFnTrainOutput:
     if sample_filter := configured_hook(args, "rollout_sample_filter_path"):
         sample_filter(args, batch.kept)
     if process_all := configured_hook(args, "rollout_all_samples_process_path"):
-        process_all(args, batch.judged, data_source.get_samples)
-    return RolloutFnTrainOutput(batch.kept, batch.drop_metrics() | judge.take_metrics())
-
-
-def _fill_batch(args: Namespace, data_source: DataSource, judge: Judge) -> Batch:
-    state = GenerateState(args)
-
-    def fetch(count: int) -> list[Group]:
-        try:
-            return data_source.get_samples(count)
-        except Exception as error:
-            raise JobError(f"--data-source-path {args.data_source_path} failed: {describe_exception(error)}") from error
-
-    plan = BatchPlan(
-        args.rollout_batch_size, args.over_sampling_batch_size, args.max_sampling_rounds, args.max_failed_group_share
-    )
-    keep_dropped = bool(args.rollout_all_samples_process_path)
-    filler = BatchFiller(plan, state.sampler, state.sampling_params, fetch, judge, state.abort_engines, keep_dropped)
-    return event_loop.run(filler.fill())
+        process_all(args, batch.judged, get_samples)
+    return RolloutFnTrainOutput(batch.kept, batch.drop_metrics() | metrics)
 
 
 def _evaluate(args: Namespace) -> RolloutFnEvalOutput:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from slimecp.batch import TrainSequence
@@ -11,9 +12,11 @@ from slimecp.config import Config
 from slimecp.engine import plugin_attributes
 from slimecp.errors import JobError, UsageError
 from slimecp.generation import dumps, http
+from slimecp.generation.data_state import read_untrained, write_untrained
 from slimecp.generation.driver import RolloutCalls, RolloutDriver, RolloutResult
 from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.metrics import Metrics
+from slimecp.generation.producer import Producer
 from slimecp.generation.prompts import Prompt
 from slimecp.generation.sampler import flatten
 from slimecp.generation.screening import without_bad_groups
@@ -22,12 +25,13 @@ from slimecp.plugins import conversion, preflight, reports, sft
 from slimecp.plugins.args import flat_args
 from slimecp.plugins.data_checkpoints import DataCheckpoints
 from slimecp.plugins.data_source import RolloutDataSource
-from slimecp.plugins.hooks import check_hooks, describe_exception, load_hook
+from slimecp.plugins.hooks import Hook, check_hooks, describe_exception, load_hook
 from slimecp.plugins.rewards import math_checker
 from slimecp.plugins.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, generate_rollout
 from slimecp.plugins.sample_hooks import sample_rules
 from slimecp.plugins.settings import load_training_prompts
 from slimecp.plugins.state import GenerateState
+from slimecp.plugins.streaming import open_stream
 from slimecp.plugins.teacher_checks import check_teachers
 from slimecp.sample import Sample
 
@@ -45,7 +49,8 @@ class Rollouts:
         self._args = args = flat_args(config)
         GenerateState.clear_instance()
         self._state = GenerateState(args)
-        calls = RolloutCalls(self._generate, self._evaluate, partial(reports.rollout_metrics, args))
+        report = partial(reports.rollout_metrics, args)
+        calls = RolloutCalls(self._generate, self._evaluate, report, lambda: self._state.stream)
         self._driver = RolloutDriver(calls, config.debug)
         http.policy.deadline_seconds = config.engine.sglang_router_request_timeout_secs
 
@@ -64,7 +69,8 @@ class Rollouts:
             vars(args).update(
                 {key: value for key, value in plugin_attributes(config).items() if key not in config.custom}
             )
-        self._checkpoints = DataCheckpoints(self._source, args, self._config.rollout.num_rollout_per_epoch)
+        self._attach_source()
+        preflight.warn_of_uncorrected_staleness(args)
 
     @property
     def dataset_size(self) -> int:
@@ -76,6 +82,9 @@ class Rollouts:
             self._state.connect(engines)
             self._check_window()
         self._driver.engines = engines
+
+    def producer(self, asynchronous: bool) -> Producer:
+        return Producer(self._driver, self._config, asynchronous)
 
     def generate(self, rollout_id: int) -> RolloutResult:
         """Blocks. It may run on a worker thread while the main thread trains or saves."""
@@ -92,12 +101,39 @@ class Rollouts:
         return self._validation
 
     def save(self, rollout_id: int) -> None:
-        """Stores the data position and the buffer as they were right after that rollout was generated."""
-        self._checkpoints.save(rollout_id)
+        """Stores the data position and the buffer as they were right after that rollout was generated.
+
+        A stream is always further on. Its position is stored as it is now, with the prompts that are not used up.
+        """
+        with self._driver.holding():
+            stream = self._driver.stream
+            write_untrained(self._args.save, rollout_id, stream.untrained(rollout_id) if stream else [])
+            if stream:
+                self._checkpoints.after_rollout(rollout_id)
+            self._checkpoints.save(rollout_id)
 
     def load(self, rollout_id: int) -> None:
         """Goes on from after that rollout; -1 on a fresh run."""
         self._checkpoints.load(rollout_id)
+        if rollout_id >= 0 and self._args.load and (groups := read_untrained(self._args.load, rollout_id)):
+            logger.info("%d prompts that were started and not trained on come first", len(groups))
+            if self._state.stream and self._rollout_function.function is generate_rollout:
+                self._state.stream.give_back(groups)
+            else:
+                name = f"--data-source-path {self._args.data_source_path}, taking back the checkpoint's prompts,"
+                Hook(name, lambda: self._source.add_samples(groups))()
+
+    def rewind(self, rollout_id: int, folder: str | Path | None) -> None:
+        """Puts the data back to that checkpoint, or with -1 to the start. The producer must have ended."""
+        if stream := self._state.stream:
+            stream.stop()
+        self._state.stream = None
+        self._args.load = None if folder is None else str(folder)
+        self._source = self._open_data_source()  # the only way to reset a user's own
+        if self._args.val_size and not self._args.val_data:
+            self._source.hold_out(self._config.eval.held_out_rows(self.dataset_size))
+        self._attach_source()
+        self.load(rollout_id)
 
     def close(self) -> None:
         """Cancels a running rollout or evaluation, whose caller gets a JobError."""
@@ -119,14 +155,22 @@ class Rollouts:
         is_built_in = self._evaluates and self._eval_function.function is generate_rollout
         return self._state.eval_sets if is_built_in and self._args.eval_interval else []
 
+    def _attach_source(self) -> None:
+        self._checkpoints = DataCheckpoints(self._source, self._args, self._config.rollout.num_rollout_per_epoch)
+        if self._args.fully_async:
+            open_stream(self._args, self._source)
+
     def _generate(self, rollout_id: int) -> RolloutResult:
+        checkpoints = self._checkpoints  # a call that cannot be cancelled may outlive a rewind
         self._state.begin(rollout_id)
-        self._checkpoints.before_rollout(rollout_id)
+        if not self._driver.stream:
+            checkpoints.before_rollout(rollout_id)
         if self._replay:
             output = dumps.load_samples(dumps.dump_path(self._replay, rollout_id))
         else:
             output = self._rollout_function(self._args, rollout_id, self._source, evaluation=False)
-        self._checkpoints.after_rollout(rollout_id)
+        if not self._driver.stream:
+            checkpoints.after_rollout(rollout_id)
         nested, metrics = (output.samples, output.metrics) if isinstance(output, RolloutFnTrainOutput) else (output, {})
         samples = list(flatten([nested]))
         if not samples or not all(isinstance(sample, Sample) for sample in samples):

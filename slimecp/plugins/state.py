@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from slimecp.generation import http, router
 from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.sampler import Sampler
+from slimecp.generation.stream import GroupStream
 from slimecp.generation.tokenizer import Tokenizer
 from slimecp.generation.watchdog import Engines
 from slimecp.generation.window import Window
@@ -38,6 +39,7 @@ class GenerateState(metaclass=SingletonMeta):
     def __init__(self, args: Namespace) -> None:
         self.args = args
         self.engines: Engines | None = None
+        self.stream: GroupStream | None = None
         self._calls = SampleHookCalls(args, self.generate_through_router, is_aborting=lambda: self.aborted)
 
     def connect(self, engines: Engines) -> None:

@@ -1,16 +1,11 @@
 """Messages on standard error, as plain lines that read well in a terminal and in Ray's job logs."""
 
 import logging
-import re
+
+from slimecp.errors import printable
 
 # Libraries that report every request at the INFO level.
 _TALKATIVE = ("httpx", "httpx2", "httpcore", "huggingface_hub", "urllib3", "asyncio", "megatron", "numexpr")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, with which a model's or a tool's text could command the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 class _Formatter(logging.Formatter):

@@ -27,6 +27,7 @@ class Progress:
         self._config, self._tracker = config, tracker
         self._samples_may_be_stale = asynchronous or config.rollout.partial_rollout
         self._has_trained = False
+        self._staleness: int | None = None  # of this rollout's oldest token, where that is measured
         self.restart_counts: Callable[[], Mapping[str, int]] = dict
         self.start(0)
 
@@ -46,6 +47,7 @@ class Progress:
         self, samples: Sequence[Sample], sequences: Sequence[TrainSequence], metrics: Mapping[str, Any]
     ) -> None:
         self._sequences = sequences
+        self._staleness = metrics.get("rollout/fully_async/max_staleness")
         reward = fmean(sequence.raw_reward for sequence in sequences)
         length = fmean(sequence.response_length for sequence in sequences)
         means = {
@@ -62,6 +64,8 @@ class Progress:
         self._summary.append(f"response {length:,.0f} tokens")
         if dropped := sum(count for name, count in metrics.items() if name.startswith("rollout/dynamic_filter/drop_")):
             self._summary.append(f"{dropped} groups dropped")
+        if self._staleness is not None:
+            self._summary.append(f"staleness {self._staleness}")
 
     def trained(self, report: TrainReport) -> None:
         first_step = self._rollout_id * self._config.rollout.num_steps_per_rollout
@@ -126,7 +130,9 @@ class Progress:
     def _warn_about_gap(self, gap: float) -> None:
         limit = self._config.tracking.logprob_gap_warning
         if self._samples_may_be_stale and self._has_trained and "logprob_gap_warning" not in self._config.given:
-            limit += _STALE_GAP_ALLOWANCE
+            versions = 1 if self._staleness is None else self._staleness
+            between_syncs = self._staleness is not None and self._config.cluster.update_weights_interval > 1
+            limit += _STALE_GAP_ALLOWANCE * (versions + between_syncs)
         if not gap <= limit:
             logger.warning(
                 "THE TRAINER AND THE ENGINES DISAGREE: %s is %.3g, above --logprob-gap-warning %g. "

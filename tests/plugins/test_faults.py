@@ -114,6 +114,13 @@ def test_a_rollout_with_nothing_to_train_on_warns(job, caplog, change, cause):
     assert "nothing to train on" in caplog.text and cause in caplog.text
 
 
+def test_escape_codes_in_a_plugins_error_are_spelt_out(job):
+    job.write_plugin(r"def reward(args, sample): raise ValueError('a' + chr(27) + '[2J' + chr(0x9B) + chr(13) + 'é')")
+    with pytest.raises(JobError) as raised:
+        job.open("--custom-rm-path plugin.reward").generate(0)
+    assert r"ValueError: a\x1b[2J\x9b\ré" in str(raised.value)
+
+
 def test_a_group_reward_of_the_wrong_length_is_named(job):
     job.write_plugin("async def reward(args, samples): return [1.0]")
     with pytest.raises(JobError, match=r"plugin.reward .* got 2 samples and must return as many"):

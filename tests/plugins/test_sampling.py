@@ -164,6 +164,7 @@ def start_partial_rollout(job, flags=""):
 @pytest.mark.parametrize("masked", [False, True])
 def test_partial_rollout_continues_where_it_stopped(job, masked):
     rollouts = start_partial_rollout(job, "--mask-offpolicy-in-partial-rollout" * masked)
+    job.engine.script = lambda prompt, request: Reply(RIGHT, hang=not prompt.startswith("q0"))
     finished, continued = sorted(rollouts.generate(1).samples, key=lambda sample: len(sample.tokens))
     earlier = len(job.tokenizer.encode("abc"))
     assert (finished.response, continued.response) == (RIGHT, "abc" + RIGHT)
@@ -171,7 +172,14 @@ def test_partial_rollout_continues_where_it_stopped(job, masked):
     assert continued.loss_mask == [int(not masked)] * earlier + [1] * (continued.response_length - earlier)
     budgets = {job.tokenizer.decode(each["input_ids"]): each["sampling_params"] for each in job.engine.requests}
     assert budgets["q0abc"]["max_new_tokens"] == 32 - earlier
-    assert "q0" not in budgets
+    # Masked, the sample that had finished would have nothing to train on, so it is generated again.
+    assert ("q0" in budgets, finished.effective_response_length) == (masked, finished.response_length)
+
+
+def test_a_continued_sample_that_gains_no_token_starts_over_when_earlier_ones_are_masked(job):
+    rollouts = start_partial_rollout(job, "--mask-offpolicy-in-partial-rollout")
+    job.engine.script = lambda prompt, request: Reply(RIGHT * (prompt == "q0"), hang=not prompt.startswith("q0"))
+    assert [(each.response, all(each.loss_mask)) for each in rollouts.generate(1).samples] == [(RIGHT, True)] * 2
 
 
 def test_the_buffer_is_saved_as_it_was_before_the_next_rollout_ran(job):

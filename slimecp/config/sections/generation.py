@@ -6,6 +6,7 @@ from typing import Any, Literal
 from slimecp.config.flags import flag
 
 BUILT_IN_ROLLOUT = "slime.rollout.sglang_rollout.generate_rollout"
+FULLY_ASYNC_ROLLOUT = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 SFT_ROLLOUT = "slime.rollout.sft_rollout.generate_rollout"
 BUILT_IN_DATA_SOURCE = "slime.rollout.data_source.RolloutDataSourceWithBuffer"
 
@@ -71,6 +72,25 @@ class RolloutConfig:
     )
     sample_timeout_secs: float | None = flag(
         None, "A generator, sample hook or reward that takes longer for one sample fails its group.", above=0
+    )
+    fully_async: bool = flag(False, "Keep generating across steps and weight syncs. Needs engines on their own GPUs.")
+    max_weight_staleness: int | None = flag(
+        None, "Most weight versions between sampling a token and training on it.", derived="no limit", at_least=0
+    )
+    async_max_concurrent_samples: int = flag(
+        None, "Samples being generated at once, rounded down to whole groups.", derived="a rollout's", at_least=1
+    )
+    rollout_submission_granularity: Literal["sample", "group"] = flag(
+        "sample", "Start a group once any group's worth of samples has ended, or only once a whole group has."
+    )
+    async_data_buffer_capacity_factor: float = flag(
+        2.0, "No group starts while this many batches, and at least one, wait for the trainer.", above=0
+    )
+    async_unused_samples_handler: Literal["retry", "drop"] = flag(
+        "retry", "What becomes of an aborted group's prompt. It is retried three times at most."
+    )
+    pause_generation_mode: Literal["retract", "in_place", "abort"] = flag(
+        "retract", "A sync rebuilds running requests' caches, or with `in_place` keeps them. `abort` is refused."
     )
 
     num_rollout_per_epoch: int | None = None  # set by `Config.with_dataset_size` under --num-epoch
@@ -174,6 +194,7 @@ class HooksConfig:
     custom_rm_path: str | None = flag(None, "Scores a sample, or a group under --group-rm.")
     dynamic_sampling_filter_path: str | None = flag(None, "Keeps or drops each finished group.")
     buffer_filter_path: str | None = flag(None, "Chooses the groups to take from the partial-rollout buffer.")
+    custom_async_data_buffer_path: str | None = flag(None, "Class that holds finished groups under --fully-async.")
     rollout_sample_filter_path: str | None = flag(None, "Marks kept samples that must not be trained on.")
     rollout_all_samples_process_path: str | None = flag(None, "Sees every finished group, dropped ones too.")
     custom_reward_post_process_path: str | None = flag(None, "Replaces reward normalisation.")

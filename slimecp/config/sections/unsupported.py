@@ -109,6 +109,7 @@ class RefusedFlags:
     release_train: bool = _refused(False, "the trainer is not restarted between rollouts; use --offload-train")
     opd_log_prob_top_k: int = _refused(0, "the KL to the teacher is estimated from the sampled token alone")
     sglang_config: str | None = _refused(None, _ONE_KIND_OF_ENGINE)
+    eval_num_gpus: int = _refused(0, "evaluation runs on the engines that generate, between two weight syncs")
     prefill_num_servers: int | None = _refused(None, _ONE_KIND_OF_ENGINE)
     num_layers_per_virtual_pipeline_stage: int | None = _refused(None, _NO_VIRTUAL_STAGES)
     num_virtual_stages_per_pipeline_rank: int | None = _refused(None, _NO_VIRTUAL_STAGES)

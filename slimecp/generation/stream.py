@@ -1,0 +1,326 @@
+"""Keeps groups generating across rollouts and weight syncs. A rollout takes the oldest ones that have finished."""
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from slimecp.errors import JobError
+from slimecp.generation.checks import SampleError
+from slimecp.generation.metrics import Metrics, prefixed
+from slimecp.generation.oversampling import PROGRESS_SECONDS, Batch, BatchPlan, DynamicFilterOutput, tolerate_failure
+from slimecp.generation.pacing import Pace
+from slimecp.generation.sampler import Group, flatten, is_cut_short, without_response
+from slimecp.sample import Sample
+
+logger = logging.getLogger(__name__)
+
+_MOST_RETRIES = 3  # some generators abort a certain prompt every time
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    batch: BatchPlan
+    pace: Pace
+    group_size: int
+    running_groups: int  # at most
+    waiting_groups: int  # with this many finished, no more start
+    refills_by_sample: bool = True  # else a group keeps all its places until its last sample ends
+    retries_unused: bool = True
+    keep_dropped: bool = False
+
+
+@dataclass(frozen=True)
+class StreamCalls:
+    fetch: Callable[[int], list[Group]]
+    run_group: Callable[[Group, Callable[[], None]], Awaitable[Group]]  # calls the second as each sample ends
+    judge: Callable[[Group], DynamicFilterOutput]
+    version_label: Callable[[], int | None] = lambda: None  # what the engines now call their weights
+    take_metrics: Callable[[], Metrics] = dict  # further ones, since the last batch
+
+
+@dataclass(eq=False)
+class Entry:
+    prompts: Group  # as the data source gave them; a copy is generated
+    retries: int = 0
+    version: int = 0  # of the engines' weights when it started
+    places: int = 0  # among the running samples
+    is_finished: bool = False
+    group: Group = field(default_factory=list)
+
+
+class GroupStream:
+    """It starts at the first `take`, and works on that call's event loop. The other methods are for any thread."""
+
+    def __init__(self, plan: StreamPlan, calls: StreamCalls) -> None:
+        self._plan, self._pace, self._calls = plan, plan.pace, calls
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: Exception | None = None
+
+        self.lock = threading.RLock()  # for the data source, and for moving an entry between these three
+        self._queued: deque[Entry] = deque()  # to start before any new prompt
+        self._open: dict[Entry, None] = {}  # running or finished, in order of starting
+        self._taken: dict[int, list[Entry]] = {}  # by rollout, while a checkpoint from before it may still be saved
+        self._holds = 0
+        self._stopped = False
+
+        self._version = self._next_rollout = self._busy_places = self._finished_count = self._drops_in_a_row = 0
+        self._version_by_label: dict[int, int] = {}
+        self._batch = Batch()  # what has happened since the last take
+        self._ended = self._spared = self._stale = 0
+
+    @property
+    def has_started(self) -> bool:
+        return self._loop is not None
+
+    @property
+    def is_running(self) -> bool:
+        return self.has_started and not self._stopped
+
+    async def take(self, rollout_id: int) -> tuple[Batch, Metrics]:
+        self._next_rollout = rollout_id
+        if not self.has_started:
+            self._loop = asyncio.get_running_loop()
+            self._adopt_version(rollout_id, self._calls.version_label())
+        entries = await self._collect(rollout_id)
+        with self.lock:
+            self._taken = {each: taken for each, taken in self._taken.items() if each >= rollout_id - 1}
+            self._taken[rollout_id] = entries
+            for entry in entries:
+                self._close(entry)
+        metrics = prefixed("rollout/fully_async/", self._metrics(rollout_id, entries)) | self._calls.take_metrics()
+        batch, self._batch = self._batch, Batch()
+        self._ended = self._spared = self._stale = 0
+        for entry in entries:
+            batch.kept.append(entry.group)
+            entry.group = []
+        batch.sort()
+        self._next_rollout = rollout_id + 1
+        self._admit()
+        return batch, metrics
+
+    def weights_updated(self, rollouts_trained: int) -> None:
+        self._soon(self._adopt_version, rollouts_trained, self._calls.version_label())
+
+    def give_back(self, groups: list[Group]) -> None:
+        with self.lock:
+            self._queued += map(Entry, groups)
+
+    def untrained(self, rollout_id: int) -> list[Group]:
+        """The prompts that the data source has given out, and that are not used up once that rollout is trained."""
+        with self.lock:
+            later = [entry for each, taken in self._taken.items() if each > rollout_id for entry in taken]
+            return [entry.prompts for entry in (*later, *self._open, *self._queued)]
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Meanwhile no group starts, and the data source is left alone."""
+        with self.lock:
+            self._holds += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._holds -= 1
+            self._soon(self._admit)
+
+    def stop(self) -> None:
+        """Cancels what is running. Those prompts stay untrained."""
+        with self.lock:
+            self._stopped = True
+        self._soon(self._cancel)
+
+    async def _collect(self, rollout_id: int) -> list[Entry]:
+        self._admit()
+        while True:
+            self._raise_failure()
+            chosen = [entry for entry in self._open if entry.is_finished][: self._pace.batch_groups]
+            if len(chosen) == self._pace.batch_groups:
+                leaving = set(chosen)
+                if self._pace.can_wait(rollout_id + 1, (each.version for each in self._open if each not in leaving)):
+                    return chosen
+            elif not self._tasks and not self._holds:
+                raise JobError(f"the data source ran dry with {len(chosen)} of {self._pace.batch_groups} groups kept")
+            await self._wait_for_change()
+
+    async def _wait_for_change(self) -> None:
+        self._changed.clear()
+        try:
+            await asyncio.wait_for(self._changed.wait(), PROGRESS_SECONDS)
+        except TimeoutError:
+            late = self._finished_count >= self._pace.batch_groups
+            reason = "; the oldest must be trained on now to keep --max-weight-staleness" if late else ""
+            logger.info("Generating: %d groups finished, %d running%s", self._finished_count, len(self._tasks), reason)
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+        if self._stopped:
+            raise JobError("the rollout was cancelled")
+
+    def _adopt_version(self, rollouts_trained: int, label: int | None) -> None:
+        self._version = self._pace.version(rollouts_trained)
+        if label is not None:
+            self._version_by_label[label] = self._version
+        self._admit()
+
+    def _admit(self) -> None:
+        with self.lock, self._failing():
+            while not (self._stopped or self._holds or self._failure) and (count := self._room()) > 0:
+                if not self._queued:
+                    self._queued += map(Entry, self._calls.fetch(count) or ())
+                if not self._queued:
+                    break
+                self._start(self._queued.popleft())
+        self._changed.set()
+
+    def _room(self) -> int:
+        """How many more groups may start."""
+        if self._finished_count >= max(self._plan.waiting_groups, self._pace.batch_groups):
+            return 0
+        paced = self._pace.places(self._next_rollout, self._pace.deadline(self._version)) - len(self._open)
+        return int(min(paced, self._free_groups()))
+
+    def _free_groups(self) -> int:
+        return (self._plan.running_groups * self._plan.group_size - self._busy_places) // self._plan.group_size
+
+    def _start(self, entry: Entry) -> None:
+        entry.version, entry.places = self._version, self._plan.group_size
+        self._open[entry] = None
+        self._busy_places += entry.places
+        task = asyncio.create_task(self._produce(entry))
+        self._tasks.add(task)
+        task.add_done_callback(partial(self._after_group, entry))
+
+    async def _produce(self, entry: Entry) -> None:
+        with self._failing():
+            try:
+                group = await self._calls.run_group(self._fresh_copy(entry.prompts), partial(self._after_sample, entry))
+                is_kept = self._judge(entry, group)
+            except SampleError as error:
+                self._batch.failed += 1
+                started = max(self._pace.batch_groups, self._ended + len(self._tasks))
+                tolerate_failure(error, self._batch.failed, started, self._plan.batch.max_failed_share)
+                self._close(entry)
+                is_kept = False
+            self._drops_in_a_row = 0 if is_kept else self._drops_in_a_row + 1
+            self._plan.batch.check_progress(self._drops_in_a_row, self._finished_count, self._batch)
+            if is_kept:
+                entry.is_finished = True
+                self._finished_count += 1
+                await self._store(entry, group)
+
+    async def _store(self, entry: Entry, group: Group) -> None:
+        entry.group = group
+
+    def _judge(self, entry: Entry, group: Group) -> bool:
+        if is_cut_short(group):
+            self._batch.aborted += 1
+            self._set_aside(entry, "a sample was aborted")
+            return False
+        verdict = self._calls.judge(group)
+        if self._plan.keep_dropped:
+            self._batch.judged.append(group)
+        # As in a single batch, the surplus of --over-sampling-batch-size is what such a filter may drop.
+        surplus = self._plan.batch.refill_groups - self._plan.batch.groups
+        if verdict.keep or (verdict.keep_when_insufficient and self._spared >= surplus):
+            return True
+        self._spared += verdict.keep_when_insufficient
+        self._batch.filter_drops[verdict.reason or "unspecified"] += 1
+        self._close(entry)
+        return False
+
+    def _set_aside(self, entry: Entry, reason: str) -> None:
+        again = self._plan.retries_unused and entry.retries < _MOST_RETRIES
+        with self.lock:
+            self._close(entry)
+            if again:
+                self._queued.append(Entry(entry.prompts, entry.retries + 1))
+        action = "Restarting" if again else "Dropped"
+        logger.warning("%s group %s: %s", action, next(flatten(entry.prompts)).group_index, reason)
+
+    def _close(self, entry: Entry) -> None:
+        with self.lock:
+            if entry in self._open:
+                del self._open[entry]
+                self._finished_count -= entry.is_finished
+
+    def _after_sample(self, entry: Entry) -> None:
+        if self._plan.refills_by_sample and entry.places > 1:  # the last goes with the group, once it is judged
+            entry.places -= 1
+            self._busy_places -= 1
+            self._admit()
+
+    def _after_group(self, entry: Entry, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        self._busy_places -= entry.places
+        entry.places = 0
+        self._ended += 1
+        if task.cancelled():
+            self._failure = self._failure or JobError("the rollout was cancelled")
+        self._admit()
+
+    def _cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for entry in self._open:
+            entry.group = []
+        self._changed.set()
+
+    def _fresh_copy(self, prompts: Group) -> Group:
+        group = copied(prompts)
+        if self._pace.max_staleness is None:
+            return group
+        # What --partial-rollout left in a checkpoint's buffer has no known age.
+        begun = [next((each for each in flatten([episode]) if each.weight_versions), None) for episode in group]
+        return [without_response(sample) if sample else episode for sample, episode in zip(begun, group, strict=True)]
+
+    def _metrics(self, rollout_id: int, entries: list[Entry]) -> Metrics:
+        waiting = [entry for entry in self._open if entry.is_finished]
+        metrics: Metrics = {
+            "queue_size": len(waiting),
+            "running_groups": len(self._open) - len(waiting),
+            "aborted_groups_filtered": self._batch.aborted,
+            "stale_groups_filtered": self._stale,
+        }
+        for prefix, members in (("", entries), ("buffer_", waiting)):
+            ages = [self._staleness(entry, rollout_id) for entry in members] or [0]
+            metrics |= {f"{prefix}avg_staleness": fmean(ages), f"{prefix}max_staleness": max(ages)}
+        return metrics
+
+    def _staleness(self, entry: Entry, rollout_id: int) -> int:
+        """Of the oldest token: by the engines' own record where the generator kept it, else by the group's start."""
+        labels = {str(label) for sample in flatten(entry.group) for label in sample.weight_versions[:1] or ["none"]}
+        known = (self._version_by_label.get(int(each)) if each.isdecimal() else None for each in labels)
+        oldest = min((entry.version if version is None else version for version in known), default=entry.version)
+        return self._pace.version(rollout_id) - oldest
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        """Keeps the first error for `take` to raise."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
+
+    def _soon(self, call: Callable[..., None], *arguments: Any) -> None:
+        if self._loop:
+            with suppress(RuntimeError):  # it has closed
+                self._loop.call_soon_threadsafe(call, *arguments)
+
+
+def copied(value: Any) -> Any:
+    """Unlike deepcopy, it shares objects of unknown classes, which may be clients or locks."""
+    if isinstance(value, Sample):
+        return Sample.from_dict(copied(value.to_dict()))
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return [copied(item) for item in value] if type(value) is list else value
