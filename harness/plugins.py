@@ -1,10 +1,11 @@
 """Plugins as a slime user would have written them."""
 
+import asyncio
 import json
 import random
 from pathlib import Path
 
-from slime.rollout.sglang_rollout import GenerateState
+from slime.rollout.sglang_rollout import GenerateState, generate
 from slime.utils.http_utils import post
 from slime.utils.types import Sample
 
@@ -34,6 +35,16 @@ async def converse(args, sample, sampling_params):
     return sample
 
 
+async def call_a_tool(args, sample, sampling_params):
+    """Two turns around a tool call that is slow for some samples, the same ones in every run."""
+    budget = sampling_params["max_new_tokens"]
+    await generate(args, sample, sampling_params)
+    sample.non_generation_time = args.tool_seconds * (random.Random(sample.index).random() < args.slow_share)
+    await asyncio.sleep(sample.non_generation_time)
+    sample.append_response_tokens(args, tokens=[1, 2], text="ok", trainable=False)
+    return await generate(args, sample, sampling_params | {"max_new_tokens": sample.response_length + budget})
+
+
 async def odd_share(args, samples, **kwargs):
     return [sum(token % 2 for token in each.tokens[-each.response_length :]) / each.response_length for each in samples]
 
@@ -45,6 +56,16 @@ async def scripted(args, sample, sampling_params):
     sample.tokens = [*sample.prompt.encode(), *draw.randbytes(sample.response_length)]
     sample.reward, sample.status = draw.randint(0, 1), Sample.Status.COMPLETED
     return sample
+
+
+def record_samples(args, groups):
+    seen = [
+        {"index": each.index, "versions": [*map(int, each.weight_versions)], "tool_seconds": each.non_generation_time}
+        for group in groups
+        for each in group
+    ]
+    with Path("samples_seen.jsonl").open("a") as file:
+        print(json.dumps(seen), file=file)
 
 
 def record_prompts(args, groups):

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _GAP = "train/train_rollout_logprob_abs_diff"
 _STALE_GAP_ALLOWANCE = 0.1  # samples from older weights differ from the trainer for a good reason
+_GAP_ALLOWANCE_PER_VERSION = 0.25  # of a stream
 _PASSES_PER_PHASE = {"actor_train": 3, "log_probs": 1, "ref_log_probs": 1}  # backward counts as two
 
 
@@ -127,12 +128,16 @@ class Progress:
         tokens = sum(len(sequence.tokens) for sequence in self._sequences)
         return metrics | {"perf/actor_train_tok_per_s": tokens / report.rollout["perf/actor_train_time"]}
 
+    def _stale_gap_allowance(self) -> float:
+        if self._staleness is None:
+            return _STALE_GAP_ALLOWANCE
+        trains_between_syncs = self._config.cluster.update_weights_interval > 1
+        return _GAP_ALLOWANCE_PER_VERSION * (self._staleness + trains_between_syncs)
+
     def _warn_about_gap(self, gap: float) -> None:
         limit = self._config.tracking.logprob_gap_warning
         if self._samples_may_be_stale and self._has_trained and "logprob_gap_warning" not in self._config.given:
-            versions = 1 if self._staleness is None else self._staleness
-            between_syncs = self._staleness is not None and self._config.cluster.update_weights_interval > 1
-            limit += _STALE_GAP_ALLOWANCE * (versions + between_syncs)
+            limit += self._stale_gap_allowance()
         if not gap <= limit:
             logger.warning(
                 "THE TRAINER AND THE ENGINES DISAGREE: %s is %.3g, above --logprob-gap-warning %g. "
