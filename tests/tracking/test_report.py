@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from harness.shapes import qwen35_shapes
 from slimecp.cli import main
 from slimecp.config import parse_config
+from slimecp.generation.tokenizer import checkpoint_tokenizer
 from slimecp.sample import Sample
 from slimecp.tracking import Tracker
 from slimecp.tracking.report import write_report
@@ -96,7 +97,7 @@ def test_model_output_stays_text_and_the_page_fetches_nothing(config, tmp_path):
     assert "url(" not in page.source
 
 
-def test_a_few_short_samples_are_kept_from_worst_to_best(config, tmp_path):
+def test_a_few_whole_samples_are_kept_from_worst_to_best(config, tmp_path):
     write_run(tmp_path, rollouts([0]))
     config = replace(config, reward=replace(config.reward, reward_key="score"))
     samples = [Sample(response=f"start{'x' * 100_000}end", reward={"score": i * 7 % 10}) for i in range(10)]
@@ -105,7 +106,75 @@ def test_a_few_short_samples_are_kept_from_worst_to_best(config, tmp_path):
     kept = read_runs([tmp_path])[0].samples
     assert list(kept) == [0, 1]
     assert [sample["reward"] for sample in kept[1]] == [0, 3, 6, 9]
-    assert re.fullmatch(r"startx{995}\n\[... 98,008 characters left out ...]\nx{997}end", kept[1][0]["response"])
+    page = Page(write_report([tmp_path]))
+    assert f"100,008 characters</small><span>start{'x' * 395} … {'x' * 397}end</span></summary>" in page.source
+    assert f"\n{samples[0].response}\n" in page.text
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_a_sample_shows_its_turns_its_mask_and_its_metadata(config, tmp_path, checkpoint, has_tokenizer):
+    write_run(tmp_path, rollouts([0]))
+    tokenizer = checkpoint_tokenizer(str(checkpoint("qwen3")), False)
+    if has_tokenizer:
+        config = replace(config, checkpoint=replace(config.checkpoint, hf_dir=checkpoint("qwen3")))
+    turns = ["<|im_start|>system\ns<|im_end|>\n", "<|im_start|>user\nq<|im_end|>\n"]
+    sample = Sample(prompt="".join(turns), tokens=tokenizer.encode("".join(turns)), metadata={"task": "<b>é"})
+    sample.reward = {"style": 0.25}
+    for text, trained in (("call", True), ("<i>tool", False), ("end", True)):
+        tokens = tokenizer.encode(text)
+        sample.append_response_tokens(
+            tokens=tokens, log_probs=[0.0] * len(tokens) * trained, trainable=trained, text=text
+        )
+    append_samples(config, 0, [sample])
+    page = Page(write_report([tmp_path]))
+    assert "\n".join(turns) in page.text
+    marked = "4 tokens, trained\ncall\n7 tokens, masked: not trained\n<i>tool\n3 tokens, trained\nend"
+    for text in (marked if has_tokenizer else "4 trained, 7 masked, 3 trained", '"task": "<b>é"', '"style": 0.25'):
+        assert text in page.text
+
+
+def test_evaluation_samples_are_placed_like_their_scores_and_undone_by_a_resume(config, tmp_path):
+    write_run(tmp_path, rollouts([0]))
+    for step, eval_set in [(0, "a"), (0, None), (0, "a"), (1, None), (1, "a"), (1, None)]:
+        append_samples(config, step, [Sample(response=f"from {eval_set}")], eval_set)
+    assert list(read_runs([tmp_path])[0].eval_samples["a"]) == [0, 1]
+    assert "Evaluation on a, rollouts done: 1\nNo reward\n" in Page(write_report([tmp_path])).text
+
+
+def test_a_samples_file_of_version_1_opens_and_can_be_appended_to(config, tmp_path):
+    old = {
+        "prompt": "user: q",
+        "response": "old",
+        "label": "7",
+        "reward": 1.0,
+        "response_length": 3,
+        "status": "completed",
+    }
+    line = {"format_version": 1, "time": 1.0, "rollout_id": 0, "samples": [old]}
+    (write_run(tmp_path, rollouts([0])) / "metrics.samples.jsonl").write_text(json.dumps(line) + "\n")
+    append_samples(config, 1, [Sample(response="new")])
+    text = Page(write_report([tmp_path])).text
+    assert "Reward 1\n \n3 tokens · completed\nPrompt\nuser: q\nResponse\nold\nLabel\n7\n" in text
+    assert "Response\nnew\n" in text
+
+
+def test_the_mean_and_the_longest_length_count_the_same_tokens_and_newer_metrics_have_titles(tmp_path):
+    titles = {
+        "rollout/response_len/mean": "Mean response length, tokens",
+        "rollout/response_len/max": "Longest response, tokens",
+        "rollout/raw_reward_unfiltered": "Reward before filtering",
+        "rollout/reward/style": "Reward part: style",
+        "eval/a/reward/acc": "Reward part on a: acc",
+        "perf/non_generation_time/mean": "Mean seconds of a sample outside",
+        "perf/actor_train_mfu": "Model FLOPs",
+        "rollout/fully_async/max_staleness": "Largest staleness",
+        "train/critic-value_loss": "Critic",
+        "health/trainer_restarts": "Restarts so far: trainer",
+    }
+    write_run(tmp_path, [{"rollout/step": 0, "rollout/response_lengths": 9, **dict.fromkeys(titles, 2)}])
+    page = Page(write_report([tmp_path]))
+    for metric, title in titles.items():
+        assert metric in page.figure(title)
 
 
 def test_samples_never_end_a_job(config, tmp_path, caplog):

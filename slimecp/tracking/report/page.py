@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from slimecp import __version__
 from slimecp.errors import UsageError
 from slimecp.tracking.report.charts import run_class
 from slimecp.tracking.report.runs import Run, read_runs
+from slimecp.tracking.report.samples import sample_groups
 from slimecp.tracking.report.scales import short
 from slimecp.tracking.report.sections import GAP, REWARD, Sections, score_metrics
 
-_ROLLOUTS_SHOWN = 10
+_ROLLOUTS_SHOWN, _EVALUATIONS_SHOWN = 10, 3
 _SCORES_IN_SUMMARY = 4
 _HEAD = """<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -41,13 +41,15 @@ def _page(runs: Sequence[Run]) -> str:
     charts = {
         "Learning": sections.learning(),
         "Stability": sections.stability(),
+        "Critic and teacher": sections.critic_and_teacher(),
         "Generation": sections.generation(),
         "Time and memory": sections.time_and_memory(),
+        "Failures": sections.failures(),
     }
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     body = [f"<h1>{title}</h1>", _summary(runs)]
     body += [f"<h2>{heading}</h2>{_grid(figures)}" for heading, figures in charts.items() if figures]
-    if samples := [_samples(index, run) for index, run in enumerate(runs) if run.samples]:
+    if samples := [_samples(index, run) for index, run in enumerate(runs) if run.samples or run.eval_samples]:
         body += ["<h2>Samples</h2>", *samples]
     if others := sections.others():
         body.append(f"<h2>Other metrics</h2><details><summary>{len(others)} charts</summary>{_grid(others)}</details>")
@@ -93,23 +95,9 @@ def _run_name(index: int, run: Run) -> str:
 
 
 def _samples(index: int, run: Run) -> str:
-    """Rollouts spread evenly from the first to the last, which is open."""
-    ids = list(run.samples)
-    shown = sorted({ids[pick * (len(ids) - 1) // (_ROLLOUTS_SHOWN - 1)] for pick in range(_ROLLOUTS_SHOWN)})
-    return f"<h3>{_run_name(index, run)}</h3>" + "".join(
-        f"<details{' open' if rollout_id == ids[-1] else ''}><summary>Rollout {rollout_id}</summary>"
-        f'<div class="samples">{"".join(map(_sample, run.samples[rollout_id]))}</div></details>'
-        for rollout_id in shown
+    evaluations = (
+        sample_groups(kept, _EVALUATIONS_SHOWN, f"Evaluation on {name}, rollouts done:", last_open=False)
+        for name, kept in run.eval_samples.items()
     )
-
-
-def _sample(sample: dict[str, Any]) -> str:
-    reward = sample.get("reward")
-    facts = f"{sample.get('response_length')} tokens · {sample.get('status')}"
-    texts = "".join(
-        f"<dt>{key.capitalize()}</dt><dd>{escape(str(sample[key]))}</dd>"
-        for key in ("prompt", "response", "label")
-        if sample.get(key) is not None
-    )
-    heading = f"Reward {short(reward, 4)}" if isinstance(reward, float) else "No reward"
-    return f"<article><b>{heading}</b> <small>{escape(facts)}</small><dl>{texts}</dl></article>"
+    rollouts = sample_groups(run.samples, _ROLLOUTS_SHOWN, "Rollout", last_open=True)
+    return f"<h3>{_run_name(index, run)}</h3>{rollouts}{''.join(evaluations)}"

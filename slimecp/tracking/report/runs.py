@@ -1,15 +1,16 @@
 """Reads a run's metrics and samples, as a crashed, resumed or still running job leaves them."""
 
-import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from slimecp.errors import UsageError
 from slimecp.tracking.metrics_file import FORMAT_VERSION
+from slimecp.tracking.report.kept_samples import index_samples
+from slimecp.tracking.report.records import read_records
 from slimecp.tracking.samples_file import samples_path
 from slimecp.tracking.tracker import AXES
 
@@ -39,8 +40,9 @@ class Run:
     name: str
     path: Path  # of the metrics file
     curves: dict[str, Curve]
-    samples: dict[int, list[dict[str, Any]]]  # by rollout id
+    samples: Mapping[int, list[dict[str, Any]]]  # by rollout id
     unreadable_lines: int
+    eval_samples: Mapping[str, Mapping[int, list[dict[str, Any]]]] = field(default_factory=dict)  # by rollouts done
 
     @property
     def rollout_steps(self) -> list[float]:
@@ -69,7 +71,7 @@ def _names(files: Sequence[Path]) -> list[str]:
 def _read_run(name: str, path: Path) -> Run:
     curves: dict[str, Curve] = defaultdict(Curve)
     unreadable, last_rollout = 0, None
-    for record in _records(path):
+    for _, record in read_records(path, FORMAT_VERSION):
         axis = next((axis for axis in AXES if _number(record.get(axis)) is not None), None)
         if axis is None:
             unreadable += 1
@@ -83,7 +85,8 @@ def _read_run(name: str, path: Path) -> Run:
     kept = {metric: curve for metric, curve in curves.items() if curve.points}
     if not kept:
         raise UsageError(f"{path} holds no metrics yet")
-    return Run(name, path, kept, _read_samples(samples_path(path)), unreadable)
+    samples, eval_samples = index_samples(samples_path(path))
+    return Run(name, path, kept, samples, unreadable, eval_samples)
 
 
 def _add(curves: dict[str, Curve], axis: str, step: float, record: dict[str, Any]) -> None:
@@ -107,31 +110,6 @@ def _add(curves: dict[str, Curve], axis: str, step: float, record: dict[str, Any
         if curve.axis == axis:
             curve.forget_from(step)
             curve.points.append((step, value))
-
-
-def _read_samples(path: Path) -> dict[int, list[dict[str, Any]]]:
-    by_rollout: dict[int, list[dict[str, Any]]] = {}
-    for record in _records(path) if path.exists() else ():
-        rollout_id, samples = record.get("rollout_id"), record.get("samples")
-        if isinstance(rollout_id, int) and isinstance(samples, list):
-            while by_rollout and next(reversed(by_rollout)) >= rollout_id:
-                by_rollout.popitem()
-            by_rollout[rollout_id] = [sample for sample in samples if isinstance(sample, dict)]
-    return by_rollout
-
-
-def _records(path: Path) -> Iterator[dict[str, Any]]:
-    """A line that is torn or foreign comes as an empty record."""
-    with path.open("rb") as file:
-        for line in filter(bytes.strip, file):
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            record = record if isinstance(record, dict) else {}
-            if (_number(record.get("format_version")) or 0) > FORMAT_VERSION:
-                raise UsageError(f"{path} has format version {record['format_version']}; upgrade slimecp to read it")
-            yield record
 
 
 def _number(value: object) -> float | None:

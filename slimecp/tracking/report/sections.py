@@ -9,6 +9,7 @@ from slimecp.tracking.report.runs import Curve, Run
 REWARD, GAP = "rollout/raw_reward", "train/train_rollout_logprob_abs_diff"
 _SCORE = re.compile(r"eval/(?!.*-(?:truncated_ratio|pass@\d+)$)[^/]+")
 _DROPS = "rollout/dynamic_filter/drop_"
+_COUNTED_UNLESS_ZERO = (_DROPS, "rollout/zero_std/", "rollout/failed_groups", "rollout/aborted_groups")
 _TIME, _PEAK = re.compile(r"perf/(\w+)_time"), re.compile(r"memory/(\w+)_peak_gib")
 _OVERLAPPING_TIMES = ("step", "train", "train_wait", "gather_weights")  # sums or parts of other phases
 _SPAN_MAGNITUDES = (GAP, "train/grad_norm")
@@ -29,7 +30,13 @@ class Sections:
 
     def learning(self) -> list[str]:
         scores = {metric: f"Evaluation: {metric.removeprefix('eval/')}" for metric in score_metrics(self._runs)}
-        return self._lines({REWARD: "Reward", **scores, "train/loss": "Loss", "train/entropy_loss": "Entropy"})
+        return self._lines(
+            {REWARD: "Reward", "rollout/raw_reward_unfiltered": "Reward before filtering"}
+            | self._titled(r"rollout/reward/(.+)", "Reward part: {}")
+            | scores
+            | self._titled(r"eval/([^/]+)/reward/(.+)", "Reward part on {}: {}")
+            | {"train/loss": "Loss", "train/entropy_loss": "Entropy"}
+        )
 
     def stability(self) -> list[str]:
         return self._lines(
@@ -38,17 +45,37 @@ class Sections:
                 "train/grad_norm": "Gradient norm",
                 "train/kl_loss": "KL to the reference",
                 "train/pg_clipfrac": "Share of tokens clipped",
+                "rollout/fully_async/avg_staleness": "Mean staleness, in weight updates",
+                "rollout/fully_async/max_staleness": "Largest staleness, in weight updates",
             }
+            | self._titled(r"\w+/(.*routing.*)", "Routing replay: {}")
+        )
+
+    def critic_and_teacher(self) -> list[str]:
+        return self._lines(
+            {
+                "train/critic-value_loss": "Critic's value loss",
+                "train/critic-value_clipfrac": "Share of values clipped",
+                "train/critic-grad_norm": "Critic's gradient norm",
+                "rollout/values": "Mean value",
+            }
+            | self._titled(r"\w+/opd_reverse_kl", "Reverse KL to the teacher")
         )
 
     def generation(self) -> list[str]:
         lengths = {
-            "rollout/response_lengths": "Mean response length, tokens",
+            "rollout/response_len/mean": "Mean response length, tokens",
             "rollout/response_len/max": "Longest response, tokens",
+            "rollout/response_lengths": "Mean response length with masked tokens",  # the two above leave those out
             "rollout/truncated_ratio": "Share of responses truncated",
         }
-        drops = {m: f"Groups dropped: {m.removeprefix(_DROPS)}" for m in self._not_drawn if m.startswith(_DROPS)}
-        return self._lines(lengths | drops)
+        return self._lines(lengths | self._titled(f"{_DROPS}(.*)", "Groups dropped: {}"))
+
+    def failures(self) -> list[str]:
+        titles = self._titled(r"health/(\w+)_restarts", "Restarts so far: {}")
+        titles |= {"rollout/failed_groups": "Groups that failed", "rollout/aborted_groups": "Groups aborted"}
+        titles |= {"train/skipped": "Steps skipped as not finite"}
+        return self._lines({metric: title for metric, title in titles.items() if self._ever_above_zero(metric)})
 
     def time_and_memory(self) -> list[str]:
         times = self._by_phase(_TIME, lambda run, values: sum(values) / max(len(run.rollout_steps), 1))
@@ -61,6 +88,9 @@ class Sections:
                 {
                     "perf/step_time": "Seconds per rollout",
                     "perf/actor_train_tok_per_s": "Tokens trained per second",
+                    "perf/actor_train_mfu": "Model FLOPs utilisation",
+                    "perf/non_generation_time/mean": "Mean seconds of a sample outside the engines",
+                    "perf/non_generation_time/max": "Most seconds of a sample outside the engines",
                     "memory/reserved_max_gib": "Reserved memory, GiB",
                 }
             ),
@@ -70,12 +100,20 @@ class Sections:
         """What the methods called before it have not drawn."""
         return self._lines({metric: metric for metric in sorted(self._not_drawn)[:_MOST_OTHER_METRICS]})
 
+    def _titled(self, pattern: str, title: str) -> dict[str, str]:
+        """Titles for the metrics that match, filled with the pattern's groups."""
+        matches = (re.fullmatch(pattern, metric, re.DOTALL) for metric in self._not_drawn)
+        return {match[0]: title.format(*match.groups()) for match in matches if match}
+
+    def _ever_above_zero(self, metric: str) -> bool:
+        return any(metric in run.curves and any(run.curves[metric].values) for run in self._runs)
+
     def _lines(self, titles: dict[str, str]) -> list[str]:
         charts = []
         for metric, title in titles.items():
             if curves := {index: _curve(run, metric) for index, run in enumerate(self._runs) if metric in run.curves}:
                 charts.append(line_chart(title, metric, curves, metric in _SPAN_MAGNITUDES))
-                del self._not_drawn[metric]
+                self._not_drawn.pop(metric, None)
         return charts
 
     def _by_phase(
@@ -95,7 +133,7 @@ def _metrics(runs: Sequence[Run]) -> list[str]:
 
 def _curve(run: Run, metric: str) -> Curve:
     curve = run.curves[metric]
-    if not metric.startswith((_DROPS, "rollout/zero_std/")):
+    if not metric.startswith(_COUNTED_UNLESS_ZERO):
         return curve
-    counts = dict(curve.points)  # logged only when they are not zero
+    counts = dict(curve.points)
     return Curve(curve.axis, sorted((dict.fromkeys(run.rollout_steps, 0.0) | counts).items()))
