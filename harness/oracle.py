@@ -64,9 +64,10 @@ def adamw(model, lr=LR):
 def grpo(folder, reference_folder, steps, per_token=False, advantages=None, frozen=None):
     """One rollout. `steps` is a list of lists of sequences. `advantages`, by their index, replaces their `reward`.
 
-    `frozen` is a regular expression for the names of parameters to leave alone.
+    `frozen` is a regular expression for the names of parameters to leave alone. `folder` may be a loaded model.
     """
-    model, reference = load_reference(folder), load_reference(reference_folder)
+    model = folder if isinstance(folder, torch.nn.Module) else load_reference(folder)
+    reference = load_reference(reference_folder)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not (frozen and re.search(frozen, name)))
     trained, optimizer = adamw(model)

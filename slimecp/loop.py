@@ -8,13 +8,12 @@ from slimecp.cluster import Job, start_job
 from slimecp.config import Config
 from slimecp.generation.producer import Producer
 from slimecp.memory.plan import log_plan_summary
-from slimecp.models.tables import weight_table
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.plugins import RolloutResult, Rollouts
 from slimecp.recovery import Restarts, Saves, is_due, stop_deferred
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
-from slimecp.weights.check import check_optimizer_state, check_source
+from slimecp.weights.check import check_start
 from slimecp.weights.start import StartPoint, find_start
 
 logger = logging.getLogger(__name__)
@@ -26,9 +25,7 @@ def run(config: Config, asynchronous: bool = False) -> None:
     """With `asynchronous`, generation goes on during training: by one rollout, or under --fully-async in a stream."""
     asynchronous = asynchronous or config.rollout.fully_async
     start = find_start(config)
-    for source in {start.actor, start.reference or start.actor}:
-        check_source(source, config.architecture, weight_table(config.architecture))
-    check_optimizer_state(config, start)
+    check_start(config, start)
     for notice in start.notices:
         logger.info(notice)
     with closing(Rollouts(config)) as rollouts:

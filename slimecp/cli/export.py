@@ -18,9 +18,13 @@ def main(argv: list[str]) -> int:
     origin = _origin(source, args.hf_checkpoint)
     shape = read_architecture(origin)
 
-    from slimecp.weights.offline_export import export_checkpoint  # imports torch, which takes seconds
+    from slimecp.weights.adapter_export import export_adapters  # these import torch, which takes seconds
+    from slimecp.weights.offline_export import export_checkpoint
 
-    export_checkpoint(source, shape, weight_table(shape), origin, args.output, args.fp32)
+    if source.format is Format.OURS and (adapters := read_manifest(source.folder).adapters):
+        export_adapters(source, adapters, shape, origin, args.output, args.fp32)
+    else:
+        export_checkpoint(source, shape, weight_table(shape), origin, args.output, args.fp32)
     print(f"Exported {source.folder} to {args.output}")
     return 0
 

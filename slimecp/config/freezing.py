@@ -15,6 +15,8 @@ def frozen_parameters(config: Config) -> frozenset[ParameterKey]:
     freeze, only_train = config.optimizer.freeze_params_name_list, config.optimizer.only_train_params_name_list
     if freeze and only_train:
         raise UsageError(f"{_FREEZE} and {_ONLY_TRAIN} exclude each other")
+    if config.lora.lora_rank:
+        return frozenset((entry.layer, entry.parameter) for entry in weight_table(config.architecture))
     if not (patterns := freeze or only_train):
         return frozenset()
     table = weight_table(config.architecture)
@@ -29,7 +31,7 @@ def frozen_parameters(config: Config) -> frozenset[ParameterKey]:
 
 
 def freezing_problems(config: Config) -> Iterator[str]:
-    if config.known_architecture is not None:
+    if config.known_architecture is not None and not config.lora.lora_rank:
         try:
             frozen_parameters(config)
         except UsageError as error:

@@ -12,6 +12,7 @@ from slimecp.config.passthrough import passthrough_attributes
 from slimecp.config.sections.distillation import DistillationConfig
 from slimecp.config.sections.generation import DataConfig, EvalConfig, HooksConfig, RewardConfig, RolloutConfig
 from slimecp.config.sections.logs import DebugConfig, TrackingConfig
+from slimecp.config.sections.lora import LoraConfig
 from slimecp.config.sections.model import CheckpointConfig, ModelConfig
 from slimecp.config.sections.resources import ClusterConfig, EngineConfig, ParallelConfig
 from slimecp.config.sections.training import AlgorithmConfig, OptimizerConfig
@@ -36,6 +37,7 @@ class Config:
     algorithm: AlgorithmConfig
     distillation: DistillationConfig = field(default_factory=DistillationConfig, kw_only=True)
     optimizer: OptimizerConfig
+    lora: LoraConfig = field(default_factory=LoraConfig, kw_only=True)
     hooks: HooksConfig
     tracking: TrackingConfig
     debug: DebugConfig

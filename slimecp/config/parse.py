@@ -22,6 +22,7 @@ from slimecp.config.flags import flags_of
 from slimecp.config.freezing import freezing_problems
 from slimecp.config.job import SECTIONS, Config, Purpose
 from slimecp.config.layout_checks import engine_problems, layout_problems
+from slimecp.config.lora import lora_problems
 from slimecp.config.notices import notices
 from slimecp.config.parser import Arguments, read_arguments
 from slimecp.config.passthrough import ROUTER_PREFIX, SERVER_PREFIX, passthrough_tokens
@@ -66,6 +67,7 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
             *engine_problems(config),
             *flag_problems(config),
             *freezing_problems(config),
+            *lora_problems(config),
         ]
     if purpose == "train":
         with _collecting(problems):

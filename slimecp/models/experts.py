@@ -19,14 +19,24 @@ class GroupedExperts(nn.Module):
         # allreduce=False sums the gradient over the ranks that hold the same experts, not over DP x CP.
         self.gate_up_proj = marked(new_parameter(local_experts, 2 * size, hidden, dtype=dtype), allreduce=False)
         self.down_proj = marked(new_parameter(local_experts, hidden, size, dtype=dtype), allreduce=False)
+        self.adapters = nn.ModuleDict()  # LoRA's, by the name of the parameter
 
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """tokens is [N, H], sorted by expert; weights is [N], each token's routing weight."""
         counts = tokens_per_expert.to(tokens.device, non_blocking=True)
-        gate_up = _GroupedProduct.apply(tokens, self.gate_up_proj, counts, "experts_in")
+        gate_up = self._project(tokens, "gate_up_proj", counts, "experts_in")
         # Weighted here and not at the end, so that no gradient needs the experts' outputs.
         activations = weighted_bias_swiglu_impl(gate_up, None, weights[:, None])  # saves only its inputs
-        return _GroupedProduct.apply(activations, self.down_proj, counts, "experts_out"), None
+        return self._project(activations, "down_proj", counts, "experts_out"), None
+
+    def _project(self, rows: Tensor, name: str, counts: Tensor, result: str) -> Tensor:
+        out = grouped_product(rows, getattr(self, name), counts, result)
+        return self.adapters[name](rows, out, counts) if name in self.adapters else out
+
+
+def grouped_product(rows: Tensor, weight: Tensor, counts: Tensor, result: str = "") -> Tensor:
+    """Each expert's rows times the transpose of its matrix. `result` names them for recomputation."""
+    return _GroupedProduct.apply(rows, weight, counts, result)
 
 
 class _GroupedProduct(torch.autograd.Function):

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -47,8 +47,15 @@ class Commit:
 
 class Checkpoints:
     def __init__(
-        self, config: Config, shards: Sequence[Shard], optimizer: Optimizer, reference: ReferenceWeights | None
+        self,
+        config: Config,
+        shards: Sequence[Shard],
+        optimizer: Optimizer,
+        reference: ReferenceWeights | None,
+        adapters: dict[str, Any] | None = None,
     ) -> None:
+        """With `adapters`, their record, the frozen base is left out."""
+        self._adapters = adapters
         self._config, self._optimizer = config, optimizer
         self._shards = {shard.parameter: shard for shard in shards}
         # A reference that never changes is read from its own source again.
@@ -73,6 +80,7 @@ class Checkpoints:
             hf_checkpoint=str(self._config.model_dir),
             weight_version=weight_version,
             pair_id=how.pair_id,
+            adapters=self._adapters,
         )
         items = list(self._owned_rectangles(with_optimizer=not options.no_save_optim))
         if options.async_save:
@@ -110,7 +118,8 @@ class Checkpoints:
         load_rectangles(folder, wanted)
 
     def _owned_rectangles(self, with_optimizer: bool) -> Iterator[ShardedTensor]:
-        for owned in (*self._optimizer.owned_ranges(), *self._optimizer.frozen_ranges()):
+        frozen = () if self._adapters else self._optimizer.frozen_ranges()
+        for owned in (*self._optimizer.owned_ranges(), *frozen):
             shard = self._shards[owned.parameter]
             if shard.is_copy:
                 continue

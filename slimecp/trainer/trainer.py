@@ -23,6 +23,7 @@ from slimecp.memory.cache import release_cache, release_cache_if_due
 from slimecp.memory.meter import Meter, reading_metrics
 from slimecp.models.build import build_model, local_shards
 from slimecp.models.layer import MODULES
+from slimecp.trainer.adapters import Adapters, WithoutAdapters
 from slimecp.trainer.checkpoints import Checkpoints, checksum
 from slimecp.trainer.communicators import open_communicators
 from slimecp.trainer.diagnostics import dump_responses, traced
@@ -86,10 +87,17 @@ class Trainer:
                 load(start.reference)
                 self._reference = ReferenceWeights(model)
             if start.actor != start.reference:
-                load(start.actor)
+                load(start.base or start.actor)
+            self._adapters = adapters = (
+                Adapters(config, start, model, head.table, shards, groups) if start.base else None
+            )
+            if adapters:
+                self._reference = WithoutAdapters(adapters) if config.algorithm.needs_reference else None
+                teacher = teacher and WithoutAdapters(adapters, teacher)
             self._model = with_gradient_buffers(model, groups)
             self._optimizer = Optimizer(config, self._model, self._device)
-        self._checkpoints = Checkpoints(config, shards, self._optimizer, self._reference)
+        saved, record = (adapters.shards, adapters.record) if adapters else (shards, None)
+        self._checkpoints = Checkpoints(config, saved, self._optimizer, self._reference, record)
         if start.resumed:
             self._checkpoints.restore(start.actor.folder, start.resumed)
 
@@ -159,13 +167,16 @@ class Trainer:
     def named_weights(self, wanted: Gathering = AS_IN_A_CHECKPOINT) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their Hugging Face names, one at a time. Works while offloaded."""
         with self._meter.phase("gather_weights"):
-            yield from self._gatherer.named_tensors(self._parked.weights if self._parked else None, wanted)
+            values = self._parked.weights if self._parked else {}
+            yield from self._gatherer.named_tensors(self._adapters.merged(values) if self._adapters else values, wanted)
 
     def open_communicators(self) -> None:
         open_communicators(self._groups, bool(self._config.architecture.moe), self._gatherer.groups, self._device)
 
     def save_hf(self, folder: str, exact: bool = False) -> None:
-        """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing."""
+        """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing and with no `adapter` folder."""
+        adapters = None if exact else self._adapters
+        factors = adapters.gathered(self._parked.weights if self._parked else {}) if adapters else {}
         config, tensors = self._config, self.named_weights(Gathering(on_every_rank=False))
         if dist.get_rank() == 0:
             widen = exact and config.dtype == "float32"
@@ -173,6 +184,8 @@ class Trainer:
                 export_hf(
                     tensors, config.model_dir, Path(folder), tied=config.architecture.tied_embeddings, float32=widen
                 )
+                if adapters:
+                    adapters.export(factors, Path(folder))
             except OSError as error:
                 raise JobError(f"cannot export the model to {folder}: {error}") from None
         deque(tensors, maxlen=0)  # the other ranks only take part in the gathering

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from slimecp.blocks.adapters import A_SUFFIX
 from slimecp.blocks.model_table import weight_table
 from slimecp.config import Architecture, Config
 from slimecp.config.freezing import frozen_parameters
@@ -14,6 +15,17 @@ from slimecp.weights.hf_folder import locate_tensors, refuse_mismatches
 from slimecp.weights.slime_folder import locate_slime_tensors
 from slimecp.weights.start import Format, StartPoint, WeightSource
 from slimecp.weights.table import Entry, HfTensor, matrix_shape, table_tensors
+
+
+def check_start(config: Config, start: StartPoint) -> None:
+    """Everything that the trainers will read."""
+    for source in {start.base or start.actor, start.reference or start.base or start.actor}:
+        check_source(source, config.architecture, weight_table(config.architecture))
+    check_optimizer_state(config, start)
+    if start.base and (start.resumed or config.lora.lora_adapter_path):
+        from slimecp.weights.adapter_start import check_adapters  # imports torch, to compare the base's values
+
+        check_adapters(config, start)
 
 
 def check_source(source: WeightSource, shape: Architecture, table: Sequence[Entry]) -> None:
@@ -52,6 +64,11 @@ def locate_tiles(source: WeightSource, shape: Architecture, table: Sequence[Entr
 def _locate_own_tensors(folder: Path, wanted: Mapping[str, HfTensor]) -> dict[str, list[Tile]]:
     tensors = read_metadata(folder).items()
     stored = {key.removeprefix(WEIGHTS): tensor for key, tensor in tensors if key.startswith(WEIGHTS)}
+    if any(name.endswith(A_SUFFIX) for name in stored) and not any(name.endswith(A_SUFFIX) for name in wanted):
+        raise UsageError(
+            f"{folder} holds only LoRA adapters. Resume it with --load and its --lora-rank and --target-modules, or "
+            "merge it into a model with `slimecp export`"
+        )
     problems = [
         f"{name} {problem}"
         for name, tensor in wanted.items()

@@ -33,6 +33,7 @@ class Manifest:
     weight_version: int | None = None  # the engines' when the rollout was trained; version 1 did not store it
     file_crcs: dict[str, int] = field(default_factory=dict)  # without the tensor files, whose chunks carry their own
     pair_id: str | None = None  # shared by an actor and the critic that was saved with it
+    adapters: dict[str, Any] | None = None  # under LoRA, which saves only them; see `adapter_record`
 
 
 def iteration_folder(root: Path, rollout_id: int) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from slimecp.weights.hf_folder import locate_tensors
+from slimecp.weights.hf_folder import StoredTensor, locate_tensors
 from slimecp.weights.shards import Shard
 from slimecp.weights.table import Entry, matrix_shape, table_tensors
 
@@ -18,8 +18,11 @@ def load_hf_weights(folder: Path, table: Sequence[Entry], shards: Sequence[Shard
     for shard in shards:
         matrix = shard.matrix.zero_()  # padding rows have no source
         for block in shard.blocks():
-            stored = located[block.tensor.name]
-            # Copy-on-write, because torch refuses read-only arrays. Only the pages that the block touches are read.
-            mapped = np.memmap(stored.path, np.uint8, mode="c", offset=stored.offset, shape=stored.size)
-            source = torch.frombuffer(mapped, dtype=TORCH_DTYPES[stored.dtype]).view(matrix_shape(stored.shape))
-            matrix[block.in_parameter] = source[block.in_tensor]
+            matrix[block.in_parameter] = mapped_matrix(located[block.tensor.name])[block.in_tensor]
+
+
+def mapped_matrix(stored: StoredTensor) -> torch.Tensor:
+    """Only the pages that are touched are read."""
+    # Copy-on-write, because torch refuses read-only arrays.
+    mapped = np.memmap(stored.path, np.uint8, mode="c", offset=stored.offset, shape=stored.size)
+    return torch.frombuffer(mapped, dtype=TORCH_DTYPES[stored.dtype]).view(matrix_shape(stored.shape))

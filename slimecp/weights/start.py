@@ -36,6 +36,7 @@ class StartPoint:
     reference: WeightSource | None  # None when the job keeps no reference model
     resumed: Manifest | None
     first_rollout_id: int
+    base: WeightSource | None = None  # under LoRA, the frozen model. `actor` is then that, or a checkpoint of adapters
 
     @property
     def continues(self) -> Manifest | None:
@@ -81,6 +82,13 @@ def find_start(config: Config) -> StartPoint:
     load = options.save if options.after_restart else options.load
     loaded = find_source(Path(load)) if load else None
     resumed = read_manifest(loaded.folder) if loaded and loaded.format is Format.OURS else None
+    if config.lora.lora_rank and loaded and not (resumed and resumed.adapters):
+        if loaded.folder.resolve() != base.folder.resolve():
+            raise UsageError(
+                f"--load {load} holds a whole model, and with --lora-rank it takes only a checkpoint of adapters. "
+                "To adapt that model, give it as --ref-load, and --save elsewhere"
+            )
+        loaded = resumed = None
     if resumed and resumed.adam_steps is None and not (options.no_load_optim or options.after_restart):
         raise UsageError(f"--load {options.load} was saved without optimizer state; add --no-load-optim to resume")
     first = resumed.rollout_id + 1 if resumed else 0
@@ -94,6 +102,8 @@ def find_start(config: Config) -> StartPoint:
             first = int(existing.name.removeprefix("iter_")) + 1
     if options.start_rollout_id is not None and not options.after_restart:
         first = options.start_rollout_id
+    if config.lora.lora_rank:
+        return StartPoint(loaded or base, None, resumed, first, base)
     return StartPoint(loaded or base, base if config.algorithm.needs_reference else None, resumed, first)
 
 
