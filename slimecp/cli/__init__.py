@@ -42,8 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(command: Callable[[], int]) -> int:
     """Runs a command and turns its expected failures into a message and an exit status."""
+    from slimecp.config.secrets import hide_secrets
     from slimecp.tracking import set_up_logging
 
+    hide_secrets()
     set_up_logging()
     if os.getcwd() not in sys.path:  # plugins live there
         sys.path.insert(0, os.getcwd())

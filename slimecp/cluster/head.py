@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from slimecp.cluster.private import PrivateRay
+from slimecp.config.secrets import hide_secrets, move_keys_to_variables
 from slimecp.errors import JobError
 
 
@@ -25,6 +26,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("command", nargs="*", metavar="COMMAND", help="after --; for example: ray job submit -- ...")
     arguments = parser.parse_args(argv)
 
+    # Ray logs and lists a job's command. The nodes inherit this environment, and so does the job.
+    command, keys = move_keys_to_variables(arguments.command)
+    os.environ.update(keys)
+    hide_secrets()
+
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
@@ -38,7 +44,7 @@ def main(argv: list[str]) -> int:
         if arguments.env_file:
             _write_privately(arguments.env_file, exports)
         if arguments.command:
-            return subprocess.run(arguments.command, env=os.environ | variables).returncode
+            return subprocess.run(command, env=os.environ | variables).returncode
         if not arguments.env_file:
             print(exports, end="", flush=True)
         while True:

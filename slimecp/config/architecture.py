@@ -5,15 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from slimecp.blocks import Architecture, GdnShape, MoeShape
+from slimecp.config.rope_override import Override
 from slimecp.errors import UsageError
 from slimecp.families import READERS
 
-__all__ = ["FAMILIES", "Architecture", "GdnShape", "MoeShape", "read_architecture"]
+__all__ = ["FAMILIES", "Architecture", "GdnShape", "MoeShape", "read_architecture", "read_config_json"]
 
 FAMILIES = {model_type: reader.__name__ for model_type, reader in READERS.items()}
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_architecture(folder: Path, override: Override | None = None) -> Architecture:
+    path, config = folder / "config.json", read_config_json(folder)
+    try:
+        return override.applied(config, _architecture) if override else _architecture(config)
+    except KeyError as error:
+        raise UsageError(f"{path} lacks the key {error}") from None
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def read_config_json(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -23,12 +34,7 @@ def read_architecture(folder: Path) -> Architecture:
         raise UsageError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise UsageError(f"{path} must hold a JSON object")
-    try:
-        return _architecture(config)
-    except KeyError as error:
-        raise UsageError(f"{path} lacks the key {error}") from None
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"{path}: {error}") from None
+    return config
 
 
 def _architecture(config: dict[str, Any]) -> Architecture:

@@ -26,6 +26,7 @@ from slimecp.config.lora import lora_problems
 from slimecp.config.notices import notices
 from slimecp.config.parser import Arguments, read_arguments
 from slimecp.config.passthrough import ROUTER_PREFIX, SERVER_PREFIX, passthrough_tokens
+from slimecp.config.rope_override import Override
 from slimecp.config.shapes import shape_problems
 from slimecp.config.yaml_files import apply_custom_config
 from slimecp.errors import UsageError
@@ -107,9 +108,11 @@ def _architecture(arguments: Arguments) -> Architecture:
         raise UsageError("--hf-checkpoint is required")
     folder = hub.local_folder(name, "--hf-checkpoint", hub.CONFIG_FILES)
     try:
-        return read_architecture(folder)
+        architecture = read_architecture(folder)
     except UsageError as error:
         raise UsageError(f"--hf-checkpoint: {error}") from None
+    override = Override.among(passthrough_tokens(arguments.passed, SERVER_PREFIX))
+    return read_architecture(folder, override) if override.rope or override.others else architecture
 
 
 def _device(arguments: Arguments, purpose: Purpose) -> Literal["cuda", "cpu"]:

@@ -3,13 +3,18 @@
 import argparse
 import difflib
 import functools
+import json
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from slimecp.config import Config
+from slimecp.config.architecture import read_config_json
 from slimecp.config.passthrough import split_passthrough
+from slimecp.config.rope_override import Override
+from slimecp.config.secrets import ENGINE_KEYS
 from slimecp.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -76,6 +81,26 @@ def router_options(config: Config) -> Options:
     return _read("router", config.engine.router_args, config.device)
 
 
+def model_override(config: Config) -> list[str]:
+    """Arguments that follow the user's and replace its override by the complete one, which the trainer has too."""
+    override = Override.among(config.engine.server_args)
+    entries = override.for_engines(read_config_json(config.model_dir), config.architecture)
+    return ["--json-model-override-args", json.dumps(entries)] if entries else []
+
+
+def engine_keys(config: Config) -> tuple[str | None, str | None]:
+    """The user's ordinary key and admin key, each from its flag or else its variable."""
+    given = server_options(config).values
+    api_key, admin_key = (
+        given.get(flag[2:].replace("-", "_")) or os.environ.get(variable) or None
+        for flag, variable in ENGINE_KEYS.items()
+    )
+    for flag, key in zip(ENGINE_KEYS, (api_key, admin_key), strict=True):
+        if key and not (key.isascii() and key.isprintable() and key == key.strip()):  # httpx would quote it
+            raise UsageError(f"{flag} must be printable ASCII, without white space at either end")
+    return api_key, admin_key
+
+
 def uses_stock_router(config: Config) -> bool:
     """Whether requests go through sglang-router: the user's, or one started for flags that only it has."""
     if config.engine.sglang_router_ip:
@@ -86,6 +111,7 @@ def uses_stock_router(config: Config) -> bool:
 
 def plugin_attributes(config: Config) -> dict[str, Any]:
     """The `args.sglang_x` and `args.router_x` that plugins see. Raises `UsageError` for a bad flag."""
+    engine_keys(config)
     values = {**server_options(config).values, **router_options(config).values}
     return {name: value for name, value in values.items() if not name.endswith("api_key")}
 
@@ -119,11 +145,13 @@ def _read(program: str, tokens: tuple[str, ...], device: str) -> Options:
         if renamed:
             old_names[flag[2:].replace("-", "_")] = name
         if extra := parser.parse_known_args([option, *values])[1]:
-            raise UsageError(f"{flag} does not take the value {extra[0]!r}")
+            raise UsageError(
+                f"{flag} does not take " + ("two values" if flag in ENGINE_KEYS else f"the value {extra[0]!r}")
+            )
         checked += [option, *values]
         if device == "cpu" and name.startswith(_GPU_ONLY):
             ignored.append(flag)
-        else:
+        elif flag not in ENGINE_KEYS:
             kept += [option, *values]
     if ignored:
         logger.info("No effect on a CPU: %s", ", ".join(ignored))

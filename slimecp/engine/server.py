@@ -4,17 +4,20 @@ import contextlib
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from slimecp.config import Config
+from slimecp.config.architecture import read_architecture
+from slimecp.config.rope_override import FLAG, Override
 from slimecp.engine.client import EngineClient, EngineDown
 from slimecp.engine.command import ServerAddress, server_arguments, server_environment
 from slimecp.engine.host import EngineHost
 from slimecp.engine.network import host_and_port
-from slimecp.engine.options import server_options
-from slimecp.engine.server_main import KEY_VARIABLE
+from slimecp.engine.options import engine_keys, model_override, server_options
+from slimecp.engine.server_main import API_KEY_VARIABLE, KEY_VARIABLE
 from slimecp.engine.threads import for_each
 from slimecp.errors import JobError, UsageError
 
@@ -25,6 +28,11 @@ _MAX_RESTARTS_PER_HOUR = 3
 _DEFAULT_WATCHDOG_SECONDS = 300
 _IDLE_REPLY_SECONDS = 60
 _CACHES = ("kv_cache", "cuda_graph")
+# These serve requests that never meet the check of the key.
+_WITHOUT_KEYS: dict[str, Callable[[Mapping[str, Any]], object]] = {
+    "--sglang-tokenizer-worker-num": lambda given: given.get("sglang_tokenizer_worker_num", 1) > 1,
+    "--sglang-grpc-port": lambda given: given.get("sglang_grpc_port"),
+}
 
 type PauseMode = Literal["abort", "retract", "in_place"]
 
@@ -133,14 +141,9 @@ class Engine(ABC):
         return self.client.within(given.get("sglang_watchdog_timeout", _DEFAULT_WATCHDOG_SECONDS))
 
     def _connect(self, url: str, job_key: str | None = None) -> None:
-        given = server_options(self._config).values
-        self.client = EngineClient(
-            self.name,
-            url,
-            timeout=self._config.engine.engine_timeout_secs,
-            api_key=given.get("sglang_api_key"),
-            admin_key=given.get("sglang_admin_api_key") or job_key,
-        )
+        api_key, admin_key = engine_keys(self._config)
+        timeout = self._config.engine.engine_timeout_secs
+        self.client = EngineClient(self.name, url, timeout, api_key, admin_key or job_key)
 
 
 class ExternalEngine(Engine):
@@ -154,8 +157,19 @@ class ExternalEngine(Engine):
         except JobError as error:
             raise UsageError(f"--rollout-external-engine-addrs: {error}") from None
         self.gpu_count = settings["tp_size"]
+        self._check_rope(settings.get("json_model_override_args") or "{}")
         # A job that was killed during a weight sync leaves the update open.
         self.client.request("POST", "/end_weight_update", {})
+
+    def _check_rope(self, override: str) -> None:
+        served = Override.parse(override)
+        if not (served.rope or Override.among(self._config.engine.server_args).rope):
+            return
+        if read_architecture(self._config.model_dir, served).rope != self._config.architecture.rope:
+            raise UsageError(
+                f"{self.client} and the trainer differ in their rotary embedding. The engine was started with "
+                f"--json-model-override-args '{override}'; give the job the same as {FLAG}"
+            )
 
     def retire(self, cause: EngineDown) -> None:
         raise JobError(str(cause))
@@ -174,9 +188,10 @@ class ManagedEngine(Engine):
         self._nodes = nodes
         self._logs = logs
         given = server_options(config).values
-        self._job_key = None if given.get("sglang_api_key") or given.get("sglang_admin_api_key") else job_key
-        if self._job_key and given.get("sglang_tokenizer_worker_num", 1) > 1:
-            raise UsageError("--sglang-tokenizer-worker-num cannot be used with the key that guards a multi-node job")
+        self._job_key = None if any(engine_keys(config)) else job_key
+        for flag, unguarded in _WITHOUT_KEYS.items():
+            if (job_key or any(engine_keys(config))) and unguarded(given):
+                raise UsageError(f"{flag} cannot be used with a key, such as the one that guards a multi-node job")
         self._restart_times: list[float] = []
         if config.device == "cuda":  # now, since a colocated engine starts only after the trainer has loaded
             for node in nodes:
@@ -237,10 +252,12 @@ class ManagedEngine(Engine):
         for rank, (node, port) in enumerate(zip(self._nodes, ports, strict=True)):
             address = ServerAddress(node.address, port, port + 1, rendezvous)
             arguments = server_arguments(self._config, address, len(self._nodes), rank, seed)
+            arguments += model_override(self._config)
             environment = server_environment(self._config) | {
                 "CUDA_VISIBLE_DEVICES": ",".join(node.gpus),
                 "OMP_NUM_THREADS": str(node.threads),
-                KEY_VARIABLE: self._job_key or "",
+                API_KEY_VARIABLE: self.client.api_key or "",
+                KEY_VARIABLE: self.client.admin_key or "",
             }
             log = self._logs / (f"engine-{self.index}-node-{rank}.log" if rank else f"engine-{self.index}.log")
             node.host.launch(self.name, node.address, arguments, environment, log)

@@ -5,7 +5,8 @@ import os
 import sys
 import tempfile
 
-KEY_VARIABLE = "SLIMECP_ENGINE_KEY"
+KEY_VARIABLE = "SLIMECP_ENGINE_KEY"  # for the control routes
+API_KEY_VARIABLE = "SLIMECP_ENGINE_API_KEY"
 
 
 def main(argv: list[str]) -> None:
@@ -24,9 +25,10 @@ def main(argv: list[str]) -> None:
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils.auth import add_api_key_middleware
 
-    # Given as --admin-api-key, the key would show in the process list and in the open /server_info route.
-    if key := os.environ.pop(KEY_VARIABLE, None):
-        add_api_key_middleware(http_server.app, api_key=None, admin_api_key=key)
+    # Given as flags, the keys would show in the process list, in the log and in /server_info.
+    api_key, admin_key = (os.environ.pop(variable, None) or None for variable in (API_KEY_VARIABLE, KEY_VARIABLE))
+    if api_key or admin_key:
+        add_api_key_middleware(http_server.app, api_key=api_key, admin_api_key=admin_key)
     # The server's call to its own /freeze_gc comes before it listens, when warm-up is skipped. The job makes it later.
     http_server._freeze_gc_after_server_warmup = lambda server_args: None
     gc.freeze()

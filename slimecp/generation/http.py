@@ -5,22 +5,28 @@ aiohttp finds a free connection in constant time, where httpx scans its whole po
 
 import asyncio
 import contextlib
+import functools
+import json
 import logging
 import resource
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
 
 from slimecp.errors import JobError
+from slimecp.generation.stock_router import dropped_fields
 from slimecp.generation.window import Window, no_room_reply
 
 logger = logging.getLogger(__name__)
 
 _PERMANENT_STATUSES = {400, 401, 403, 405, 413, 422}  # the same request would be refused again
 _JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_SECONDS_BETWEEN_WARNINGS = 30
 
 
 class RequestError(JobError):
@@ -35,6 +41,7 @@ class RequestPolicy:
     retry_seconds: float = 1.0
     engines_recovering: Callable[[], bool] = lambda: False  # failures meanwhile use up no attempts
     window: Window | None = None
+    stock_router_url: str | None = None  # its /generate, if requests go through sglang-router
 
 
 policy = RequestPolicy()
@@ -43,6 +50,11 @@ _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, asyncio.
 
 async def post(url: str, payload: Any, max_retries: int = 60, headers: Mapping[str, str] | None = None) -> Any:
     """The parsed JSON reply, or its text if it is not JSON. A request to the engines is kept within their window."""
+    if url == policy.stock_router_url and isinstance(payload, dict) and (dropped := dropped_fields(payload)):
+        raise RequestError(
+            f"sglang-router would drop {', '.join(dropped)} from a request. The job's own router passes every field: "
+            "leave out --sglang-router-ip and the --router-* flags"
+        )
     if payload and policy.window and url == policy.window.url and (payload := policy.window.fit(payload)) is None:
         return no_room_reply()
     return await _with_retries(url, payload or {}, max_retries, headers)
@@ -57,7 +69,7 @@ async def request(url: str, payload: Any, deadline_seconds: float, headers: Mapp
     async with _session().request(
         "GET" if payload is None else "POST",
         url,
-        data=None if payload is None else orjson.dumps(payload, option=_JSON_OPTIONS),
+        data=None if payload is None else json.dumps(payload, separators=(",", ":"), default=_plain).encode(),
         headers={"Content-Type": "application/json", **(headers or {})},
         timeout=aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=60),
     ) as response:
@@ -66,8 +78,8 @@ async def request(url: str, payload: Any, deadline_seconds: float, headers: Mapp
         message = body[:500].decode(errors="replace")
         raise aiohttp.ClientResponseError(response.request_info, (), status=response.status, message=message)
     try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
+        return json.loads(body)  # orjson would refuse NaN, and round integers beyond 64 bits
+    except ValueError:
         return body.decode(errors="replace")
 
 
@@ -88,8 +100,41 @@ async def _with_retries(url: str, payload: Any, max_retries: int, headers: Mappi
             if refused or attempts >= max_retries:
                 tries = "was refused" if refused else f"failed {attempts} times"
                 raise RequestError(f"a request to {url} {tries}: {describe_failure(error)}") from None
-            logger.debug("Retrying %s after %s", url, describe_failure(error))
+            _retries_of(_without_credentials(url)).note(error, attempts, max_retries)
         await asyncio.sleep(policy.retry_seconds)
+
+
+def _plain(value: object) -> Any:
+    """What `json` does not know: arrays, numpy's numbers, and in orjson's spelling dataclasses, dates and enums."""
+    return value.tolist() if hasattr(value, "tolist") else orjson.loads(orjson.dumps(value, option=_JSON_OPTIONS))
+
+
+@dataclass
+class _Retries:
+    """Of one address. When an engine dies thousands of requests fail at once, so only some are logged."""
+
+    address: str
+    unlogged: int = 0
+    next_warning: float = 0.0
+
+    def note(self, error: Exception, attempts: int, most: int) -> None:
+        if time.monotonic() < self.next_warning:
+            self.unlogged += 1
+            return
+        others = f" ({self.unlogged} more retries since the last such line)" if self.unlogged else ""
+        cause = describe_failure(error)
+        logger.warning(
+            "Retrying %s, with %d of %d attempts used, after %s%s", self.address, attempts, most, cause, others
+        )
+        self.unlogged, self.next_warning = 0, time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+
+
+_retries_of = functools.lru_cache(maxsize=256)(_Retries)
+
+
+def _without_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def _session() -> aiohttp.ClientSession:

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from slimecp.config.architecture import Architecture, read_config_json
+from slimecp.config.rope_override import with_rope
 from slimecp.errors import JobError, UsageError
 from slimecp.weights.hf_folder import (
     INDEX_FILE,
@@ -31,11 +33,18 @@ _COPY_BYTES = 64 << 20
 
 
 def export_hf(
-    tensors: Iterable[tuple[str, torch.Tensor]], origin: Path, folder: Path, *, tied: bool, float32: bool = False
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    origin: Path,
+    folder: Path,
+    *,
+    tied: bool,
+    float32: bool = False,
+    rope_of: Architecture | None = None,
 ) -> None:
     """Names, files and dtypes are those of `origin`, and what is not trained is copied from there.
 
-    `float32` widens the trained tensors instead of rounding them to the dtype of `origin`.
+    `float32` widens the trained tensors instead of rounding them to the dtype of `origin`. `rope_of` gives the rotary
+    embedding, if the job overrode that of `origin`.
     """
     if folder.resolve() == origin.resolve():
         raise UsageError(f"cannot export into {folder}: it is the model that the export copies from")
@@ -44,6 +53,8 @@ def export_hf(
         write_index_and_companions(origin, staging, written)
         if float32:
             declare_dtype(staging, "float32")
+        if rope_of:
+            (staging / _CONFIG_FILE).write_text(json.dumps(with_rope(read_config_json(staging), rope_of), indent=2))
 
 
 @contextmanager

@@ -24,8 +24,10 @@ from slimecp.engine.process import ServerProcess
 from slimecp.engine.router import Router
 from slimecp.engine.sender import WeightSender
 from slimecp.engine.server import ExternalEngine
+from slimecp.engine.server_main import API_KEY_VARIABLE, KEY_VARIABLE
 from slimecp.engine.transport import DiskTransport, Receiver, StreamTransport
 from slimecp.errors import JobError, TrainerLost, UsageError
+from slimecp.generation.stock_router import dropped_fields
 from tests.engine.setups import job_config, local_engine, shapes_only, weight_source
 
 UPDATE = "/update_weights_from_disk"
@@ -349,6 +351,15 @@ def test_the_next_bucket_is_gathered_while_one_is_delivered(scripted):
         WeightSender(config, 0, LOOPBACK).send(named_weights(), [Receiver(job.engine.client, 1, 0)], 1)
 
 
+def test_keys_reach_an_engine_by_its_environment_alone(scripted, monkeypatch):
+    monkeypatch.setenv("SLIMECP_SGLANG_ADMIN_API_KEY", "for-control")
+    job = scripted(flags=["--sglang-api-key", "for-requests"])
+    job.fleet.start()
+    variables = json.loads((job.folder / "environment.json").read_text())
+    assert (variables[API_KEY_VARIABLE], variables[KEY_VARIABLE]) == ("for-requests", "for-control")
+    assert not {"for-requests", "for-control"} & set(psutil.Process(job.pids()[0]).cmdline())
+
+
 def test_a_lost_external_engine_is_named(scripted):
     job = scripted()
     job.fleet.start()
@@ -369,6 +380,8 @@ def test_proxy_variables_are_ignored_and_a_restarted_router_has_its_engines(scri
             monkeypatch.setenv(name, f"http://{LOOPBACK}:{proxy.getsockname()[1]}")
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
+        sampling = {"top_k": 5, "min_p": 0.5, "sampling_seed": 1, "logit_bias": {"5": -1.0}, "stop_regex": "x"}
+        request = {"text": "routed", "rid": "r", "cache_salt": "s", "priority": 1, "sampling_params": sampling}
         job = scripted(flags=flags)
         router = Router(job.config, job.folder)
         try:
@@ -376,10 +389,15 @@ def test_proxy_variables_are_ignored_and_a_restarted_router_has_its_engines(scri
             fleet.start()
             next(each for each in psutil.Process().children() if "router_main" in str(each.cmdline())).terminate()
             repeat(fleet.check_alive, until=lambda: fleet.restart_counts() == {"engine": 0, "router": 1})
-            Endpoint("router", f"http://{router.ip}:{router.port}", 60).call("POST", "/generate", {"text": "routed"})
+            Endpoint("router", f"http://{router.ip}:{router.port}", 60).call("POST", "/generate", request)
         finally:
             router.stop()
-        assert "routed" in [body.get("text") for _, body in job.received()]
+        arrived = [body for route, body in job.received() if route == "/generate"][-1]
+        assert arrived["text"] == "routed"
+        lost = (request.keys() - arrived.keys()) | (
+            request["sampling_params"].keys() - arrived["sampling_params"].keys()
+        )
+        assert lost == (set(dropped_fields(request)) if flags else set())
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from harness.models import load_reference, tiny_checkpoint
 from harness.ranks import run_ranks
-from slimecp.config import Config
+from slimecp.config import Config, parse_config
 from slimecp.engine import EngineFleet
 from slimecp.engine.client import Endpoint
 from slimecp.engine.network import LOOPBACK
@@ -23,10 +23,11 @@ from slimecp.engine.sender import WeightSender
 from slimecp.engine.server import ExternalEngine, ManagedEngine
 from slimecp.engine.threads import for_each, in_background
 from slimecp.engine.transport import DiskTransport, StreamTransport
-from slimecp.errors import JobError
-from tests.engine.setups import job_config, local_engine, weight_source
+from slimecp.errors import JobError, UsageError
+from tests.engine.setups import job_config, job_flags, local_engine, weight_source
 
 KEY = "key-of-this-job"
+API_KEY = "key-for-requests"
 ONE_TENSOR_EACH = 1
 
 
@@ -68,9 +69,10 @@ class Served:
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    config = job_config(tiny_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_5_moe"))
+    model = tiny_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_5_moe")
+    config = job_config(model, "--sglang-api-key", API_KEY, "--sglang-admin-api-key", KEY)
     logs = tmp_path_factory.mktemp("logs")
-    served = Served(config, local_engine(config, logs, key=KEY), Router(config, logs), logs)
+    served = Served(config, local_engine(config, logs), Router(config, logs), logs)
     fleet = served.fleet(None)
     try:
         fleet.start()
@@ -268,12 +270,15 @@ def test_a_retracting_sync_loses_no_token_and_names_the_weights_of_each(served, 
             assert log_prob_gap(models[span["version"]], before, part) < 1e-4
 
 
-def test_control_routes_need_the_jobs_key_which_appears_nowhere(served):
+def test_routes_need_their_keys_which_appear_nowhere(served):
     with httpx.Client(base_url=served.engine.client.url, trust_env=False) as plugin:
-        assert plugin.post("/pause_generation", json={}).status_code == 401
-        assert KEY not in plugin.get("/server_info").raise_for_status().text
-    assert KEY not in (served.logs / "engine-0.log").read_text()
-    assert not any(KEY in " ".join(child.cmdline()) for child in psutil.Process().children(recursive=True))
+        ordinary = {"Authorization": f"Bearer {API_KEY}"}
+        assert plugin.get("/server_info").status_code == 401
+        assert plugin.post("/pause_generation", json={}, headers=ordinary).status_code == 401
+        seen = [plugin.get("/server_info", headers=ordinary).raise_for_status().text]
+    seen += [path.read_text() for path in served.logs.iterdir()]
+    seen += [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+    assert [text for text in seen if KEY in text or API_KEY in text] == []
 
 
 def test_servers_listen_on_loopback_only(served):
@@ -285,6 +290,9 @@ def test_an_external_engine_reports_its_own_size(served):
     external = ExternalEngine(0, served.config, served.engine.client.url.removeprefix("http://"))
     external.start()
     assert external.gpu_count == 1
+    scaled = job_flags(served.config.model_dir, "--sglang-json-model-override-args", '{"rope_theta": 7}')
+    with pytest.raises(UsageError, match="differ in their rotary embedding"):
+        ExternalEngine(0, parse_config([*scaled, *served.config.engine.server_args]), external.client.url).start()
 
 
 def test_the_router_forgets_a_removed_engine_until_it_is_added_again(served):

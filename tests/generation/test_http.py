@@ -1,4 +1,5 @@
 import asyncio
+import json
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -24,6 +25,29 @@ def test_replies_are_json_or_else_text(server):
     assert asyncio.run(http.post(f"{server.url}/raw", {"ids": np.arange(2)})) == {"a": 1}
     assert asyncio.run(http.get(f"{server.url}/raw")) == "plain"
     assert server.requests == [{"ids": [0, 1]}, {}]
+
+
+def test_numbers_travel_as_pythons_json_carries_them(server):
+    values = {"big": 2**70 + 1, "nan": float("nan"), "low": -float("inf"), "half": "\ud83d", "score": np.float32(0.5)}
+    server.script = lambda prompt, request: Reply(json.dumps(request))
+    assert repr(asyncio.run(http.post(f"{server.url}/raw", values))) == repr(values | {"score": 0.5})
+
+
+def test_retries_are_logged_without_a_flood_or_credentials(server, caplog):
+    replies = iter([Reply("busy", status=503)] * 5 + [Reply("ok")])
+    server.script = lambda prompt, request: next(replies)
+    assert asyncio.run(http.post(f"{server.url}/raw?token=hidden", {})) == "ok"
+    assert [(record.levelname, record.message) for record in caplog.records] == [
+        ("WARNING", f"Retrying {server.url}/raw, with 1 of 60 attempts used, after status 503: busy")
+    ]
+
+
+def test_a_field_that_sglang_router_would_drop_is_an_error(server):
+    http.policy.stock_router_url = url = f"{server.url}/raw"
+    usual = {"text": "a", "return_routed_experts": False, "sampling_params": {"top_p": 1}}
+    assert asyncio.run(http.post(url, usual)) == "ok"
+    with pytest.raises(http.RequestError, match="would drop cache_salt, logit_bias from"):
+        asyncio.run(http.post(url, usual | {"cache_salt": "x", "sampling_params": {"logit_bias": {5: -1}}}))
 
 
 def test_proxy_variables_are_ignored(server, monkeypatch):
