@@ -118,8 +118,9 @@ class StallWatch:
                 self._watching = bool(watched)
             if not watched:
                 return
+            seconds = min(time.monotonic() - started, 4 * TICK_SECONDS)  # a pause of the whole process is no call's
             while watched:  # emptied, so that no sample is kept alive until the next tick
-                self._check(*watched.pop(), time.monotonic() - started)
+                self._check(*watched.pop(), seconds)
 
     def _check(self, loop: _Loop, calls: list[_Call], seconds: float) -> None:
         with suppress(RuntimeError):  # the loop has closed meanwhile

@@ -32,11 +32,18 @@ class BufferedStream(GroupStream):
         super().__init__(plan, calls)
         self._buffer = make(self._reject)
         self._is_asking = False
+        self._unanswered = 0  # groups put since the buffer last gave one that could be used
 
     async def _store(self, entry: Entry, group: Group) -> None:
         # A buffer may drop a group without a word. That shows when nothing refers to the group any more.
         weakref.finalize(next(flatten(group)), self._soon, self._forget, entry).atexit = False
         await self._buffer.put(BufferItem(entry.prompts, group))
+        self._unanswered += self._is_asking
+        if self._unanswered > self._plan.batch.max_fruitless_refills * self._plan.batch.refill_groups:
+            raise JobError(
+                f"--custom-async-data-buffer-path gave no group to train on for the last {self._unanswered} that it "
+                "got, the limit of --max-sampling-rounds"
+            )
 
     async def _collect(self, rollout_id: int) -> list[Entry]:
         entries: list[Entry] = []
@@ -51,6 +58,7 @@ class BufferedStream(GroupStream):
                 self._set_aside(entry, "the buffer kept it beyond --max-weight-staleness")
             else:
                 entries.append(entry)
+                self._unanswered = 0
         return entries
 
     async def _next_item(self) -> Any:

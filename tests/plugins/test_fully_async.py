@@ -170,6 +170,7 @@ def test_a_prompt_that_is_always_aborted_is_given_up(job, handler, tries):
         ("--custom-rm-path plugin.reward", "plugin.reward failed on sample .*--max-failed-group-share"),
         ("--dynamic-sampling-filter-path plugin.keep --max-sampling-rounds 2", "--max-sampling-rounds"),
         ("--data-source-path plugin.Source", "ran dry"),
+        ("--custom-async-data-buffer-path plugin.Sieve --max-sampling-rounds 2", "gave no group to train on"),
     ],
 )
 def test_a_stream_that_cannot_fill_a_batch_says_why(job, flags, message):
@@ -179,6 +180,11 @@ def test_a_stream_that_cannot_fill_a_batch_says_why(job, flags, message):
         def keep(args, group): return False
         class Source(RolloutDataSource):
             def get_samples(self, count): return []
+        class Sieve:
+            def __init__(self, input): ...
+            async def put(self, item): ...
+            async def get(self): await asyncio.Future()
+            def get_metrics(self): return {}
     """)
     with pytest.raises(JobError, match=f"(?s){message}"):
         job.open(f"--fully-async {flags}").generate(0)
