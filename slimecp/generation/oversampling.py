@@ -89,7 +89,7 @@ class BatchFiller:
         self.sampler.aborted = False
         try:
             await self._sample_until_full()
-            await self._abort_surplus()
+            self._batch.leftover += await abort_groups(self.sampler, self._running, self.abort_engines)
         finally:
             for task in self._running:
                 task.cancel()
@@ -146,27 +146,31 @@ class BatchFiller:
         else:
             batch.filter_drops[verdict.reason or "unspecified"] += 1
 
-    async def _abort_surplus(self) -> None:
-        self.sampler.aborted = True
-        deadline = time.monotonic() + ABORT_GRACE_SECONDS
-        # Repeated, because a request may be on its way, and a multi-turn generator may start another turn.
-        while pending := [task for task in self._running if not task.done()]:
-            overdue = time.monotonic() > deadline
-            if overdue:
-                logger.warning("Cancelling %d groups whose generator did not return after the abort", len(pending))
-                for task in pending:
-                    task.cancel()
-            await asyncio.to_thread(self.abort_engines)
-            if overdue:
-                break
-            await asyncio.wait(pending, timeout=_ABORT_REPEAT_SECONDS)
-        for task, given in self._running.items():
-            if not task.done() or task.cancelled():
-                continue
-            if error := task.exception():  # many generators are not written for an empty, aborted reply
-                logger.warning("Discarded a surplus group: %s", error)
-            else:
-                self._batch.leftover.append(self.sampler.carry_over(given, task.result()))
+
+async def abort_groups(sampler: Sampler, running: _Tasks, abort_engines: Callable[[], None]) -> list[Group]:
+    """Ends the running groups, and returns what a later rollout can go on from."""
+    sampler.aborted = True
+    deadline = time.monotonic() + ABORT_GRACE_SECONDS
+    # Repeated, because a request may be on its way, and a multi-turn generator may start another turn.
+    while pending := [task for task in running if not task.done()]:
+        overdue = time.monotonic() > deadline
+        if overdue:
+            logger.warning("Cancelling %d groups whose generator did not return after the abort", len(pending))
+            for task in pending:
+                task.cancel()
+        await asyncio.to_thread(abort_engines)
+        if overdue:
+            break
+        await asyncio.wait(pending, timeout=_ABORT_REPEAT_SECONDS)
+    leftover = []
+    for task, given in running.items():
+        if not task.done() or task.cancelled():
+            continue
+        if error := task.exception():  # many generators are not written for an empty, aborted reply
+            logger.warning("Discarded a surplus group: %s", error)
+        else:
+            leftover.append(sampler.carry_over(given, task.result()))
+    return leftover
 
 
 def tolerate_failure(error: SampleError, failed: int, started: int, max_share: float) -> None:

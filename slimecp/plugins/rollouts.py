@@ -34,6 +34,7 @@ from slimecp.plugins.state import GenerateState
 from slimecp.plugins.streaming import open_stream
 from slimecp.plugins.teacher_checks import check_teachers
 from slimecp.sample import Sample
+from slimecp.tracking.samples_file import append_samples
 
 logger = logging.getLogger(__name__)
 
@@ -200,6 +201,8 @@ class Rollouts:
         if not isinstance(output.data, dict):
             raise JobError(f"{self._eval_function.name} must return a dict by set name, not {output.data!r:.80}")
         metrics = reports.eval_metrics(self._args, rollout_id, output)
+        for name, result in output.data.items():
+            append_samples(self._config, rollout_id, result.get("samples") or (), eval_set=str(name))
         return RolloutResult([each for result in output.data.values() for each in result.get("samples") or ()], metrics)
 
     def _open_data_source(self) -> Any:

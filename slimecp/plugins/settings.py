@@ -54,10 +54,10 @@ def rollout_sampling_params(args: Namespace) -> dict[str, Any]:
 
 
 def load_eval_sets(args: Namespace) -> list[EvalSet]:
-    return [_load_eval_set(args, dataset) for dataset in args.eval_datasets]
+    return [load_eval_set(args, dataset) for dataset in args.eval_datasets]
 
 
-def _load_eval_set(args: Namespace, dataset: EvalDataset) -> EvalSet:
+def load_eval_set(args: Namespace, dataset: EvalDataset) -> EvalSet:
     file = PromptFile(
         flag=f"evaluation set {dataset.name!r}",
         path=dataset.path,

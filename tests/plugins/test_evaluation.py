@@ -4,6 +4,7 @@ import pytest
 
 from harness.scripted_engine import Reply
 from slimecp.errors import UsageError
+from slimecp.tracking.report.runs import read_runs
 
 EVAL_CONFIG = """
 eval:
@@ -76,3 +77,10 @@ def test_a_bad_evaluation_file_is_found_at_start(job):
     job.write_rows("other.jsonl", [{"problem": "q"}])
     with pytest.raises(UsageError, match=r"evaluation set 'aime': .*other.jsonl, row 1: .*'input'.*'problem'"):
         job.open("--eval-interval 1 --eval-prompt-data other.jsonl")
+
+
+def test_evaluation_samples_are_kept_for_the_report(job):
+    (job.folder / "metrics.jsonl").write_text('{"eval/step": 0, "eval/held_out": 1}')
+    job.open("--eval-interval 1 --eval-prompt-data held_out prompts.jsonl --metrics-file metrics.jsonl").evaluate(0)
+    (samples,) = read_runs([job.folder])[0].eval_samples["held_out"].values()
+    assert [sample["response"] for sample in samples] == ["ok"] * 4
