@@ -39,7 +39,10 @@ class Change:
 
     @property
     def flags(self) -> str:
-        return " ".join(FLAGS[key].name + ("" if value is True else f" {value}") for key, value in self.values.items())
+        words = []
+        for key, value in self.values.items():
+            words += [FLAGS[key].name, *(() if value is True else value if isinstance(value, tuple) else (value,))]
+        return " ".join(map(str, words))
 
 
 def levers(config: Config, context_len: int) -> Iterator[list[Change]]:

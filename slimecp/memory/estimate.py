@@ -7,7 +7,6 @@ from itertools import accumulate, pairwise
 from slimecp.blocks import Cost, Layer
 from slimecp.blocks.recomputation import Run, StageShare, by_run, plain_runs
 from slimecp.config import Config
-from slimecp.config.freezing import frozen_parameters
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.errors import UsageError
 from slimecp.memory.layers import head_cost
@@ -71,7 +70,7 @@ class Estimator:
 
     def __init__(self, config: Config, capacity: int) -> None:
         self.capacity = capacity
-        self._counts = ParameterCounts(config.architecture, frozen_parameters(config))
+        self._counts = ParameterCounts.of(config)
 
     def peak(self, config: Config, context_len: int) -> int:
         return max(stage.peak for stage in self.stages(config, Workload.of(config, context_len)))
@@ -95,10 +94,11 @@ class Estimator:
 
         options = config.optimizer
         moments = [_MOMENT_BYTES[options.exp_avg_dtype], _MOMENT_BYTES[options.exp_avg_sq_dtype]]
-        state = [4] * (rank.width < 4) + moments  # float32 weights are their own masters
+        adapted = bool(config.lora.lora_rank)  # adapters are in float32
+        state = [4] * (rank.width < 4 and not adapted) + moments  # float32 weights are their own masters
         stage_ranks = config.world_size // config.parallel.pipeline_model_parallel_size
         owned = trained.dense * rank.tp // stage_ranks + trained.experts * rank.ep // stage_ranks
-        weights, optimizer = rank.width * held.total, sum(state) * owned
+        weights, optimizer = rank.width * held.total + 4 * trained.total * adapted, sum(state) * owned
         on_device = 0 if options.optimizer_cpu_offload else optimizer
         serving, loading, resting = self._engine(rank)
 
@@ -115,7 +115,7 @@ class Estimator:
 
         phases = {}
         forward = _forward_peak(rank, layers, first, last)
-        frozen_models = config.algorithm.needs_reference + config.distillation.trainer_runs_teacher
+        frozen_models = (config.algorithm.needs_reference and not adapted) + config.distillation.trainer_runs_teacher
         if config.algorithm.compute_advantages_and_returns:
             # The reference's and the teacher's weights wait on the host, and are swapped in one parameter at a time.
             phases["log_probs"] = usage(max(forward, rank.width * held.largest * bool(frozen_models)))
@@ -127,8 +127,9 @@ class Estimator:
         if config.eval.val_data or config.eval.val_size:
             phases["validation"] = usage(forward)
         if not config.debug.debug_train_only or config.checkpoint.save_hf:
+            merging = (rank.width + 4) * self._counts.largest_in_a_layer(rank) * adapted
             phases["weight_sync"] = usage(
-                sync_peak(config, self._counts, first), engine=loading, parked=cluster.offload_train
+                sync_peak(config, self._counts, first) + merging, engine=loading, parked=cluster.offload_train
             )
         if cluster.colocate and not cluster.offload_train:
             phases["generation"] = usage(0, engine=serving)

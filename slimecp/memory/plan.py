@@ -10,7 +10,7 @@ from slimecp.memory.card import card_bytes
 from slimecp.memory.estimate import GIB, Estimator, StagePlan
 from slimecp.memory.hardware import GPUS, gpu_of
 from slimecp.memory.step_time import Clock, StepTime
-from slimecp.memory.suggestions import Suggestion, fastest_layout, suggest
+from slimecp.memory.suggestions import Suggestion, fastest_layout, suggest, suggest_lora
 from slimecp.memory.workload import Context, Workload, implied_context
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,10 @@ def make_plan(config: Config, card: int = DEFAULT_CARD) -> Plan:
     work = Workload.of(config, context.length)
     stages = estimator.stages(config, work)
     fits = max(stage.peak for stage in stages) <= estimator.capacity
-    suggestions = [] if fits else suggest(config, context.length, estimator, estimator.capacity)
+    suggestions = []
+    if not fits:
+        suggestions += suggest(config, context.length, estimator, estimator.capacity)
+        suggestions += suggest_lora(config, context.length, estimator.capacity)
     return Plan(config, estimator.capacity, context, work, stages, _longest_context(config, estimator), suggestions)
 
 
@@ -110,7 +113,7 @@ def out_of_memory_advice(config: Config, micro_batch_tokens: int) -> str:
 
 
 def _listed(heading: str, suggestions: list[Suggestion]) -> str:
-    lines = "".join(f"\n  {each.flags}  ({each.peak / GIB:.1f} GiB)" for each in suggestions)
+    lines = "".join(f"\n  {each.flags}  ({each.peak / GIB:.1f} GiB){each.aside}" for each in suggestions)
     return heading + lines if lines else " Only a shorter context or a smaller model would help."
 
 

@@ -96,7 +96,11 @@ def _assumptions(plan: Plan) -> list[str]:
     for index, stage in enumerate(plan.stages):
         if config.parallel.recompute_granularity in ("full", "auto"):
             lines.append(f"Stage {index}, on the largest micro-batch, {_recomputation(stage)}.")
-    if config.algorithm.needs_reference:
+    if config.lora.lora_rank:
+        lines.append(
+            "Only the float32 adapters have gradients and optimizer state. A reference model is the base itself."
+        )
+    elif config.algorithm.needs_reference:
         lines.append("The reference model waits in host memory, and is swapped in one parameter at a time.")
     if config.parallel.expert_model_parallel_size > 1:
         lines.append(f"The busiest rank's experts get {ROUTING_IMBALANCE:g}x an even share of the tokens.")
@@ -141,7 +145,9 @@ def _verdict(plan: Plan) -> list[str]:
     if not plan.suggestions:
         return [*lines, "No change of layout or settings makes this context fit."]
     lines.append("Append any one of these, the fastest by estimate first:")
-    return lines + [f"  {each.peak / GIB:5.1f} GiB {each.seconds:>9,.1f} s  {each.flags}" for each in plan.suggestions]
+    return lines + [
+        f"  {each.peak / GIB:5.1f} GiB {each.seconds:>9,.1f} s  {each.flags}{each.aside}" for each in plan.suggestions
+    ]
 
 
 def _gib(size: int) -> float:

@@ -1,12 +1,13 @@
 """Searches for the fastest flags that keep a job's peak under a limit. None of them shortens the context."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, product
 
 from slimecp.config import Config
 from slimecp.config.checks import training_problems
 from slimecp.config.layout_checks import layout_problems
+from slimecp.config.lora import lora_problems
 from slimecp.memory.changes import AUTO_RECOMPUTE, Change, keeping_the_batch, layouts, levers
 from slimecp.memory.estimate import Estimator, StagePlan
 from slimecp.memory.hardware import gpu_of
@@ -16,6 +17,7 @@ from slimecp.memory.workload import Workload
 _MOST_SUGGESTIONS = 4
 _MOST_OTHER_LAYOUTS = 2
 _MOST_DOUBLINGS = 6  # of the number of GPUs
+_LORA = Change(0, {"lora_rank": 32, "target_modules": ("all-linear",)})
 _NOISE = 0.01  # the time model cannot tell layouts this close apart
 
 
@@ -24,6 +26,11 @@ class Suggestion:
     flags: str  # to append to the command line
     peak: int
     seconds: float = 0  # of a step, by the time model
+    caveat: str = ""
+
+    @property
+    def aside(self) -> str:
+        return f"  # {self.caveat}" if self.caveat else ""
 
 
 def suggest(config: Config, context_len: int, estimator: Estimator, limit: int) -> list[Suggestion]:
@@ -35,6 +42,17 @@ def suggest(config: Config, context_len: int, estimator: Estimator, limit: int) 
         if found := own[: _MOST_SUGGESTIONS - len(others)] + others:
             return sorted(found, key=lambda each: each.seconds)
     return []
+
+
+def suggest_lora(config: Config, context_len: int, capacity: int) -> list[Suggestion]:
+    """The fastest way to fit with adapters on the job's own GPUs, if there is one."""
+    adapted = _LORA.applied_to(config)
+    if config.lora.lora_rank or any(lora_problems(adapted)):
+        return []
+    search = _Search(adapted, context_len, Estimator(adapted, capacity), capacity)
+    found = [*islice(search.enough(Change()), 1)] or search.fastest(layouts(adapted, 0), 1)
+    caveat = "changes what is trained: only low-rank adapters, on a frozen model"
+    return [replace(each, flags=f"{_LORA.flags} {each.flags}".strip(), caveat=caveat) for each in found]
 
 
 def fastest_layout(config: Config, context_len: int, estimator: Estimator) -> Suggestion | None:

@@ -36,7 +36,14 @@ def time_json(plan: Plan) -> dict[str, Any]:
             "peak_gib": round(fastest.peak / GIB, 3),
             "estimated_step_seconds": round(fastest.seconds, 3),
         },
-        "suggestions_estimated_step_seconds": [round(each.seconds, 3) for each in plan.suggestions],
+        "suggestion_details": [
+            {
+                "peak_gib": round(each.peak / GIB, 3),
+                "estimated_step_seconds": round(each.seconds, 3),
+                "caveat": each.caveat or None,
+            }
+            for each in plan.suggestions
+        ],
     }
 
 

@@ -10,6 +10,7 @@ from slimecp.config import parse_config
 from slimecp.errors import UsageError
 from slimecp.memory.estimate import Estimator
 from slimecp.memory.plan import make_plan
+from slimecp.memory.report import plan_text
 
 REFERENCE = (
     "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8"
@@ -72,7 +73,7 @@ def test_every_suggestion_parses_and_is_enough_for_the_same_job(flags_for):
 )
 def test_the_fastest_change_comes_first_and_one_keeps_the_layout(flags_for, size, flags, mild):
     given = flags_for(size, flags)
-    suggestions = plan_of(*given).suggestions
+    suggestions = [each for each in plan_of(*given).suggestions if not each.caveat]
     seconds = [plan_of(*given, *each.flags.split()).time.seconds for each in suggestions]
     assert seconds == sorted(seconds) == pytest.approx([each.seconds for each in suggestions])
     assert mild in [each.flags for each in suggestions]
@@ -97,8 +98,11 @@ def test_no_layout_that_fits_beats_the_one_named_fastest(flags_for, batch):
                 assert replace(plan, config=config, stages=stages).time.seconds > 0.98 * named.time.seconds
 
 
-def test_more_gpus_are_asked_for_when_nothing_else_helps(flags_for):
-    suggestions = plan_of(*flags_for("27B", *layout_flags(), "--rollout-max-context-len 4096")).suggestions
+def test_more_gpus_are_asked_for_when_nothing_else_helps_and_lora_comes_last(flags_for):
+    plan = plan_of(*flags_for("27B", *layout_flags(), "--rollout-max-context-len 4096"))
+    *suggestions, lora = plan.suggestions
+    assert lora.flags.startswith("--lora-rank") and "--actor-num" not in lora.flags
+    assert f"{lora.flags}  # changes what is trained" in plan_text(plan)
     assert suggestions
     assert all("--actor-num-gpus-per-node" in suggestion.flags for suggestion in suggestions)
 
