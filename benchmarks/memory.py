@@ -16,6 +16,10 @@ REFERENCE = (
     "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8 "
     "--sequence-parallel --recompute-granularity full --use-kl-loss --rollout-max-context-len 131072"
 )
+LORA = (
+    "--lora-rank 32 --target-modules all-linear --actor-num-nodes 1 --tensor-model-parallel-size 2 "
+    "--pipeline-model-parallel-size 1 --context-parallel-size 4"
+)
 ONE_GPU = "--actor-num-gpus-per-node 1 --use-kl-loss --rollout-max-context-len 32768"
 
 
@@ -45,6 +49,7 @@ def print_jobs(folder: Path) -> None:
         "27B, 1M, 64 GPUs": ("27B", f"--rollout-max-context-len {1 << 20}"),
         "27B, 128K, 16 GPUs (CP2)": ("27B", "--actor-num-nodes 2 --context-parallel-size 2"),
         "35B-A3B, 128K, 64 GPUs (EP8)": ("35B-A3B", "--expert-model-parallel-size 8"),
+        "27B, LoRA, 128K, 8 GPUs (TP2, CP4)": ("27B", LORA),
     }
     for name, (size, flags) in jobs.items():
         for setting in ("full", "auto"):

@@ -24,6 +24,7 @@ from megatron.core.pipeline_parallel import p2p_communication
 
 from benchmarks import memory_baseline
 from benchmarks.memory_device import META, CountingDevice
+from benchmarks.no_files import start_without_files
 from harness.shards import lone_gatherer
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
@@ -43,7 +44,6 @@ from slimecp.trainer import heads, passes
 from slimecp.trainer import trainer as trainer_module
 from slimecp.trainer.recomputation import Recomputation
 from slimecp.weights import shards
-from slimecp.weights.start import Format, StartPoint, WeightSource
 
 # On a GPU these are compiled, or replaced by Triton kernels.
 _FUSED = {
@@ -190,17 +190,14 @@ def _step(config: Config, work: Workload, micro_batches: int) -> TrainStep:
 
 def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
     """Files, other ranks, and whatever needs values or a GPU: the self-check, the router, the head's tiles."""
-    source = WeightSource(Format.HUGGING_FACE, config.model_dir)
-    start = StartPoint(source, source if config.algorithm.needs_reference else None, None, 0)
+    start_without_files(config, lambda *_: None)
     stream = [rank.own_tokens, 1, config.architecture.hidden_size]
     replacements = [
         (torch.cuda, "current_device", lambda: META),
         (dist, "new_group", lambda ranks=None, *_, new_group=dist.new_group, **__: new_group(ranks)),  # no gloo groups
         (torch.Tensor, "type", _cuda_type_name),
         (torch, "Generator", lambda *_, generator=torch.Generator: generator()),
-        (trainer_module, "find_start", lambda _: start),
         (trainer_module, "_check_kernels", lambda *_: None),
-        (trainer_module, "load_weights", lambda *_: None),
         (trainer_module, "reading_metrics", lambda _: {}),
         (trainer_module, "WeightGatherer", lone_gatherer(config)),
         (heads, "head_tile", lambda _: rank.head_tile),

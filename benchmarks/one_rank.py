@@ -26,6 +26,7 @@ import slimecp.trainer  # makes Megatron importable without a GPU
 from megatron.core.pipeline_parallel import p2p_communication
 
 from benchmarks import lone_rank
+from benchmarks.no_files import start_without_files
 from benchmarks.tables import table
 from harness.shapes import REFERENCE_JOB, SIZES, qwen35_shapes
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
@@ -36,9 +37,7 @@ from slimecp.memory.estimate import GIB, stage_stacks
 from slimecp.memory.plan import DEFAULT_CARD, make_plan
 from slimecp.memory.shapes import RankShape
 from slimecp.memory.workload import Workload
-from slimecp.trainer import trainer as trainer_module
 from slimecp.weights.shards import Shard
-from slimecp.weights.start import Format, StartPoint, WeightSource
 
 FORMAT_VERSION = 1
 ON_GPU = torch.cuda.is_available()
@@ -87,11 +86,8 @@ def measure(config: Config, stage: int, micro_batches: int, steps: int) -> dict[
 
 
 def _replace_files_and_stages(config: Config, work: Workload) -> None:
-    source = WeightSource(Format.HUGGING_FACE, config.model_dir)
-    start = StartPoint(source, source if config.algorithm.needs_reference else None, None, 0)
+    start_without_files(config, _random_weights)
     stream = [RankShape(config, work).own_tokens, 1, config.architecture.hidden_size]
-    mock.patch.object(trainer_module, "find_start", lambda _: start).start()
-    mock.patch.object(trainer_module, "load_weights", _random_weights).start()
     mock.patch.object(p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream, stream)).start()
 
 

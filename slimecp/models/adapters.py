@@ -59,7 +59,7 @@ class LowRank(nn.Module):
         a = F.pad(self.a.to(x.dtype), (0, 0, 0, padding))
         b = F.pad(spread(self.adapter, (self.scale * self.b).to(x.dtype), self.base.ranks), (0, padding))
         if counts is not None:
-            return out + grouped_product(grouped_product(x, a, counts), b, counts)
+            return grouped_product(grouped_product(x, a, counts), b, counts).add_(out)
         narrow = self._exchange(x.flatten(0, -2) @ a.T)
         return torch.addmm(out.flatten(0, -2), narrow, b.T).view(out.shape)
 

@@ -12,6 +12,7 @@ from slimecp.memory.shapes import RankShape
 
 FULL = "--recompute-granularity full"
 SFT = "--loss-type sft_loss --disable-compute-advantages-and-returns --debug-train-only --val-size 8 --eval-interval 1"
+LORA = "--lora-rank 32 --target-modules all-linear"
 PLANNED_AS = {
     "ref_log_probs": "log_probs",
     "actor_train": "backward",
@@ -32,6 +33,7 @@ JOBS = {
         f"{FULL} --recompute-method block --recompute-num-layers 2 --use-dynamic-batch-size --max-tokens-per-gpu 32768",
     ),
     "three stages": ("llama-3B", 3, 8192, layout(1, 3, 1, 2), f"{FULL} --micro-batch-size 4"),
+    "lora": ("27B", 4, 131_072, layout(2, 1, 4, sp=True), f"{FULL} --use-kl-loss {LORA}"),
     "float32": ("llama-3B", 2, 8192, layout(), "--fp32 --use-kl-loss"),
 }
 
