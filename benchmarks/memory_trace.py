@@ -67,9 +67,11 @@ class LayerTrace:
     exchanged: int  # bytes that this rank puts into collectives, forward and backward
 
 
-def trace_stage(config: Config, work: Workload, stage: int, baseline: bool = False) -> dict[str, PhaseTrace]:
-    """By the trainer's phase names."""
-    return _in_child(_trace_stage, config, work, stage, baseline)
+def trace_stage(
+    config: Config, work: Workload, stage: int, baseline: bool = False, batch: MicroBatch | None = None
+) -> dict[str, PhaseTrace]:
+    """By the trainer's phase names. The micro-batch is the largest that `work` allows, unless `batch` gives one."""
+    return _in_child(_trace_stage, config, work, stage, baseline, batch)
 
 
 def trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:
@@ -90,7 +92,9 @@ class _TracedTrainer(slimecp.trainer.Trainer):
         return dict(values)
 
 
-def _trace_stage(config: Config, work: Workload, stage: int, baseline: bool) -> dict[str, PhaseTrace]:
+def _trace_stage(
+    config: Config, work: Workload, stage: int, baseline: bool, batch: MicroBatch | None
+) -> dict[str, PhaseTrace]:
     rank, phases = RankShape(config, work), {}
     device = _become_rank(config, rank, stage)
 
@@ -108,6 +112,8 @@ def _trace_stage(config: Config, work: Workload, stage: int, baseline: bool) -> 
         memory_baseline.install()
     # One more micro-batch than the stage keeps in flight reaches the pipeline's steady state.
     step = _step(config, work, len(config.stage_layers) - stage + 1)
+    if batch:
+        step = replace(step, micro_batches=(batch,) * len(step.micro_batches))
     with device:
         trainer = _TracedTrainer(_as_on_a_gpu(config))
         trainer.train(0, [step])
@@ -201,6 +207,7 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (trainer_module, "reading_metrics", lambda _: {}),
         (trainer_module, "WeightGatherer", lone_gatherer(config)),
         (heads, "head_tile", lambda _: rank.head_tile),
+        (passes, "token_multiple", lambda _: token_multiple(config)),
         (p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream, stream)),
         (p2p_communication, "_batched_p2p_ops", lambda **_: []),
         (dispatch, "rows_by_rank", partial(_route_evenly, rank)),

@@ -47,5 +47,21 @@ def random_sequences(seed=0, shapes=SHAPES, vocab_size=256):
     return sequences
 
 
+def grouped_sequences(groups, seed=0, scored_prefix=0, first=0, vocab_size=256):
+    """Each group is a prefix's length and its suffixes' lengths. Groups and suffixes part at their first token."""
+    random = np.random.default_rng(seed)
+    sequences = []
+    for number, (length, suffixes) in enumerate(groups):
+        prefix = random.integers(vocab_size, size=length)
+        prefix[0] = number
+        for branch, extra in enumerate(suffixes):
+            suffix = random.integers(vocab_size, size=extra)
+            suffix[:1] = branch
+            mask = random.random(extra + min(scored_prefix, length - 1)) < 0.8
+            tokens, index = np.concatenate([prefix, suffix], dtype=np.int32), first + len(sequences)
+            sequences.append(TrainSequence(tokens, mask, int(mask.sum()), reward=float(random.normal()), index=index))
+    return sequences
+
+
 def train_rollout(trainer, config, sequences, rollout_id=0):
     return trainer.train(rollout_id, pack_rollout(sequences, config)[trainer.data_parallel_rank])

@@ -32,6 +32,8 @@ class TrainSequence:
     truncated: bool = False
     index: int = 0  # the sample's running number, for messages
     columns: Mapping[str, Column] = field(default_factory=dict, kw_only=True)  # read them with `column`
+    # Packing sets this: how many first tokens it has in common with the sequence before it in its micro-batch.
+    shared_prefix: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         for name, values in self.columns.items():
@@ -69,6 +71,11 @@ class MicroBatch:
     @property
     def lengths(self) -> list[int]:
         return [len(sequence.tokens) for sequence in self.sequences]
+
+    @property
+    def shared(self) -> list[int]:
+        """Of each sequence, the tokens that are computed once, for the sequence before it."""
+        return [sequence.shared_prefix for sequence in self.sequences]
 
 
 @dataclass(frozen=True)

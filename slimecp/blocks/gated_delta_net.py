@@ -12,6 +12,7 @@ from slimecp.blocks.table import Entry, HfTensor, Rows, Split, same_name
 
 Parts = tuple[tuple[Rows, ...], ...]
 
+_FLOPS_PER_BYTE = 250  # about what a card multiplies in the time that it moves one byte
 _CHUNK = 64  # tokens per chunk of the delta rule
 _FACTORS = 6  # float32 values that it keeps per token and value head
 _SPAN_STATES = 132  # it splits long blocks into about one state per multiprocessor
@@ -115,12 +116,15 @@ class GatedDeltaNet(Mixer):
         if share.cp == 1:
             return super().exchanges(share)
         halos, summaries = ((share.cp - 1) * size for size in (self._halo_bytes(share), self._summary_bytes(share)))
+        # What runs meanwhile is bound by memory: the convolution, the chunks' scores, and the states made again.
+        q, k, v = (share.columns(size // share.tp) * _FLOPS_PER_BYTE for size in self.shape.qkv_sizes)
+        squares = share.columns(self.shape.value_heads // share.tp * _CHUNK) * _FLOPS_PER_BYTE
         return [
             *super().exchanges(share),
-            Exchange("cp", halos, serves="halo"),
-            Exchange("cp", summaries, serves="scan"),
-            Exchange("cp", summaries, backward=True),
-            Exchange("cp", halos, backward=True),
+            Exchange("cp", halos, 2 * (q + k + v), serves="halo"),
+            Exchange("cp", summaries, q + k + squares, serves="scan"),
+            Exchange("cp", summaries, k + squares + v * (2 + self.shape.key_dim / _CHUNK), backward=True),
+            Exchange("cp", halos, 3 * (q + k + v), backward=True),
         ]
 
     def split_problems(self, tp: int, ep: int) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.distillation import TEACHER_REWARD
+from slimecp.config.sharing import sharing_obstacle
 
 
 def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
@@ -69,12 +70,14 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
         "max_weight_staleness async_max_concurrent_samples rollout_submission_granularity pause_generation_mode "
         "async_data_buffer_capacity_factor async_unused_samples_handler custom_async_data_buffer_path"
     )
+    obstacle = None if split.share_prefixes == "off" else sharing_obstacle(config)
     streams = config.rollout.fully_async
     return [
         (not streams, "without --fully-async", streaming),
         (streams, "--fully-async never aborts a sample", "partial_rollout mask_offpolicy_in_partial_rollout"),
         (config.rollout.num_epoch is None, "--num-rollout wins", "num_epoch"),
         (config.eval.eval_config is not None, "--eval-config wins", "eval_prompt_data"),
+        (obstacle is not None, obstacle or "", "share_prefixes"),
         (split.use_dynamic_batch_size, "with --use-dynamic-batch-size", "micro_batch_size"),
         (split.recompute_granularity != "full", "without full recompute", "recompute_method recompute_num_layers"),
         (dense, "the model has no experts", "expert_tensor_parallel_size"),

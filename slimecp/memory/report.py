@@ -11,6 +11,7 @@ from slimecp.memory.plan import Plan
 from slimecp.memory.recomputation import USABLE
 from slimecp.memory.shapes import ROUTING_IMBALANCE
 from slimecp.memory.time_report import fastest_lines, time_json, time_lines
+from slimecp.memory.workload import samples_on_one_prompt, shared_prompt
 
 _FORMAT_VERSION = 1
 
@@ -39,6 +40,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "context_len": plan.context.length,
         "context_source": plan.context.source,
         "micro_batch_tokens": plan.work.micro_batch_tokens,
+        "shared_prompt_tokens": shared_prompt(plan.config, plan.context.length),
         "max_context_len": plan.longest_context,
         "suggestions": [each.flags for each in plan.suggestions],
         **time_json(plan),
@@ -70,8 +72,15 @@ def _job(plan: Plan) -> list[str]:
         f"Model        {config.checkpoint.hf_checkpoint}",
         f"GPUs         {config.world_size}: {', '.join(layout)}",
         f"Context      {plan.context.length:,} tokens ({plan.context.source})",
-        f"Micro-batch  up to {plan.work.micro_batch_tokens:,} tokens",
+        f"Micro-batch  up to {plan.work.micro_batch_tokens:,} tokens{_sharing(plan)}",
     ]
+
+
+def _sharing(plan: Plan) -> str:
+    if not (prompt := shared_prompt(plan.config, plan.context.length)):
+        return ""
+    samples = samples_on_one_prompt(plan.config, plan.context.length, prompt)
+    return f"; {samples} samples share one copy of a prompt of {prompt:,}"
 
 
 def _table(plan: Plan) -> list[str]:

@@ -19,7 +19,7 @@ from slimecp.memory.hardware import Gpu
 from slimecp.memory.links import Links
 from slimecp.memory.parameters import ParameterCounts, StageParameters
 from slimecp.memory.shapes import RankShape
-from slimecp.memory.workload import Workload
+from slimecp.memory.workload import Workload, shared_prompt
 
 PRODUCT_EFFICIENCY = 0.7
 ATTENTION_EFFICIENCY = 0.6
@@ -95,8 +95,8 @@ class Clock:
     def step(self, config: Config, context_len: int, plans: Sequence[StagePlan] | None = None) -> StepTime:
         """Without `plans` nothing is recomputed, which gives a lower bound."""
         own_samples = -(-self._samples // config.data_parallel_size)
-        count = -(-own_samples // (Workload.of(config, context_len).micro_batch_tokens // context_len))
-        rank = RankShape(config, Workload(context_len, -(-own_samples * context_len // count)))
+        count, work = Workload.of_step(config, context_len, own_samples)
+        rank = RankShape(config, work)
         links, stacks = Links(config, self._gpu), stage_stacks(config)
 
         @cache  # stages in the middle are often alike
@@ -127,6 +127,10 @@ class Clock:
             optimizer=max(updates),
         )
         model_flops = 3 * self._samples * forward_flops(rank.model, context_len, context_len) / config.world_size
+        if shared_prompt(config, context_len):  # a shared token counts once
+            flops = work.micro_batch_tokens * (forward_flops(rank.model, 1, 1) - rank.model.pair_flops)
+            flops += work.pairs * rank.model.pair_flops
+            model_flops = 3 * count * flops * self._samples / own_samples / config.world_size
         executed = total(stage.executed_flops for stage in stages)
         mfu = model_flops / training / self._gpu.flops
         work = tuple(stage.forward + stage.backward + stage.recomputation for stage in stages)

@@ -69,7 +69,7 @@ def partition_equal_counts(sizes: Sequence[int], parts: int) -> list[Bin]:
     return [sorted(members) for _, members in pending[0][2]]
 
 
-def total(members: Bin, sizes: Sequence[int]) -> int:
+def total(members: Iterable[int], sizes: Sequence[int]) -> int:
     return sum(sizes[item] for item in members)
 
 

@@ -1,18 +1,19 @@
 """Cuts a rollout into optimizer steps, each step into micro-batches, and deals those to the data-parallel ranks."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
-from slimecp.config.flops import forward_flops
 from slimecp.config.pipeline import busiest_order
 from slimecp.errors import JobError
 from slimecp.memory.pieces import token_multiple
+from slimecp.memory.workload import token_budget
 from slimecp.packing.balance import balanced_order
 from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, spread_evenly, total
+from slimecp.packing.bundles import Bundle, Bundler
 from slimecp.packing.sequences import SiblingSequence
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 def pack_rollout(sequences: Sequence[TrainSequence], config: Config) -> list[tuple[TrainStep, ...]]:
     """Each rank's share of every step.
 
-    All ranks get the same number of micro-batches, unless a step has too few sequences for that within the token
+    All ranks get the same number of micro-batches, unless a step has too few bundles for that within the token
     budget. Then the counts differ by one, and no rank is left without; under expert parallelism an empty micro-batch
     makes up the difference.
     """
@@ -51,42 +52,51 @@ def _units(sequences: Sequence[TrainSequence]) -> list[list[TrainSequence]]:
 
 def _pack_step(units: list[list[TrainSequence]], config: Config) -> list[TrainStep]:
     sequences = [sequence for unit in units for sequence in unit]
-    lengths = [len(sequence.tokens) for sequence in sequences]
-    flops = [forward_flops(config.architecture, len(each.tokens), each.response_length) for each in sequences]
-    shares = _deal_then_pack(lengths, flops, config) if config.parallel.balance_by_flops else None
-    shares = shares or _pack_then_deal(lengths, flops, config)
+    bundler = Bundler(sequences, config)
+    bundles = bundler.bundles()
+    while True:
+        shares = _deal_then_pack(bundles, config) if config.parallel.balance_by_flops else None
+        shares = shares or _pack_then_deal(bundles, config)
+        overflowing = [members for share in shares for members in share if bundler.overflows(_items(members, bundles))]
+        if not (untied := {number for members in overflowing for number in members if bundles[number].items[1:]}):
+            break
+        kept = [bundle for number, bundle in enumerate(bundles) if number not in untied]
+        bundles = sorted(kept + bundler.singles(_items(untied, bundles)), key=lambda bundle: min(bundle.items))
     token_count = sum(max(1, int(np.count_nonzero(sequence.loss_mask))) for sequence in sequences)
     steps = []
-    for share in _in_running_order(shares, flops, config):
-        balanced = (_balanced(members, lengths, config) for members in share)
-        batches = tuple(MicroBatch(tuple(sequences[item] for item in members)) for members in balanced)
+    for share in _in_running_order(shares, [bundle.flops for bundle in bundles], config):
+        batches = tuple(_balanced(bundler.trees(_items(members, bundles)), config) for members in share)
         steps.append(TrainStep(batches, len(units), token_count))
     return steps
 
 
-def _pack_then_deal(lengths: list[int], flops: list[int], config: Config) -> list[list[Bin]]:
-    ranks = config.data_parallel_size
-    bins = _pack(list(range(len(lengths))), lengths, config)
-    bins = split_bins(bins, lengths, len(bins) + -len(bins) % ranks)
+def _items(members: Iterable[int], bundles: list[Bundle]) -> list[int]:
+    return [item for number in members for item in bundles[number].items]
+
+
+def _pack_then_deal(bundles: list[Bundle], config: Config) -> list[list[Bin]]:
+    ranks, flops = config.data_parallel_size, [bundle.flops for bundle in bundles]
+    bins = _pack(list(range(len(bundles))), bundles, config)
+    bins = split_bins(bins, [bundle.tokens for bundle in bundles], len(bins) + -len(bins) % ranks)
     if not config.parallel.balance_data:
         return [bins[rank::ranks] for rank in range(ranks)]
     shares = partition_equal_counts([total(members, flops) for members in bins], ranks)
     return [[bins[number] for number in share] for share in shares]
 
 
-def _deal_then_pack(lengths: list[int], flops: list[int], config: Config) -> list[list[Bin]] | None:
-    """Single sequences balance more finely. None if a rank gets too few to match the others' micro-batch count."""
-    dealt = spread_evenly(range(len(flops)), flops, config.data_parallel_size)
-    shares = [_pack(items, lengths, config) for items in dealt]
-    count = max(map(len, shares))
-    return [split_bins(bins, lengths, count) for bins in shares] if min(map(len, dealt)) >= count else None
+def _deal_then_pack(bundles: list[Bundle], config: Config) -> list[list[Bin]] | None:
+    """Single bundles balance more finely. None if a rank gets too few to match the others' micro-batch count."""
+    dealt = spread_evenly(range(len(bundles)), [bundle.flops for bundle in bundles], config.data_parallel_size)
+    shares = [_pack(numbers, bundles, config) for numbers in dealt]
+    count, tokens = max(map(len, shares)), [bundle.tokens for bundle in bundles]
+    return [split_bins(bins, tokens, count) for bins in shares] if min(map(len, dealt)) >= count else None
 
 
-def _pack(items: list[int], lengths: list[int], config: Config) -> list[Bin]:
-    budget, size = _token_budget(config), config.parallel.micro_batch_size
-    if budget is None:
-        return [items[start : start + size] for start in range(0, len(items), size)]
-    return [[items[position] for position in members] for members in first_fit([lengths[i] for i in items], budget)]
+def _pack(numbers: list[int], bundles: list[Bundle], config: Config) -> list[Bin]:
+    budget = token_budget(config)
+    sizes = [bundles[number].tokens if budget else len(bundles[number].items) for number in numbers]
+    bins = first_fit(sizes, budget or config.parallel.micro_batch_size)
+    return [[numbers[position] for position in members] for members in bins]
 
 
 def _in_running_order(shares: list[list[Bin]], flops: list[int], config: Config) -> list[list[Bin]]:
@@ -109,20 +119,15 @@ def _order(costs: list[int], config: Config) -> Sequence[int]:
     return busiest_order(costs, config.stage_layers) if len(config.stage_layers) > 1 else range(len(costs))
 
 
-def _balanced(members: Bin, lengths: list[int], config: Config) -> Bin:
-    sizes = [lengths[item] for item in members]
-    return [members[n] for n in balanced_order(sizes, config.parallel.context_parallel_size, token_multiple(config))]
-
-
-def _token_budget(config: Config) -> int | None:
-    split = config.parallel
-    if split.use_dynamic_batch_size and split.max_tokens_per_gpu:
-        return split.max_tokens_per_gpu * split.context_parallel_size
-    return None
+def _balanced(trees: list[list[TrainSequence]], config: Config) -> MicroBatch:
+    """A prefix with its branches costs attention about what one sample of that many tokens would."""
+    sizes = [sum(len(each.tokens) - each.shared_prefix for each in tree) for tree in trees]
+    order = balanced_order(sizes, config.parallel.context_parallel_size, token_multiple(config))
+    return MicroBatch(tuple(sequence for number in order for sequence in trees[number]))
 
 
 def _warn_of_oversize(sequences: Sequence[TrainSequence], config: Config) -> None:
-    budget = _token_budget(config)
+    budget = token_budget(config)
     if budget and (oversize := [sequence for sequence in sequences if len(sequence.tokens) > budget]):
         longest = max(oversize, key=lambda sequence: len(sequence.tokens))
         logger.warning(

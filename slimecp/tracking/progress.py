@@ -115,11 +115,12 @@ class Progress:
         self._tracker.log({**metrics, "rollout/step": self._rollout_id})
 
     def _throughput(self, report: TrainReport) -> dict[str, float]:
-        """Model FLOPs per GPU, by formula; recomputation is not counted."""
+        """Model FLOPs per GPU, by formula; recomputation is not counted, and a shared token only once."""
         shape = self._config.architecture
         flops = sum(forward_flops(shape, len(each.tokens), int(each.loss_mask.sum())) for each in self._sequences)
+        computed = flops * (1 - report.rollout.get("perf/shared_flop_share", 0))
         metrics = {
-            f"perf/{phase}_tflops": passes * flops / 1e12 / self._config.world_size / seconds
+            f"perf/{phase}_tflops": passes * computed / 1e12 / self._config.world_size / seconds
             for phase, passes in _PASSES_PER_PHASE.items()
             if (seconds := report.rollout.get(f"perf/{phase}_time"))
         }

@@ -37,7 +37,7 @@ def whole_responses(
 ) -> Tensor:
     """From one value for each of `inputs.rows` to the whole responses, end to end. Unscored tokens get 0."""
     count = sum(len(response.mask) for response in responses)
-    placed = local.new_zeros(count).index_copy(0, inputs.slots, local)
+    placed = local.new_zeros(count).index_copy(0, inputs.slots, local if inputs.picks is None else local[inputs.picks])
     # Every CP rank goes on to compute the same loss, so in backward each keeps only its own tokens' gradient.
     return tensor_parallel.reduce_from_tensor_model_parallel_region(placed, group=cp_group)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from slimecp.losses.responses import Response
 from slimecp.ops import SequenceLayout
+from slimecp.ops.local_blocks import upload
 
 
 @dataclass(frozen=True)
@@ -16,25 +17,27 @@ class LocalInputs:
     tokens: Tensor  # [T]
     rows: Tensor  # [N], the local tokens that are scored
     targets: Tensor  # [N], the token that each of them predicts
-    slots: Tensor  # [N], where that token lies among the micro-batch's responses, end to end
+    slots: Tensor  # where each predicted token lies among the micro-batch's responses, end to end
+    # For each slot, which of the N predictions it gets: samples share those within a shared prefix. None if one each.
+    picks: Tensor | None = None
 
 
 def local_inputs(
     responses: Sequence[Response], layout: SequenceLayout, device: torch.device, score_masked: bool = False
 ) -> LocalInputs:
-    stream = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *(each.sequence.tokens for each in responses)]))
-    slots = torch.zeros_like(stream)  # counted from 1, so that 0 marks padding and unscored tokens alike
-    end, used = 0, 0
-    for response in responses:
-        end += len(response.sequence.tokens)
-        length = len(response.mask)
-        numbers = torch.arange(used + 1, used + length + 1)
-        # A token is scored by the position before it.
-        slots[end - length - 1 : end - 1] = numbers if score_masked else numbers * response.mask
-        used += length
-    tokens, targets, slots = layout.shard(torch.stack([stream, stream.roll(-1), slots], 1)).unbind(1)
-    rows = slots.nonzero()[:, 0]
-    return LocalInputs(*(tensor.to(device) for tensor in (tokens.contiguous(), rows, targets[rows], slots[rows] - 1)))
+    nothing = np.empty(0, np.int64)
+    tokens = np.concatenate([nothing, *(each.sequence.tokens for each in responses)])
+    ends = np.cumsum(layout.seq_lens)
+    predicted = np.concatenate([nothing, *map(np.arange, ends - [len(each.mask) for each in responses], ends)])
+    rows = layout.local_rows(predicted - 1)  # a token is scored by the position before it
+    wanted = True if score_masked or not responses else np.concatenate([each.mask.numpy() for each in responses])
+    slots = np.flatnonzero((rows >= 0) & wanted)
+    columns = [rows[slots], tokens[predicted[slots]], slots]
+    if layout.shares_prefixes:
+        distinct, picks = np.unique(columns[0] << 32 | columns[1], return_inverse=True)
+        columns = [*np.divmod(distinct, 1 << 32), slots, picks]
+    own = layout.shard(torch.from_numpy(tokens)).numpy()
+    return LocalInputs(*(upload(array, device) for array in (own, *columns)))
 
 
 def local_column(responses: Sequence[Response], name: str, layout: SequenceLayout) -> Tensor | None:

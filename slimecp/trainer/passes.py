@@ -9,6 +9,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
+from slimecp.batch import MicroBatch
 from slimecp.config import Config
 from slimecp.losses.responses import Response
 from slimecp.memory.pieces import token_multiple
@@ -57,8 +58,9 @@ class Passes[Out]:
         return self._run(micro_batches, loss, False)
 
     def layout(self, responses: Sequence[Response]) -> SequenceLayout:
-        lengths = [len(response.sequence.tokens) for response in responses]
-        return SequenceLayout(lengths, self._groups.cp, multiple=token_multiple(self._config), balanced=True)
+        lengths, shared = _sizes(responses)
+        multiple = token_multiple(self._config)
+        return SequenceLayout(lengths, self._groups.cp, multiple=multiple, balanced=True, shared=shared)
 
     def _run(
         self,
@@ -66,13 +68,13 @@ class Passes[Out]:
         finish: Callable[[Out], tuple[Tensor, Result]],
         forward_only: bool,
     ) -> list[Result]:
-        works = [Workload.of_lengths([len(each.sequence.tokens) for each in batch]) for batch in micro_batches]
+        works = [Workload.of_lengths(*_sizes(batch)) for batch in micro_batches]
         plans = iter([()] * len(works) if forward_only else self.recomputation.plan(works))
 
         def forward_step(pending: Iterator[Sequence[Response]], model: nn.Module) -> tuple[Tensor, Callable]:
             responses = next(pending)
             layout = self.layout(responses)
-            self._on_micro_batch(sum(len(response.sequence.tokens) for response in responses))
+            self._on_micro_batch(layout.stream_tokens)
             inputs = local_inputs(responses, layout, self._device, self._score_masked)
             pack = Pack(layout=layout, rotary=self._rotary.angles(layout.positions(self._device)), runs=next(plans))
             hidden = model(inputs.tokens[None], None, None, packed_seq_params=pack, output_processor=_keep_hidden)
@@ -96,6 +98,11 @@ class Passes[Out]:
         )
         self._model.module.set_input_tensor(None)  # or a stage would keep its last input, and that input's gradient
         return [result for result, responses in zip(results, micro_batches, strict=False) if responses]
+
+
+def _sizes(responses: Sequence[Response]) -> tuple[list[int], list[int]]:
+    batch = MicroBatch(tuple(response.sequence for response in responses))
+    return batch.lengths, batch.shared
 
 
 def _keep_hidden(hidden_states: Tensor, **_: Any) -> Tensor:

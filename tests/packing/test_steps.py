@@ -22,7 +22,7 @@ BALANCING = ["", "--balance-data", "--balance-by-flops"]
 
 def sequences(lengths):
     return [
-        TrainSequence(np.zeros(length, np.int32), np.arange(length - 1) % 2 == 1, (length - 1) // 2, index=index)
+        TrainSequence(np.full(length, index, np.int32), np.arange(length - 1) % 2 == 1, (length - 1) // 2, index=index)
         for index, length in enumerate(lengths)
     ]
 

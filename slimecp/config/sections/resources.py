@@ -99,6 +99,11 @@ class ParallelConfig:
     micro_batch_size: int = flag(1, "Samples per micro-batch without dynamic batching.", at_least=1)
     balance_data: bool = flag(False, "Deal micro-batches to DP ranks so that their FLOPs are even.")
     balance_by_flops: bool = flag(False, "Deal single samples instead, which is more even. Implies --balance-data.")
+    share_prefixes: Literal["auto", "on", "off"] = flag(
+        "auto",
+        "Train samples that begin with the same tokens on one copy of them; results do not change. `auto` does so "
+        "where it saves a tenth of a micro-batch's FLOPs. Needs micro-batches of several samples.",
+    )
     log_probs_chunk_size: int = flag(-1, "Tokens per tile of the output head; -1 chooses a size.", at_least=-1)
 
 
