@@ -23,6 +23,8 @@ async def converse(args, sample, sampling_params):
         if sample.response_length:
             sample.append_response_tokens(args, tokens=tokenizer.encode("ok"), text="ok", trainable=False)
         request = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
+        if args.use_rollout_routing_replay:
+            request["return_routed_experts"] = True
         reply = await post(url, request)
         scored = reply["meta_info"].get("output_token_logprobs") or []
         tokens, log_probs = [entry[1] for entry in scored], [entry[0] for entry in scored]

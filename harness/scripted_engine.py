@@ -1,9 +1,11 @@
 """A stand-in for the router and the engines that answers from a script, for tests of loop logic and faults."""
 
 import asyncio
+import base64
 import threading
 from dataclasses import dataclass
 
+import numpy as np
 from aiohttp import web
 
 
@@ -14,6 +16,7 @@ class Reply:
     status: int = 200
     hang: bool = False  # until the next abort, which then returns `text` as the partial output
     delay: float = 0.0
+    expert: int = 1  # this one and the next are chosen in each of four layers
 
 
 class ScriptedEngine:
@@ -94,4 +97,8 @@ class ScriptedEngine:
         if tokens:  # a request aborted in the queue has none of these
             meta_info |= {"prompt_tokens": len(request.get("input_ids", ())), "completion_tokens": len(tokens)}
             meta_info |= {"cached_tokens": 1, "output_token_logprobs": [[-0.5, token, None] for token in tokens]}
+        if tokens and request.get("return_routed_experts"):
+            rows = len(request["input_ids"]) + len(tokens) - 1 - request.get("routed_experts_start_len", 0)
+            ids = np.tile(np.array([reply.expert, reply.expert + 1], np.int32), 4 * rows)
+            meta_info["routed_experts"] = base64.b64encode(ids).decode()
         return web.json_response({"text": self.tokenizer.decode(tokens), "meta_info": meta_info})

@@ -84,7 +84,8 @@ def run_tool(call: str) -> str:
 
 async def _sample_turn(args: Namespace, sample: Sample, sampling_params: dict[str, Any]) -> None:
     url = f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate"
-    reply = await post(url, {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True})
+    request = {"input_ids": sample.tokens, "sampling_params": sampling_params, "return_logprob": True}
+    reply = await post(url, request | ({"return_routed_experts": True} if args.use_rollout_routing_replay else {}))
     scored = reply["meta_info"].get("output_token_logprobs") or []
     sample.append_response_tokens(
         args,

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
 from typing import Any, ClassVar
 
+from slimecp.routing import RoutingShape, with_reply
+
 
 class SampleStatus(Enum):
     PENDING = "pending"
@@ -100,11 +102,11 @@ class Sample:
     train_metadata: dict[str, Any] | None = None
     apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    # Plugins written for slime may set these. Nothing here reads them.
+    # Plugins written for slime may set these. Only the routed experts are read here.
     multimodal_inputs: Any = None
     multimodal_train_inputs: Any = None
     multimodal_train_input_id: Any = None
-    rollout_routed_experts: Any = None
+    rollout_routed_experts: Any = None  # [tokens - 1, layers, top-k], for --use-rollout-routing-replay
     rollout_top_p_token_ids: Any = None
     rollout_top_p_token_offsets: Any = None
 
@@ -141,6 +143,9 @@ class Sample:
         if text:
             self.response += text
         if meta_info is not None:
+            if meta_info.get("routed_experts") is not None:
+                held, rows = self.rollout_routed_experts, len(self.tokens) - 1
+                self.rollout_routed_experts = with_reply(held, meta_info, rows, RoutingShape.of_args(args))
             self._count_engine_call(meta_info)
             if update_terminal_info:
                 self._take_finish_reason(meta_info)

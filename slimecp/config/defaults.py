@@ -95,6 +95,7 @@ def _parallelism(flags: SimpleNamespace) -> None:
     # Megatron's expert layer needs sequence parallelism under TP, and without TP there is nothing to split.
     wanted = flags.sequence_parallel or bool(flags.num_experts)
     flags.sequence_parallel = wanted and flags.tensor_model_parallel_size > 1
+    flags.use_routing_replay = flags.use_routing_replay or flags.use_rollout_routing_replay
     flags.balance_data = flags.balance_data or flags.balance_by_flops
     if flags.recompute_granularity == "full":
         _fill(flags, "recompute_method", "uniform")

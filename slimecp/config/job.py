@@ -15,6 +15,7 @@ from slimecp.config.sections.logs import DebugConfig, TrackingConfig
 from slimecp.config.sections.lora import LoraConfig
 from slimecp.config.sections.model import CheckpointConfig, ModelConfig
 from slimecp.config.sections.resources import ClusterConfig, EngineConfig, ParallelConfig
+from slimecp.config.sections.routing import RoutingConfig
 from slimecp.config.sections.training import AlgorithmConfig, OptimizerConfig
 from slimecp.config.sections.unsupported import NoEffectFlags, RefusedFlags
 from slimecp.errors import UsageError
@@ -36,6 +37,7 @@ class Config:
     eval: EvalConfig
     algorithm: AlgorithmConfig
     distillation: DistillationConfig = field(default_factory=DistillationConfig, kw_only=True)
+    routing: RoutingConfig = field(default_factory=RoutingConfig, kw_only=True)
     optimizer: OptimizerConfig
     lora: LoraConfig = field(default_factory=LoraConfig, kw_only=True)
     hooks: HooksConfig

@@ -36,6 +36,7 @@ def install() -> None:
     _skip_other_models()
     _replace_triton_kernels()
     _allow_expert_parallelism()
+    _unpin_routed_experts()
     _batch_attention()
     _speed_up_sampling()
     _return_freed_memory()
@@ -110,6 +111,13 @@ def _allow_expert_parallelism() -> None:
         )
 
     fused_moe_native.moe_forward_native = forward
+
+
+def _unpin_routed_experts() -> None:
+    # The buffer behind --enable-return-routed-experts would be registered with CUDA.
+    from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
+
+    ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
 
 
 def _batch_attention() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from slimecp.errors import JobError
+from slimecp.routing import RoutingShape, checked_rows
 from slimecp.sample import PrefixCacheInfo, Sample, SampleStatus, SpecInfo
 
 _FIELD_TYPES: dict[str, tuple[Any, str]] = {
@@ -42,6 +43,7 @@ class SampleRules:
     scored_by_group: bool = False  # so a reward that is set earlier will be replaced
     vocab_size: int | None = None
     needs_log_probs: bool = False
+    routing: RoutingShape | None = None  # when the engine's routing is replayed
 
     def check(self, sample: Sample, culprit: str, evaluation: bool) -> None:
         """An aborted sample without a reward is neither scored nor trained on, so it may be unfinished."""
@@ -61,6 +63,12 @@ class SampleRules:
         self._check_reward(sample, culprit, evaluation)
 
     def check_log_probs(self, sample: Sample, culprit: str) -> None:
+        """And the routed experts, which likewise only the generator can supply."""
+        if self.routing and sample.status is not SampleStatus.ABORTED:
+            try:
+                checked_rows(sample, self.routing)
+            except ValueError as error:
+                raise SampleError(culprit, sample, str(error)) from None
         if not self.needs_log_probs or sample.rollout_log_probs is not None:
             return
         if sample.status is not SampleStatus.ABORTED and not sample.remove_sample and sample.effective_response_length:

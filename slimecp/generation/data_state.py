@@ -1,5 +1,6 @@
 """The data position and the partial-rollout buffer, as saved with a checkpoint."""
 
+import io
 import logging
 import zlib
 from dataclasses import asdict, dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
+import numpy as np
 
 from slimecp.durable import write_durably
 from slimecp.errors import JobError, UsageError
@@ -82,7 +84,7 @@ def _untrained_path(checkpoint_folder: str | Path, rollout_id: int) -> Path:
 
 def _storable(value: Any) -> Any:
     if isinstance(value, Sample):
-        return value.to_dict()
+        return value.to_dict() | {"rollout_routed_experts": _as_npy(value.rollout_routed_experts)}
     if isinstance(value, set | frozenset):
         return list(value)
     if hasattr(value, "tolist"):
@@ -91,5 +93,18 @@ def _storable(value: Any) -> Any:
     return str(value)
 
 
+def _as_npy(routed_experts: Any) -> bytes | None:
+    """They are too many for lists."""
+    if routed_experts is None:
+        return None
+    np.save(file := io.BytesIO(), np.asarray(routed_experts), allow_pickle=False)
+    return file.getvalue()
+
+
 def _restore(stored: Any) -> Any:
-    return [_restore(item) for item in stored] if isinstance(stored, list) else Sample.from_dict(stored)
+    if isinstance(stored, list):
+        return [_restore(item) for item in stored]
+    sample = Sample.from_dict(stored)
+    if isinstance(sample.rollout_routed_experts, bytes):
+        sample.rollout_routed_experts = np.load(io.BytesIO(sample.rollout_routed_experts))
+    return sample

@@ -8,6 +8,7 @@ from typing import Any
 from slimecp.errors import JobError
 from slimecp.generation import http
 from slimecp.generation.tokenizer import Tokenizer
+from slimecp.routing import RoutingShape
 from slimecp.sample import Sample, SampleStatus
 
 
@@ -16,6 +17,7 @@ class Router:
     ip: str
     port: int
     routes_by_session: bool = False
+    routing: RoutingShape | None = None  # asks for the experts that the engine chose
 
     @property
     def generate_url(self) -> str:
@@ -42,6 +44,11 @@ async def generate(
         "sampling_params": {**sampling_params, "max_new_tokens": budget},
         "return_logprob": True,
     }
+    held = sample.rollout_routed_experts
+    # A sample that goes on keeps the rows that its earlier tokens were sampled with.
+    start = {"routed_experts_start_len": 0 if held is None else min(len(held), len(sample.tokens) - 1)}
+    if router.routing:
+        payload |= {"return_routed_experts": True, **start}
     headers = {"X-SMG-Routing-Key": sample.session_id} if router.routes_by_session and sample.session_id else None
     reply = await http.post(router.generate_url, payload, headers=headers)
     if not isinstance(reply, dict) or "meta_info" not in reply:
@@ -49,10 +56,11 @@ async def generate(
     meta_info = reply["meta_info"]
     scored = meta_info.get("output_token_logprobs") or []  # absent when the request was aborted in the queue
     sample.append_response_tokens(
+        router.routing,
         tokens=[entry[1] for entry in scored],
         log_probs=[entry[0] for entry in scored],
         text=reply.get("text"),
-        meta_info=meta_info,
+        meta_info=meta_info | start,
     )
     return sample
 

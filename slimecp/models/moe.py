@@ -43,7 +43,8 @@ class Moe(nn.Module):
 
     def _choose(self, logits: Tensor, pack: Pack) -> Tensor:
         """Each token's experts, [T, k]."""
-        return logits.topk(self.shape.top_k).indices
+        own = logits.topk(self.shape.top_k).indices
+        return pack.choose_experts(self, own) if pack.choose_experts else own
 
 
 class _Router(nn.Module):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from slimecp.batch import ROLLOUT_LOG_PROBS, ROUTED_EXPERTS, TEACHER_LOG_PROBS, Column
 from slimecp.config import Config
+from slimecp.routing import RoutingShape, checked_rows, id_type
 from slimecp.sample import Sample
 
 
@@ -65,23 +66,14 @@ def _log_probs(name: str, sample: Sample, who_needs: str | None) -> NDArray[np.f
 
 
 def _routed_experts(sample: Sample, config: Config) -> Column | None:
-    """The engine never reads the last token, so it has no row in the sample, and gets the first experts here."""
-    moe = config.architecture.moe
-    if sample.rollout_routed_experts is None or moe is None:
+    """Tokens that the engine has not read, as the last one, get experts in turn, which spreads their load."""
+    if not config.routing.use_rollout_routing_replay:
         return None
-    shape = (len(sample.tokens) - 1, config.architecture.layers, moe.top_k)
-    try:
-        given = np.asarray(sample.rollout_routed_experts)
-    except (TypeError, ValueError):
-        raise ValueError(f"rollout_routed_experts must be an array of shape {list(shape)}") from None
-    if given.shape != shape:
-        raise ValueError(
-            f"rollout_routed_experts has the shape {list(given.shape)}, not {list(shape)} (tokens - 1, layers, top-k)"
-        )
-    if given.dtype.kind not in "iu" or given.min(initial=0) < 0 or given.max(initial=0) >= moe.experts:
-        raise ValueError(f"rollout_routed_experts must hold whole numbers from 0 to {moe.experts - 1}")
-    experts = np.empty((len(sample.tokens), *shape[1:]), np.uint8 if moe.experts <= 256 else np.int16)
-    experts[:-1], experts[-1] = given, np.arange(moe.top_k)
+    shape = RoutingShape.of(config.architecture)
+    given = checked_rows(sample, shape)
+    experts = np.empty((len(sample.tokens), *given.shape[1:]), id_type(shape.experts))
+    in_turn = np.arange((len(experts) - len(given)) * shape.top_k) % shape.experts
+    experts[: len(given)], experts[len(given) :] = given, in_turn.reshape(-1, 1, shape.top_k)
     return experts
 
 

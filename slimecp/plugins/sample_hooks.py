@@ -12,6 +12,7 @@ from slimecp.generation.stalls import StallWatch
 from slimecp.generation.steps import CheckedSteps, Step
 from slimecp.plugins.hooks import load_hook
 from slimecp.plugins.rewards import async_rm, batched_async_rm, reward_source
+from slimecp.routing import RoutingShape
 from slimecp.sample import Sample
 
 
@@ -20,7 +21,7 @@ class SampleHookCalls:
     """The `Steps` that the flags and the sample's own settings name."""
 
     args: Namespace
-    built_in_generator: Callable[[Sample, dict[str, Any], int | None], Awaitable[Sample]]
+    built_in_generator: Callable[..., Awaitable[Sample]]  # takes the sample, its parameters and the context limit
     rollout_id: int | None = None
     is_aborting: Callable[[], bool] = lambda: False
 
@@ -31,6 +32,8 @@ class SampleHookCalls:
             return hook.bind(args, sample, sampling_params, evaluation=evaluation)
         max_context = args.eval_max_context_len if evaluation else args.rollout_max_context_len
         call = partial(self.built_in_generator, sample, sampling_params, max_context)
+        if evaluation and getattr(args, "use_rollout_routing_replay", False):
+            call = partial(call, evaluation=True)  # which needs no routed experts
         return Step("generation", call, may_take_long=True)
 
     def sample_hooks(self, evaluation: bool) -> list[Callable[[Sample], Step]]:
@@ -68,13 +71,15 @@ def sample_rules(args: Namespace) -> SampleRules:
     setting = vars(args).get
     reshaped = setting("custom_convert_samples_to_train_data_path")
     corrects = setting("use_tis") or setting("use_rollout_logprobs")
+    final = not (reshaped or setting("rollout_sample_filter_path"))  # no later hook may fill in or remove a sample
     return SampleRules(
         reward_key=setting("reward_key"),
         eval_reward_key=setting("eval_reward_key"),
         any_reward=has_own_reward_format(args),
         scored_by_group=bool(setting("group_rm")),
         vocab_size=None if reshaped else setting("vocab_size"),
-        needs_log_probs=bool(corrects and not (reshaped or setting("rollout_sample_filter_path"))),
+        needs_log_probs=bool(corrects and final),
+        routing=RoutingShape.of_args(args) if setting("use_rollout_routing_replay") and final else None,
     )
 
 

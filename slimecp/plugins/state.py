@@ -14,6 +14,7 @@ from slimecp.generation.watchdog import Engines
 from slimecp.generation.window import Window
 from slimecp.plugins.sample_hooks import SampleHookCalls
 from slimecp.plugins.settings import load_eval_sets, rollout_sampling_params, tokenizer_of
+from slimecp.routing import RoutingShape
 from slimecp.sample import Sample
 
 
@@ -97,9 +98,11 @@ class GenerateState(metaclass=SingletonMeta):
         self.sampler.aborted = aborted
 
     async def generate_through_router(
-        self, sample: Sample, sampling_params: dict[str, Any], max_context: int | None = None
+        self, sample: Sample, sampling_params: dict[str, Any], max_context: int | None = None, evaluation: bool = False
     ) -> Sample:
         args = self.args
         by_session = getattr(args, "router_policy", None) == "consistent_hashing"
-        target = router.Router(args.sglang_router_ip, args.sglang_router_port, by_session)
+        replays = getattr(args, "use_rollout_routing_replay", False) and not evaluation
+        routing = RoutingShape.of_args(args) if replays else None
+        target = router.Router(args.sglang_router_ip, args.sglang_router_port, by_session, routing)
         return await router.generate(target, self.tokenizer, sample, sampling_params, max_context)

@@ -1,6 +1,7 @@
 """What a rollout is trained towards: the log-prob passes, the advantages, and each micro-batch's loss."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import chain, product
 
 import torch
@@ -25,6 +26,7 @@ from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.trainer.passes import Passes
 from slimecp.trainer.ranks import from_all_ranks
+from slimecp.trainer.routing import RoutingReplay
 
 MicroBatches = Sequence[Sequence[Response]]
 
@@ -45,7 +47,9 @@ class Objective:
         meter: Meter,
         device: torch.device,
         teacher: ReferenceWeights | None = None,
+        routing: RoutingReplay | None = None,
     ) -> None:
+        self._routing = routing
         self._distillation, self._teacher = config.distillation, teacher
         self._has_critic = config.algorithm.advantage_estimator == "ppo"
         self._config, self._algorithm, self._hooks = config, config.algorithm, hooks
@@ -105,13 +109,15 @@ class Objective:
     def _score_old_policy(self, micro_batches: MicroBatches, steps: int) -> list[float]:
         """Returns the responses' mean entropies, if it took a pass."""
         field, needed = "old_log_probs", self._needs_old_policy_pass(steps)
+        routing = self._routing
         if self._algorithm.use_rollout_logprobs:
-            field, needed = "trainer_log_probs", self._algorithm.get_mismatch_metrics and steps > 1
+            records_routing = routing is not None and not routing.from_engine
+            field, needed = "trainer_log_probs", (self._algorithm.get_mismatch_metrics or records_routing) and steps > 1
             for response in chain.from_iterable(micro_batches):
                 response.old_log_probs = response.rollout_log_probs
         if not needed:
             return []
-        with self._meter.phase("log_probs"):
+        with self._meter.phase("log_probs"), routing.old_policy_pass(micro_batches) if routing else nullcontext():
             return self._score(micro_batches, field)
 
     def _needs_old_policy_pass(self, steps: int) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ from slimecp.trainer.ranks import (
     sum_over_replicas,
 )
 from slimecp.trainer.roles import ACTOR, Role
+from slimecp.trainer.routing import RoutingReplay
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import AS_IN_A_CHECKPOINT, Gathering, WeightGatherer
@@ -110,7 +112,12 @@ class Trainer:
         self._passes = Passes(
             config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked, head
         )
-        self._objective = role.objective(
+        self._routing = None
+        objective = role.objective
+        if config.routing.use_routing_replay and role is ACTOR:
+            self._routing = RoutingReplay(config, self._model, groups, self._device)
+            objective = partial(objective, routing=self._routing)
+        self._objective = objective(
             config, hooks, self._passes, self._reference, groups, self._meter, self._device, teacher
         )
         self._parking: ParkedModel | None = None  # kept between turns, for its host memory
@@ -231,12 +238,14 @@ class Trainer:
             total, metrics = self._objective.loss(output)
             return total / divisor, {name: value.detach() for name, value in metrics.items()}
 
-        with self._meter.phase(f"{self._role.name}_train"):
+        replaying = self._routing.replaying(micro_batches) if self._routing else nullcontext()
+        with self._meter.phase(f"{self._role.name}_train"), replaying:
             self._optimizer.zero_gradients()
             totals: Counter[str] = Counter()
             for metrics in self._passes.forward_backward(micro_batches, loss):
                 totals.update(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))
         results = {name: total / divisor for name, total in sum_over_replicas(self._groups, totals).items()}
+        results |= self._routing.finish_step() if self._routing else {}
         results |= {f"lr-pg_{index}": rate for index, rate in enumerate(self._optimizer.learning_rates)}
         with self._meter.phase("optimizer"):
             norm = float(self._optimizer.reduce_gradients())

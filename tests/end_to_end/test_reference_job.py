@@ -22,11 +22,15 @@ def test_colocated_with_triton_kernels_through_ray_job_submit(checkpoint, tmp_pa
 
 
 @pytest.mark.slow
-def test_separate_gpus_with_experts(checkpoint, tmp_path):
+def test_separate_gpus_with_the_engines_experts_replayed(checkpoint, tmp_path):
     model = checkpoint("qwen3_5_moe")
     flags = separate_gpus(scaled_down(tmp_path, model, "--expert-model-parallel-size", "2"))
-    run(tmp_path, *TRAIN, *flags, "--rollout-temperature", 0.7)
-    assert max(assert_trained(tmp_path)) <= 1e-3
+    replay = "--use-rollout-routing-replay --rollout-data-postprocess-path harness.noisy_router.hook"
+    control = "--use-kl-loss --kl-loss-type k2 --kl-loss-coef 0"  # the reference starts equal, but routes freely
+    run(tmp_path, *TRAIN, *flags, *replay.split(), *control.split(), "--rollout-temperature", 0.7)
+    assert max(assert_trained(tmp_path)) <= 1e-4
+    assert min(series(tmp_path / "run/metrics.jsonl", "train/routing_mismatch")) > 0.5
+    assert series(tmp_path / "run/metrics.jsonl", "train/kl_loss")[0] > 1e-3
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_unknown_columns_are_packed_and_cut_like_the_tokens(checkpoint):
 
 @pytest.mark.parametrize("kind", [np.ndarray.tolist, np.asarray, torch.tensor])
 def test_a_samples_values_become_compact_arrays(checkpoint, kind):
-    config = trainer_config(checkpoint("qwen3_5_moe"))
+    config = trainer_config(checkpoint("qwen3_5_moe"), "--use-rollout-routing-replay")
     shape = config.architecture
     routed = np.random.default_rng(0).integers(shape.moe.experts, size=(3, shape.layers, shape.moe.top_k))
     sample = Sample(tokens=[5, 6, 7, 8], response_length=2, reward=0, index=7)
@@ -64,7 +64,13 @@ def test_a_samples_values_become_compact_arrays(checkpoint, kind):
     teacher, experts = sequence.column(TEACHER_LOG_PROBS), sequence.column(ROUTED_EXPERTS)
     assert (teacher.dtype, teacher.tolist()) == (np.float32, [-0.5, -2])
     assert (experts.dtype, len(experts), experts[:-1].tolist()) == (np.uint8, 4, routed.tolist())
-    for bad, message in [(routed[1:], "has the shape"), (routed + shape.moe.experts, "must hold whole numbers")]:
+    for bad, message in [
+        (routed[1:], "has the shape"),
+        (routed[:, 1:], "has the shape"),
+        (routed[:0], "is missing"),
+        (routed + shape.moe.experts, "must hold whole numbers"),
+        (routed * np.array([1, 1, 0, 1])[:, None], r"is all zero in the layers \[2\]"),
+    ]:
         sample.rollout_routed_experts = kind(bad)
         with pytest.raises(JobError, match=f"sample 7: rollout_routed_experts {message}"):
             to_sequences([sample], config)

@@ -20,7 +20,6 @@ _FROM_CHECKPOINT = "taken from --hf-checkpoint"
 _NO_CRITIC = "there is no PPO critic"
 _NO_MTP = "the MTP head is carried over, not trained"
 _NO_FP8 = "FP8 training is not implemented"
-_NO_REPLAY = "routing replay is not implemented"
 _NO_DROPOUT = "dropout is always 0, so that the trainer's log-probs match the engine's"
 _NO_AUX_LOSS = "no auxiliary router loss is added"
 _ONE_KIND_OF_ENGINE = "all engines are alike and do both prefill and decode"
@@ -100,8 +99,6 @@ class RefusedFlags:
     moe_aux_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
     moe_z_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
     moe_expert_capacity_factor: float | None = _refused(None, "experts never drop tokens")
-    use_routing_replay: bool = _refused(False, _NO_REPLAY)
-    use_rollout_routing_replay: bool = _refused(False, _NO_REPLAY)
     enable_mtp_training: bool = _refused(False, _NO_MTP)
     multimodal_keys: str | None = _refused(None, "images are not supported; training is text-only")
     num_critic_only_steps: int = _refused(0, _NO_CRITIC)
