@@ -12,3 +12,8 @@ def forward_flops(model: Architecture, tokens: int, scored_tokens: int) -> int:
 def causal_pairs(tokens: int) -> int:
     """Each query meets the keys up to its own."""
     return tokens * (tokens + 1) // 2
+
+
+def training_flops(products: float, attention: float, frozen: bool = False) -> float:
+    """Forward and backward, from the two parts of a forward pass. Frozen weights need no gradient of their own."""
+    return (2 if frozen else 3) * products + 3 * attention

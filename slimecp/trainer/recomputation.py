@@ -13,6 +13,7 @@ from slimecp.memory.estimate import GIB, Estimator, stage_stacks
 from slimecp.memory.recomputation import chosen_runs
 from slimecp.memory.shapes import RankShape
 from slimecp.memory.workload import Workload
+from slimecp.trainer.flop_count import FlopCount
 from slimecp.trainer.ranks import from_all_ranks, speaks_for_stage
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Recomputation:
         self._layers = stage_stacks(config)[self._stage]
         self._estimator = Estimator(config, min(from_all_ranks(_capacity(config))))
         self.repeated_flops = 0.0  # by this rank's layers, in all steps so far
+        self.flop_count = FlopCount(config)
 
     def plan(self, micro_batches: Sequence[Workload]) -> list[tuple[Run, ...]]:
         config, sizes = self._config, micro_batches
@@ -36,7 +38,9 @@ class Recomputation:
         for own, size in zip(micro_batches, sizes, strict=True):
             stage = self._share(size)
             plans.append(runs := chosen_runs(config, stage, may_save))
-            self.repeated_flops += (stage if own == size else self._share(own)).repeated_flops(runs)
+            at_work = stage if own == size else self._share(own)
+            self.repeated_flops += at_work.repeated_flops(runs)
+            self.flop_count.add(at_work, runs, own)
             if self._may_speak and stage.forgone(runs):
                 self._may_speak = False
                 logger.info(

@@ -142,11 +142,13 @@ class Trainer:
                 responses = [response for micro_batch in micro_batches for response in micro_batch]
                 dump_responses(debug.save_debug_train_data, rollout_id, responses, self._groups.dp)
             step_metrics = [self._step(step, batch) for step, batch in zip(steps, batches, strict=True)]
+        scored = sum(int(each.sequence.loss_mask.sum()) for micro_batch in micro_batches for each in micro_batch)
+        flops = self._passes.recomputation.flop_count.take_metrics(scored)
         interval = self._config.algorithm.ref_update_interval
         if self._reference and interval and (rollout_id + 1) % interval == 0:
             self._reference.update()
         samples = sum(step.global_batch_size for step in steps)
-        metrics = {f"rollout/{name}": total / samples for name, total in totals.items()}
+        metrics = {f"rollout/{name}": total / samples for name, total in totals.items()} | flops
         imbalance = max(self._passes.layout(micro_batch).attention_imbalance() for micro_batch in micro_batches)
         metrics["perf/attention_imbalance"] = max(from_all_ranks(imbalance))
         return TrainReport(tuple(step_metrics), metrics | reading_metrics(from_all_ranks(self._meter.take_readings())))

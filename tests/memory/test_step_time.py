@@ -1,14 +1,21 @@
 import json
+import multiprocessing
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from benchmarks import exposed_communication
-from harness.shapes import REFERENCE_JOB
+from harness.shapes import REFERENCE_JOB, qwen35_shapes
+from slimecp.blocks.recomputation import StageShare
+from slimecp.config import parse_config
 from slimecp.memory import step_time
+from slimecp.memory.estimate import stage_stacks
 from slimecp.memory.hardware import DEFAULT_GPU
 from slimecp.memory.links import LINK_EFFICIENCY, Links
 from slimecp.memory.plan import make_plan
 from slimecp.memory.report import plan_json, plan_text
+from slimecp.memory.shapes import RankShape
 
 
 @pytest.fixture
@@ -70,3 +77,23 @@ def test_the_plan_marks_its_time_as_an_estimate_and_names_a_faster_layout(config
     assert (result["fits"], result["suggestions"]) == (True, [])
     assert result["fastest"]["flags"] in text
     assert result["fastest"]["estimated_step_seconds"] < step["seconds"]
+
+
+def test_the_modelled_bytes_are_those_that_a_rank_exchanges(tmp_path):
+    from benchmarks import one_rank
+
+    shapes = qwen35_shapes(tmp_path, "35B-A3B", **one_rank.TOY | one_rank.TOY_EXPERTS | {"hidden_size": 128})
+    flags = f"{REFERENCE_JOB} --expert-model-parallel-size 8 --fp32 --rollout-max-context-len 4096 --num-rollout 9"
+    config = parse_config(["--hf-checkpoint", str(shapes), *flags.split()], "plan")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        received = child.submit(one_rank.measure, config, 0, 1, 1).result()["received_bytes_per_step"]
+    plan, modelled = make_plan(config), Counter()
+    stage = StageShare(stage_stacks(config)[0], RankShape(config, plan.work).share)
+    once = [each for layer in stage.layers for each in layer.exchanges(stage.share)]
+    for each in [*once, *stage.repeated_exchanges(plan.stages[0].runs)]:
+        modelled[each.group] += each.size
+    groups = {"tp": "TENSOR_MODEL", "cp": "CONTEXT", "ep": "EXPERT_MODEL"}
+    # The model leaves out the embedding's exchange, and the routing weights that travel beside the tokens.
+    assert modelled == pytest.approx(
+        {key: received[f"{name}_PARALLEL_GROUP"] for key, name in groups.items()}, rel=0.08
+    )
