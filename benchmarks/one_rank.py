@@ -31,7 +31,7 @@ from benchmarks.tables import table
 from harness.shapes import REFERENCE_JOB, SIZES, qwen35_shapes
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config, parse_config
-from slimecp.config.flops import causal_pairs
+from slimecp.config.flops import causal_pairs, training_flops
 from slimecp.memory.card import card_bytes
 from slimecp.memory.estimate import GIB, stage_stacks
 from slimecp.memory.plan import DEFAULT_CARD, make_plan
@@ -116,10 +116,12 @@ def _random_step(config: Config, work: Workload, micro_batches: int) -> TrainSte
 def _model_flops(config: Config, stage: int, lengths: Sequence[int]) -> float:
     """This rank's share of one micro-batch, forward and backward."""
     model, parallel, layers = config.architecture, config.parallel, stage_stacks(config)[stage]
-    flops = sum(layer.token_flops * n + layer.pair_flops * causal_pairs(n) for layer in layers for n in lengths)
+    products = sum(layer.token_flops for layer in layers) * sum(lengths)
+    attention = sum(layer.pair_flops for layer in layers) * sum(map(causal_pairs, lengths))
     if stage == len(config.stage_layers) - 1:
-        flops += 2 * model.hidden_size * model.vocab_size * sum(n - 1 for n in lengths)
-    return 3 * flops / (parallel.tensor_model_parallel_size * parallel.context_parallel_size)
+        products += 2 * model.hidden_size * model.vocab_size * sum(n - 1 for n in lengths)
+    flops = training_flops(products, attention, frozen=bool(config.lora.lora_rank))
+    return flops / (parallel.tensor_model_parallel_size * parallel.context_parallel_size)
 
 
 def _slowest_kernels(step: Callable[[], object]) -> list[dict[str, Any]]:

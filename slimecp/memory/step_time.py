@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cache
 
-from slimecp.blocks import Exchange, Layer
+from slimecp.blocks import Exchange
 from slimecp.blocks.recomputation import Run, StageShare, by_run
 from slimecp.config import Config
-from slimecp.config.flops import forward_flops
+from slimecp.config.flops import forward_flops, training_flops
 from slimecp.config.pipeline import simulate_pipeline
 from slimecp.memory.estimate import StagePlan, stage_stacks
 from slimecp.memory.hardware import Gpu
 from slimecp.memory.links import Links
 from slimecp.memory.parameters import ParameterCounts, StageParameters
 from slimecp.memory.shapes import RankShape
-from slimecp.memory.workload import Workload, shared_prompt
+from slimecp.memory.workload import Workload
 
 PRODUCT_EFFICIENCY = 0.7
 ATTENTION_EFFICIENCY = 0.6
@@ -28,6 +28,7 @@ ASSUMED_BATCH = 128  # samples in a step, when no flag says
 
 _ATTENTION_BACKWARD = 2.5  # times its forward, since it makes the scores again
 _ACTIVATION_PASSES = 2, 4  # over what a layer saves, by norms and other elementwise work: in forward, in backward
+_ADAPTER_PASSES = 2  # times as many under LoRA, which adds to each output and to each gradient of an input
 _LAUNCH_SECONDS = 5e-4  # the least that a pass through a layer takes, for the host to launch its kernels
 _ADAMW_BYTES = 38  # moved for each parameter: its gradient twice, three states in and out, the weight, and zeroing
 
@@ -87,7 +88,7 @@ class Clock:
     def __init__(self, config: Config, gpu: Gpu, cover: Cover = lambda exchange: exchange.cover) -> None:
         self._gpu, self._cover = gpu, cover
         self._samples = max(config.rollout.global_batch_size, 1 if batch_is_given(config) else ASSUMED_BATCH)
-        self._counts = ParameterCounts(config.architecture)
+        self._counts = ParameterCounts.of(config)
         self._product_speed = gpu.flops * PRODUCT_EFFICIENCY / (1 if config.model.bf16 else 16)  # no tensor cores
         self._attention_speed = self._product_speed * ATTENTION_EFFICIENCY / PRODUCT_EFFICIENCY
         self._memory_speed = gpu.memory_speed * MEMORY_EFFICIENCY
@@ -99,19 +100,15 @@ class Clock:
         rank = RankShape(config, work)
         links, stacks = Links(config, self._gpu), stage_stacks(config)
 
-        @cache  # stages in the middle are often alike
-        def times(
-            layers: tuple[Layer, ...], runs: tuple[Run, ...], first: bool, last: bool
-        ) -> tuple[_StageTime, float]:
-            held = self._counts.of_stage(rank, layers, first, last)
-            stage = self._stage(rank, links, StageShare(layers, rank.share), runs, held, last)
-            return stage, self._update(rank, links, held)
-
-        answers = (
-            times(layers, plans[index].runs if plans else (), index == 0, index == len(stacks) - 1)
-            for index, layers in enumerate(stacks)
-        )
-        stages, updates = zip(*answers, strict=True)
+        # Stages in the middle are often alike.
+        stage_time = cache(lambda layers, *rest: self._stage(rank, links, StageShare(layers, rank.share), *rest))
+        stages, updates, start = [], [], 0
+        for index, layers in enumerate(stacks):
+            ends = index == 0, index == len(stacks) - 1
+            held = self._counts.of_stage(rank, layers, *ends)
+            trained = self._counts.trained_in_stage(rank, range(start, start := start + len(layers)), *ends)
+            stages.append(stage_time(layers, plans[index].runs if plans else (), held, trained, ends[1]))
+            updates.append(self._update(rank, links, trained))
 
         def total(seconds: Iterable[float]) -> float:
             return count * sum(seconds) / len(stages)
@@ -126,15 +123,14 @@ class Clock:
             log_prob_passes=_log_prob_passes(config) * (sum(forwards) + (count - 1) * max(forwards)),
             optimizer=max(updates),
         )
-        model_flops = 3 * self._samples * forward_flops(rank.model, context_len, context_len) / config.world_size
-        if shared_prompt(config, context_len):  # a shared token counts once
-            flops = work.micro_batch_tokens * (forward_flops(rank.model, 1, 1) - rank.model.pair_flops)
-            flops += work.pairs * rank.model.pair_flops
-            model_flops = 3 * count * flops * self._samples / own_samples / config.world_size
+        model = rank.model  # a token of a shared prefix counts once
+        products = work.micro_batch_tokens * (forward_flops(model, 1, 1) - model.pair_flops)
+        each = training_flops(products, work.pairs * model.pair_flops, frozen=bool(config.lora.lora_rank))
+        model_flops = count * each * self._samples / own_samples / config.world_size
         executed = total(stage.executed_flops for stage in stages)
         mfu = model_flops / training / self._gpu.flops
-        work = tuple(stage.forward + stage.backward + stage.recomputation for stage in stages)
-        return StepTime(self._gpu, self._samples, count, parts, mfu, executed / model_flops, work)
+        busy = tuple(stage.forward + stage.backward + stage.recomputation for stage in stages)
+        return StepTime(self._gpu, self._samples, count, parts, mfu, executed / model_flops, busy)
 
     def _stage(
         self,
@@ -143,6 +139,7 @@ class Clock:
         stage: StageShare,
         runs: Sequence[Run],
         held: StageParameters,
+        trained: StageParameters,
         last: bool,
     ) -> _StageTime:
         share, layers = stage.share, stage.layers
@@ -150,11 +147,14 @@ class Clock:
         head = share.flops(2 * rank.model.hidden_size * rank.model.vocab_size) if last else 0
         products = stage.forward_flops - attention + head
         moved = sum(cost.saved for cost in stage.costs) / self._memory_speed
+        moved *= _ADAPTER_PASSES if rank.config.lora.lora_rank else 1
         weights, launches = held.total / self._memory_speed, len(layers) * _LAUNCH_SECONDS
         forward = products / self._product_speed + attention / self._attention_speed
         forward += _ACTIVATION_PASSES[0] * moved + rank.width * weights
-        backward = 2 * products / self._product_speed + _ATTENTION_BACKWARD * attention / self._attention_speed
-        backward += _ACTIVATION_PASSES[1] * moved + (rank.width + 8) * weights  # float32 gradients are added to
+        learning = min(trained.total / held.total, 1)  # the share of the weights that need a gradient
+        backward = (1 + learning) * products / self._product_speed
+        backward += _ATTENTION_BACKWARD * attention / self._attention_speed + _ACTIVATION_PASSES[1] * moved
+        backward += (rank.width + 8 * learning) * weights  # float32 gradients are added to
 
         repeated, replayed = head, 0.0  # the head makes its logits again
         if runs:
@@ -186,12 +186,12 @@ class Clock:
             recomputation=max(recomputation, replayed * launches),
             exposed_forward=exposed(by_direction[False]) + sending,
             exposed_backward=exposed(by_direction[True]) + sending,
-            executed_flops=3 * (products + attention) + repeated,
+            executed_flops=(2 + learning) * products + 3 * attention + repeated,
         )
 
-    def _update(self, rank: RankShape, links: Links, held: StageParameters) -> float:
+    def _update(self, rank: RankShape, links: Links, trained: StageParameters) -> float:
         seconds = 0.0
-        for group, parameters in (("dp", held.dense), ("expert_dp", held.experts)):
+        for group, parameters in (("dp", trained.dense), ("expert_dp", trained.experts)):
             owned = parameters / links.ranks(group)
             seconds += links.seconds(group, (4 + rank.width) * (parameters - owned))
             seconds += _ADAMW_BYTES * owned / self._memory_speed

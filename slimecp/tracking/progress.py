@@ -10,7 +10,7 @@ from typing import Any
 
 from slimecp.batch import TrainReport, TrainSequence
 from slimecp.config import Config
-from slimecp.config.flops import forward_flops
+from slimecp.config.flops import causal_pairs, forward_flops, training_flops
 from slimecp.sample import Sample
 from slimecp.tracking.samples_file import append_samples
 from slimecp.tracking.tracker import Tracker
@@ -124,6 +124,10 @@ class Progress:
             for phase, passes in _PASSES_PER_PHASE.items()
             if (seconds := report.rollout.get(f"perf/{phase}_time"))
         }
+        if self._config.lora.lora_rank:
+            attention = shape.pair_flops * sum(causal_pairs(len(each.tokens)) for each in self._sequences)
+            needed = training_flops(flops - attention, attention, frozen=True)
+            metrics["perf/actor_train_tflops"] *= needed / (3 * flops)
         if peak := report.rollout.get("perf/peak_tflops"):
             metrics["perf/actor_train_mfu"] = metrics["perf/actor_train_tflops"] / peak
         tokens = sum(len(sequence.tokens) for sequence in self._sequences)

@@ -143,7 +143,7 @@ class Trainer:
                 dump_responses(debug.save_debug_train_data, rollout_id, responses, self._groups.dp)
             step_metrics = [self._step(step, batch) for step, batch in zip(steps, batches, strict=True)]
         scored = sum(int(each.sequence.loss_mask.sum()) for micro_batch in micro_batches for each in micro_batch)
-        flops = self._passes.recomputation.flop_count.take_metrics(scored)
+        flops = self._passes.recomputation.flop_count.take_metrics(scored if self._role is ACTOR else 0)
         interval = self._config.algorithm.ref_update_interval
         if self._reference and interval and (rollout_id + 1) % interval == 0:
             self._reference.update()

@@ -28,12 +28,17 @@ _VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "modules
 def write_peft(
     model_folder: Path, tensors: Mapping[str, Tensor], shape: Architecture, lora: Lora, origin: Path, fingerprint: str
 ) -> None:
-    """Into the `adapter` folder of an exported model. Modules are named as in `origin`, the base's own folder."""
+    """Into the `adapter` folder of an exported model. `origin` is the base's own folder.
+
+    transformers loads a base that has a vision tower as either of two classes, whose modules have different paths.
+    PEFT only warns if the keys are the other's, and leaves the model unadapted, so such an adapter has both.
+    """
     adapters = plan_adapters(shape, lora)
-    prefix = _MULTIMODAL if any(name.startswith(_MULTIMODAL) for name in read_headers(origin)) else "model."
+    prefixes = ["model.", *[_MULTIMODAL] * any(name.startswith(_MULTIMODAL) for name in read_headers(origin))]
     stored = {
         _WRAPPER + key.replace("model.", prefix, 1): _as_stored(tensor, tensors[tensor.name].view(tensor.shape))
         for key, tensor in _keys(adapters)
+        for prefix in prefixes
     }
     config = {
         "peft_type": "LORA",

@@ -57,6 +57,8 @@ def test_each_cost_shows_in_its_own_part(time_of):
     assert time_of("27B", REFERENCE_JOB, "--optimizer-cpu-offload").parts.optimizer > plain.parts.optimizer
     slow = time_of("27B", REFERENCE_JOB, "--gpu-network-gbps 50")
     assert (slow.parts.compute, slow.parts.communication > 3 * plain.parts.communication) == (plain.parts.compute, True)
+    lora = time_of("27B", REFERENCE_JOB, "--lora-rank 8 --target-modules all-linear").parts
+    assert lora.compute < 0.9 * plain.parts.compute and lora.optimizer < 0.05 * plain.parts.optimizer
     auto = time_of("27B", REFERENCE_JOB, "--recompute-granularity auto")
     assert 1 < auto.executed_over_model_flops <= 1.12 < plain.executed_over_model_flops <= 1.19
     assert auto.mfu > plain.mfu

@@ -19,6 +19,8 @@ from slimecp.weights.check import check_start
 from slimecp.weights.dcp_folder import read_metadata
 from slimecp.weights.start import find_start
 
+pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys", "error:Found missing adapter keys")
+
 RANK, ALPHA = 3, 6
 LORA = ("--lora-rank", RANK, "--lora-alpha", ALPHA, "--target-modules", "all-linear")
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -143,12 +145,20 @@ def test_a_checkpoint_holds_only_adapters_and_resumes_under_another_layout(saved
 
 
 def test_exporting_the_checkpoint_gives_what_the_job_exported(saved, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
     folder, _, root = saved
     assert main(["export", str(root / "run"), str(tmp_path)]) == 0
     for name in ("model.safetensors", "adapter/adapter_model.safetensors"):
         torch.testing.assert_close(load_file(tmp_path / name), load_file(root / "out" / name))
-    merged = oracle.text_weights(with_adapter(folder, tmp_path / "adapter").merge_and_unload())
-    torch.testing.assert_close(oracle.text_weights(load_reference(tmp_path)), merged)
+    # As the class that config.json names, and as the text-only one.
+    for model in (
+        with_adapter(folder, tmp_path / "adapter"),
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
+    ):
+        torch.testing.assert_close(
+            oracle.text_weights(model.merge_and_unload()), oracle.text_weights(load_reference(tmp_path))
+        )
 
 
 def test_adapters_that_do_not_belong_are_refused_before_anything_starts(saved, checkpoint, tmp_path):
