@@ -24,7 +24,7 @@ class Stack(HybridStack):
             hidden = hidden * scale
         runs = pack.runs or plain_runs(len(self.layers), config.recompute_method, config.recompute_num_layers)
         for run, layers in by_run(runs, list(self.layers)):
-            if run.recomputed and torch.is_grad_enabled():
+            if run.recomputed and torch.is_grad_enabled() and (hidden.requires_grad or _any_trained(layers)):
                 # Behind frozen weights the input needs no gradient, and backward would never come here.
                 hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
                 hidden = _Recomputed.apply(hidden, _taped(run, layers, pack))
@@ -34,6 +34,10 @@ class Stack(HybridStack):
         if self.post_process:
             hidden = self.final_norm(hidden)
         return make_viewless_tensor(hidden, hidden.requires_grad, keep_graph=True)  # the schedule frees it once sent
+
+
+def _any_trained(layers: Sequence[DecoderLayer]) -> bool:
+    return any(parameter.requires_grad for layer in layers for parameter in layer.parameters())
 
 
 def _taped(run: Run, layers: Sequence[DecoderLayer], pack: Pack) -> Callable[[Tensor], Tensor]:

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from harness.launchers import SCRIPTS
 from harness.shapes import qwen35_shapes
 from slimecp.config import parse_config
 
@@ -26,6 +27,10 @@ def flags_for(tmp_path):
         if size == "llama-3B":
             (folder := parent / size).mkdir(parents=True, exist_ok=True)
             (folder / "config.json").write_text(json.dumps(_LLAMA_3B | overrides))
+        elif size == "retnet-3B":
+            (folder := parent / size).mkdir(parents=True, exist_ok=True)
+            config = json.loads((SCRIPTS / "models" / size / "config.json").read_text())
+            (folder / "config.json").write_text(json.dumps(config | ({"decoder_layers": layers} if layers else {})))
         else:
             folder = qwen35_shapes(parent, size, **overrides)
         return ["--hf-checkpoint", str(folder), *(word for flag in flags for word in str(flag).split())]

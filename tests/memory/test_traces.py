@@ -3,9 +3,12 @@
 import pytest
 
 from benchmarks.memory_trace import trace_first_mixer, trace_stage
+from harness.launchers import launcher_flags
 from harness.training import layout_flags as layout
 from slimecp.blocks.recomputation import StageShare
+from slimecp.config import parse_config
 from slimecp.memory.estimate import stage_stacks
+from slimecp.memory.parameters import ParameterCounts
 from slimecp.memory.pieces import OPTIMIZER_PIECE
 from slimecp.memory.plan import make_plan
 from slimecp.memory.shapes import RankShape
@@ -34,6 +37,7 @@ JOBS = {
     ),
     "three stages": ("llama-3B", 3, 8192, layout(1, 3, 1, 2), f"{FULL} --micro-batch-size 4"),
     "lora": ("27B", 4, 131_072, layout(2, 1, 4, sp=True), f"{FULL} --use-kl-loss {LORA}"),
+    "retnet, frozen": ("retnet-3B", 2, 131_072, layout(2, 1, 2), f"{SFT} --freeze-params-name-list embedding fc2"),
     "float32": ("llama-3B", 2, 8192, layout(), "--fp32 --use-kl-loss"),
 }
 
@@ -90,3 +94,9 @@ def test_a_delta_net_exchanges_the_same_bytes_for_any_batch(config_for):
     exchanged = {trace_first_mixer(config, lengths).exchanged for lengths in ([2048], [1 << 20], [777] * 300)}
     assert len(exchanged) == 1
     assert exchanged.pop() > 0
+
+
+def test_the_3b_retnets_launcher_fits_one_card(tmp_path):
+    config = parse_config(launcher_flags("run-retnet-3B.sh", tmp_path), "plan")
+    assert ParameterCounts(config.architecture).total == pytest.approx(2_523_302_400 + 151_936 * 2560, rel=1e-4)
+    assert (config.world_size, make_plan(config).fits) == (1, True)

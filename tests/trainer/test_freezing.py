@@ -29,7 +29,7 @@ TIED = {"tie_word_embeddings": True}
             "gate\\.|embed|lm_",
         ),
         ("qwen3_5_moe", {}, (ONLY, r"\.experts\.", *layout_flags(cp=2, ep=2), *FULL), r"^(?!.*\.experts\.)"),
-        ("qwen3_5_text", TIED, (ONLY, r"layers\.2\.", *layout_flags(pp=2, dp=2)), r"^(?!.*layers\.2\.)"),
+        ("qwen3_5_text", TIED, (ONLY, r"layers\.2\.", *layout_flags(pp=2, dp=2), *FULL), r"^(?!.*layers\.2\.)"),
     ],
     ids=["routers and vocabulary", "only experts", "a stage with nothing to train"],
 )
