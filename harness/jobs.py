@@ -56,6 +56,13 @@ def series(path, name):
     return [line[name] for line in lines if name in line]
 
 
+def processes_named(process, word):
+    """The job's processes that have `word` in their command line, without their supervisors."""
+    family = {each.pid for each in psutil.Process(process.pid).children(recursive=True)}
+    lines = {each: " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])}
+    return [each for each, line in lines.items() if each.pid in family and word in line and "supervisor" not in line]
+
+
 def signal_all(process, number):
     """As a scheduler ends a job. Its helpers get the signal first, which is the harder order."""
     driver = psutil.Process(process.pid)

@@ -1,16 +1,20 @@
 """`python -m slimecp.cluster.head`: a private Ray cluster on this machine that takes `ray job submit`."""
 
 import argparse
+import contextlib
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from slimecp.cluster.private import PrivateRay
 from slimecp.config.secrets import hide_secrets, move_keys_to_variables
 from slimecp.errors import JobError
+
+_STOP_SECONDS = 3600  # for a signalled job to finish its training step and save. Ray would allow three
 
 
 def main(argv: list[str]) -> int:
@@ -32,11 +36,13 @@ def main(argv: list[str]) -> int:
     hide_secrets()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+        signal.signal(number, _exit)
+    os.environ.setdefault("RAY_JOB_STOP_WAIT_TIME_S", str(_STOP_SECONDS))
     try:
         cluster = PrivateRay(arguments.dashboard_port, arguments.num_nodes, arguments.num_gpus)
     except JobError as error:
         parser.exit(1, f"error: {error}\n")
+    running = None
     try:
         addresses = {"RAY_ADDRESS": cluster.address, "RAY_API_SERVER_ADDRESS": f"http://{cluster.dashboard}"}
         variables = cluster.environment | addresses
@@ -44,15 +50,45 @@ def main(argv: list[str]) -> int:
         if arguments.env_file:
             _write_privately(arguments.env_file, exports)
         if arguments.command:
-            return subprocess.run(command, env=os.environ | variables).returncode
+            running = subprocess.Popen(command, env=os.environ | variables)
+            return running.wait()
         if not arguments.env_file:
             print(exports, end="", flush=True)
         while True:
             signal.pause()
+    except SystemExit as signalled:
+        _let_jobs_save(cluster, running, forward=signalled.code == 128 + signal.SIGTERM)
+        raise
     except OSError as error:
         parser.exit(2, f"error: {error}\n")
     finally:
+        if running:
+            running.kill()
         cluster.stop()
+
+
+def _exit(number: int, _: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a repeat must not cut a save short. Ctrl-C still does
+    sys.exit(128 + number)
+
+
+def _let_jobs_save(cluster: PrivateRay, command: subprocess.Popen[bytes] | None, forward: bool) -> None:
+    """Stops the submitted jobs, and then the command, which has had a Ctrl-C already, and waits for them."""
+    os.environ.update(cluster.environment | {"RAY_API_SERVER_ADDRESS": f"http://{cluster.dashboard}"})
+    from ray.job_submission import JobSubmissionClient  # now that it finds the token
+
+    with contextlib.suppress(OSError, RuntimeError):  # a Ray that is gone has no job left
+        client = JobSubmissionClient(f"http://{cluster.dashboard}")
+        for job in client.list_jobs():
+            if job.submission_id and client.stop_job(job.submission_id):
+                print(f"Waiting for {job.submission_id} to save and end; Ctrl-C ends it now", file=sys.stderr)
+                while not client.get_job_status(job.submission_id).is_terminal():
+                    time.sleep(0.5)
+    if command:
+        if forward:
+            command.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            command.wait(_STOP_SECONDS)
 
 
 def _write_privately(path: Path, text: str) -> None:
