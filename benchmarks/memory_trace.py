@@ -203,7 +203,7 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (dist, "new_group", lambda ranks=None, *_, new_group=dist.new_group, **__: new_group(ranks)),  # no gloo groups
         (torch.Tensor, "type", _cuda_type_name),
         (torch, "Generator", lambda *_, generator=torch.Generator: generator()),
-        (trainer_module, "_check_kernels", lambda *_: None),
+        (trainer_module, "check_kernels", lambda *_: None),
         (trainer_module, "reading_metrics", lambda _: {}),
         (trainer_module, "WeightGatherer", lone_gatherer(config)),
         (heads, "head_tile", lambda _: rank.head_tile),

@@ -115,8 +115,11 @@ def mean_of_samples(per_token, sequences):
 
 
 def assert_same_update(folder, weights, expected, tolerance=2e-3, frozen=None):
+    assert_same_change(text_weights(load_reference(folder)), weights, expected, tolerance, frozen)
+
+
+def assert_same_change(before, weights, expected, tolerance=2e-3, frozen=None):
     """Every tensor's change must match, relative to the largest change in that tensor."""
-    before = text_weights(load_reference(folder))
     assert weights.keys() == expected.keys()
     for name, start in before.items():
         if frozen and re.search(frozen, name):

@@ -3,7 +3,7 @@
 import logging
 from contextlib import closing
 
-from slimecp.batch import TrainStep
+from slimecp.batch import Shares
 from slimecp.cluster import Job, start_job
 from slimecp.config import Config
 from slimecp.generation.producer import Producer
@@ -14,11 +14,10 @@ from slimecp.recovery import Restarts, Saves, is_due, stop_deferred
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
 from slimecp.weights.check import check_start
+from slimecp.weights.critic import check_critic_start
 from slimecp.weights.start import StartPoint, find_start
 
 logger = logging.getLogger(__name__)
-
-type Shares = list[tuple[TrainStep, ...]]  # by data-parallel rank
 
 
 def run(config: Config, asynchronous: bool = False) -> None:
@@ -28,6 +27,8 @@ def run(config: Config, asynchronous: bool = False) -> None:
     check_start(config, start)
     for notice in start.notices:
         logger.info(notice)
+    if config.algorithm.use_critic:
+        logger.info(check_critic_start(config, start))
     with closing(Rollouts(config)) as rollouts:
         config = config.with_dataset_size(rollouts.dataset_size)
         rollouts.load(start.data_rollout_id)
@@ -80,11 +81,21 @@ class _Loop:
         if is_due(self._config, rollout_id, self._config.eval.eval_interval):
             self._evaluation_owed = rollout_id + 1
         with stop_deferred(), self._job.training_turn():
-            if self._job.trainer:
-                with self._progress.timed("train"):
-                    report = self._job.trainer.train(rollout_id, shares)
-                self._progress.trained(report)
+            with self._progress.timed("train"):
+                self._update(rollout_id, shares)
             self._saves.after_training(rollout_id)
+
+    def _update(self, rollout_id: int, shares: Shares) -> None:
+        actor, critic = self._job.trainer, self._job.critic
+        if actor and critic:
+            if self._config.algorithm.kl_coef:  # the KL is part of the reward, and so of the critic's returns
+                shares = actor.add_log_probs(shares)
+            shares = critic.add_values(shares)
+            self._progress.critic_trained(critic.train(rollout_id, shares))
+            if rollout_id < self._config.critic.num_critic_only_steps:
+                return
+        if actor:
+            self._progress.trained(actor.train(rollout_id, shares))
 
     def _sync_weights(self, rollout_id: int, producer: Producer) -> None:
         # Engines that outlive the job must not be left half updated.

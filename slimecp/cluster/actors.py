@@ -98,8 +98,10 @@ class TrainerActor:
         from slimecp.engine.sender import WeightSender
         from slimecp.plugins.trainer_hooks import load_trainer_hooks
         from slimecp.trainer import Trainer
+        from slimecp.trainer.actor_critic import ActorWithCritic
 
-        self._trainer = Trainer(config, hooks=load_trainer_hooks(config))
+        kind = ActorWithCritic if config.algorithm.use_critic else Trainer
+        self._trainer = kind(config, load_trainer_hooks(config))
         self._sender = WeightSender(config, self._rank, self._address)
         if config.cluster.colocate:
             self._trainer.open_communicators()
@@ -114,6 +116,9 @@ class TrainerActor:
 
     def run[T](self, work: Callable[["Trainer"], T]) -> T:
         return work(self._trainer)
+
+    def run_on_share[T](self, work: Callable[[Any, tuple[TrainStep, ...]], T], steps: tuple[TrainStep, ...]) -> T:
+        return work(self._trainer, steps)
 
     def ping(self) -> None:
         """Answers once the calls before it have ended."""

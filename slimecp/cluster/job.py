@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from slimecp.cluster.critic import Critic
 from slimecp.cluster.placement import Placement, bundle_sizes, place
 from slimecp.cluster.session import ray_session
 from slimecp.cluster.trainer_group import TrainerGroup
@@ -28,6 +29,10 @@ class Job:
     config: Config
     engines: EngineFleet | None  # None under --debug-train-only
     trainer: TrainerGroup | None  # None under --debug-rollout-only
+
+    @property
+    def critic(self) -> Critic | None:
+        return Critic(self.trainer) if self.trainer and self.config.algorithm.use_critic else None
 
     def sync_weights(self, pause: PauseMode = "abort") -> None:
         """Gives the engines the trainer's weights under a new version, and back any memory they released."""

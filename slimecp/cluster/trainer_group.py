@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Concatenate
 
 import ray
 
-from slimecp.batch import TrainReport, TrainStep
+from slimecp.batch import Column, Shares, TrainReport, TrainStep, with_columns
 from slimecp.cluster.actors import TrainerActor
 from slimecp.cluster.placement import Placement
 from slimecp.cluster.pulse import Vigil
@@ -20,6 +20,8 @@ from slimecp.errors import TrainerLost
 
 if TYPE_CHECKING:
     from slimecp.trainer import Trainer
+
+type ShareWork[T] = Callable[[Any, tuple[TrainStep, ...]], T]  # takes a rank's trainer and its share
 
 _START_SECONDS = 600  # Ray may first have to set up the job's environment on a node
 _DISK_SECONDS = 3600  # one fsync of a rank's whole share
@@ -65,6 +67,25 @@ class TrainerGroup:
             return [actor.train.remote(rollout_id, stored[share]) for actor, share in ranks]
 
         return self._await(submit, self._vigil())[0]
+
+    def add_log_probs(self, shares: Shares) -> Shares:
+        """The old policy's and the reference's, ahead of `train`, which then does not compute them again."""
+        return self.annotated(shares, lambda trainer, steps: trainer.annotate(steps))
+
+    def annotated(self, shares: Shares, work: ShareWork[list[dict[str, Column]] | None]) -> Shares:
+        """One rank of each replica answers with new columns for its sequences."""
+        answers = zip(self._data_parallel_ranks, self.on_shares(shares, work), strict=True)
+        columns = {share: answer for share, answer in answers if answer is not None}
+        return [with_columns(steps, columns[share]) for share, steps in enumerate(shares)]
+
+    def on_shares[T](self, shares: Shares, work: ShareWork[T]) -> list[T]:
+        stored = [ray.put(share) for share in shares]
+
+        def submit(actors: list[Any]) -> list[ray.ObjectRef]:
+            ranks = zip(actors, self._data_parallel_ranks, strict=True)
+            return [actor.run_on_share.remote(work, stored[share]) for actor, share in ranks]
+
+        return self._await(submit, self._vigil())
 
     def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
         return self._on_trainers(lambda trainer: trainer.validate(steps))[0]

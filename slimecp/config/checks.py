@@ -21,8 +21,6 @@ def refusals(given: dict[str, Any]) -> Iterator[str]:
         if item.options.accepted is not None and value not in item.options.accepted:
             words = () if item.kind is bool else value if item.takes_list else (value,)
             yield f"{' '.join(map(str, (item.name, *words)))} is refused: {item.options.help}"
-    if given.get("advantage_estimator") == "ppo":
-        yield "--advantage-estimator ppo is refused: there is no PPO critic"
 
 
 def training_problems(config: Config) -> Iterator[str]:
@@ -214,6 +212,7 @@ def _output_problems(config: Config) -> Iterator[str]:
         yield f"--load {checkpoint.load} is a file; give the checkpoint's folder"
     folders = {
         "--save": checkpoint.save,
+        "--critic-save": config.critic.critic_save if config.algorithm.use_critic else None,
         "--save-hf": checkpoint.save_hf,
         "--dump-details": debug.dump_details,
         "--profile-dir": debug.profile_dir,

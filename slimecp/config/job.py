@@ -9,6 +9,7 @@ from typing import Any, Literal
 from slimecp.config.architecture import Architecture
 from slimecp.config.flags import Flag, flags_of
 from slimecp.config.passthrough import passthrough_attributes
+from slimecp.config.sections.critic import CriticConfig
 from slimecp.config.sections.distillation import DistillationConfig
 from slimecp.config.sections.generation import DataConfig, EvalConfig, HooksConfig, RewardConfig, RolloutConfig
 from slimecp.config.sections.logs import DebugConfig, TrackingConfig
@@ -36,6 +37,7 @@ class Config:
     reward: RewardConfig
     eval: EvalConfig
     algorithm: AlgorithmConfig
+    critic: CriticConfig = field(default_factory=CriticConfig, kw_only=True)
     distillation: DistillationConfig = field(default_factory=DistillationConfig, kw_only=True)
     routing: RoutingConfig = field(default_factory=RoutingConfig, kw_only=True)
     optimizer: OptimizerConfig
@@ -89,6 +91,11 @@ class Config:
         return max(1, self.world_size // self.model_parallel_size)
 
     @property
+    def roles_take_turns(self) -> bool:
+        """Whether the actor and the critic each wait on the host while the other works."""
+        return self.algorithm.use_critic and (self.cluster.offload_train or not self.critic.stays_on_device)
+
+    @property
     def stage_layers(self) -> tuple[int, ...]:
         """How many layers each pipeline stage holds."""
         split = self.parallel
@@ -136,7 +143,7 @@ class Config:
         if self.checkpoint.hf_dir is not None:
             values["hf_checkpoint"] = str(self.checkpoint.hf_dir)
         values |= {"device": self.device, "world_size": self.world_size, "data_parallel_size": self.data_parallel_size}
-        values |= {"eval_datasets": list(self.eval.datasets), "use_critic": False}
+        values |= {"eval_datasets": list(self.eval.datasets), "use_critic": self.algorithm.use_critic}
         return copy.deepcopy(values | self.custom)
 
     def public(self) -> dict[str, Any]:

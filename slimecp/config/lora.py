@@ -19,7 +19,7 @@ def lora_problems(config: Config) -> Iterator[str]:
     for key, reason in _EXCLUDED.items():
         if key in config.given:
             yield f"{FLAGS[key].name} is refused with --lora-rank: {reason}"
-    if config.algorithm.advantage_estimator == "ppo":
+    if config.algorithm.use_critic:
         yield "--advantage-estimator ppo is refused with --lora-rank: a critic has no adapters"
     if not lora.targets:
         yield f"--lora-rank needs --target-modules, such as {ALL_LINEAR}"

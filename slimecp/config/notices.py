@@ -8,6 +8,8 @@ from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.distillation import TEACHER_REWARD
 from slimecp.config.sharing import sharing_obstacle
 
+_UNCENTRED = ("reinforce_plus_plus", "ppo")  # they take rewards as they are, and discount them
+
 
 def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
     by_reason = defaultdict(list)
@@ -29,7 +31,7 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
             f"{rollout.samples_per_rollout} samples unused"
         )
     algorithm = config.algorithm
-    centred = algorithm.rewards_normalization and algorithm.advantage_estimator != "reinforce_plus_plus"
+    centred = algorithm.rewards_normalization and algorithm.advantage_estimator not in _UNCENTRED
     replaced = config.hooks.custom_reward_post_process_path or config.hooks.custom_advantage_function_path
     replaced = replaced or config.distillation.use_opd
     if rollout.n_samples_per_prompt == 1 and algorithm.loss_type == "policy_loss" and centred and not replaced:
@@ -64,7 +66,12 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
     algorithm, split, debug = config.algorithm, config.parallel, config.debug
     estimator = algorithm.advantage_estimator
     dense = config.known_architecture is not None and config.architecture.moe is None
-    sharing = "colocate offload offload_train offload_rollout"
+    sharing = "colocate offload offload_rollout" + " offload_train" * (not algorithm.use_critic)
+    critic = (
+        "lambd value_clip critic_lr critic_lr_warmup_iters critic_load critic_save num_critic_only_steps "
+        "init_method_std"
+    )
+    kl_in_reward = estimator.startswith("reinforce") or algorithm.use_critic
     corrects = algorithm.use_tis or algorithm.get_mismatch_metrics
     streaming = (
         "max_weight_staleness async_max_concurrent_samples rollout_submission_granularity pause_generation_mode "
@@ -81,8 +88,9 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
         (split.use_dynamic_batch_size, "with --use-dynamic-batch-size", "micro_batch_size"),
         (split.recompute_granularity != "full", "without full recompute", "recompute_method recompute_num_layers"),
         (dense, "the model has no experts", "expert_tensor_parallel_size"),
-        (not estimator.startswith("reinforce"), f"{estimator} takes no KL in the reward; see --use-kl-loss", "kl_coef"),
-        (estimator != "reinforce_plus_plus", f"{estimator} does not discount", "gamma"),
+        (not kl_in_reward, f"{estimator} takes no KL in the reward; see --use-kl-loss", "kl_coef"),
+        (estimator not in _UNCENTRED, f"{estimator} does not discount", "gamma"),
+        (not algorithm.use_critic, "without --advantage-estimator ppo", critic),
         (not algorithm.needs_reference, "there is no reference model", "ref_update_interval"),
         (not corrects, "without --use-tis", "tis_clip tis_clip_low custom_tis_function_path"),
         (algorithm.loss_type != "custom_loss", "without --loss-type custom_loss", "custom_loss_function_path"),

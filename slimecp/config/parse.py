@@ -15,6 +15,7 @@ from slimecp.config.checks import (
     run_problems,
     training_problems,
 )
+from slimecp.config.critic import apply_roles, critic_problems, with_critic
 from slimecp.config.defaults import with_defaults
 from slimecp.config.device import detect_device
 from slimecp.config.eval_sets import resolve_eval_sets
@@ -26,6 +27,7 @@ from slimecp.config.lora import lora_problems
 from slimecp.config.notices import notices
 from slimecp.config.parser import Arguments, read_arguments
 from slimecp.config.passthrough import ROUTER_PREFIX, SERVER_PREFIX, passthrough_tokens
+from slimecp.config.role_file import read_roles
 from slimecp.config.rope_override import Override
 from slimecp.config.shapes import shape_problems
 from slimecp.config.yaml_files import apply_custom_config
@@ -40,9 +42,13 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
     """
     arguments = read_arguments(argv, f"slimecp {purpose}")
     problems = arguments.problems
+    roles = {}
     if purpose != "plan":
         with _collecting(problems):
             apply_custom_config(arguments)
+        with _collecting(problems):
+            roles = read_roles(arguments)
+    given_for_critic = apply_roles(arguments, roles)
     unreadable = bool(problems)
     if purpose != "data":
         problems += refusals(arguments.values)
@@ -58,7 +64,7 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
     if architecture is not None:
         with _collecting(problems):
             problems += shape_problems(arguments.values, architecture)
-    config = _assemble(arguments, _device(arguments, purpose), architecture)
+    config = with_critic(_assemble(arguments, _device(arguments, purpose), architecture), given_for_critic)
     if purpose == "data":
         problems += [*data_problems(config), *length_problems(config)]
     else:
@@ -69,6 +75,7 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
             *flag_problems(config),
             *freezing_problems(config),
             *lora_problems(config),
+            *critic_problems(config),
         ]
     if purpose == "train":
         with _collecting(problems):

@@ -22,7 +22,12 @@ def assign_advantages(responses: Sequence[Response], algorithm: AlgorithmConfig)
     for response in responses:
         reward = response.sequence.reward
         penalty = algorithm.kl_coef * reward_side_kl(response, algorithm.kl_coef, algorithm.kl_loss_type)
-        if algorithm.advantage_estimator == "reinforce_plus_plus":
+        if algorithm.use_critic:
+            assert response.values is not None
+            token_rewards = -penalty
+            token_rewards[-1:] += reward
+            advantages = generalized_advantages(token_rewards, response.values, algorithm.gamma, algorithm.lambd)
+        elif algorithm.advantage_estimator == "reinforce_plus_plus":
             token_rewards = -penalty
             token_rewards[response.mask.nonzero()[-1:]] += reward
             advantages = _discounted_sums(token_rewards, algorithm.gamma)
@@ -30,7 +35,15 @@ def assign_advantages(responses: Sequence[Response], algorithm: AlgorithmConfig)
             advantages = reward - penalty
         else:
             advantages = torch.tensor([float(reward)]).expand(len(response.mask))
-        response.advantages = response.returns = advantages
+        response.advantages = advantages
+        response.returns = advantages if response.values is None else advantages + response.values
+
+
+def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lambd: float) -> Tensor:
+    """GAE, with nothing to come after the last token."""
+    errors = rewards.double() - values
+    errors[:-1] += gamma * values[1:].double()
+    return _discounted_sums(errors, gamma * lambd)
 
 
 def teacher_kl(response: Response) -> Tensor:

@@ -1,12 +1,13 @@
 """One GPU's memory at the peak of each phase, term by term."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from slimecp.blocks import Cost, Layer
 from slimecp.blocks.recomputation import Run, StageShare, by_run, plain_runs
 from slimecp.config import Config
+from slimecp.config.critic import other_role
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.errors import UsageError
 from slimecp.memory.layers import head_cost
@@ -65,12 +66,28 @@ class StagePlan:
         return max(usage.total for usage in self.phases.values())
 
 
+@dataclass(frozen=True)
+class _State:
+    """Bytes that a role holds on a rank for the whole job."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    offloaded: int = 0  # optimizer state that never leaves the host
+
+    @property
+    def parked(self) -> int:
+        return self.weights + self.optimizer + self.offloaded
+
+
 class Estimator:
     """For one model on one size of card, under any flags."""
 
     def __init__(self, config: Config, capacity: int) -> None:
         self.capacity = capacity
         self._counts = ParameterCounts.of(config)
+        # A critic is counted with an output matrix and a head's tiles, which are larger than its own.
+        self._others_counts = ParameterCounts.of(other_role(config)) if config.algorithm.use_critic else self._counts
 
     def peak(self, config: Config, context_len: int) -> int:
         return max(stage.peak for stage in self.stages(config, Workload.of(config, context_len)))
@@ -78,34 +95,36 @@ class Estimator:
     def stages(self, config: Config, work: Workload, micro_batches: int | None = None) -> list[StagePlan]:
         """By default a step has enough micro-batches to fill the pipeline."""
         rank, stacks = RankShape(config, work), stage_stacks(config)
-        return [
-            self._stage(rank, StageShare(layers, rank.share), index, micro_batches or len(stacks))
-            for index, layers in enumerate(stacks)
-        ]
+        other = RankShape(other_role(config), work) if config.algorithm.use_critic else None
+        plans = []
+        for index, layers in enumerate(stacks):
+            place = StageShare(layers, rank.share), index, micro_batches or len(stacks)
+            own = _state(rank, self._counts, index)
+            others = _state(other, self._others_counts, index) if other else _State()
+            plan = self._stage(rank, own, others, *place)
+            if other and not config.critic.actor:
+                critics = self._stage(other, others, own, *place).phases["backward"]
+                plan = replace(plan, phases=plan.phases | {"critic": critics})
+            plans.append(plan)
+        return plans
 
-    def _stage(self, rank: RankShape, stage: StageShare, index: int, micro_batches: int) -> StagePlan:
+    def _stage(
+        self, rank: RankShape, own: _State, others: _State, stage: StageShare, index: int, micro_batches: int
+    ) -> StagePlan:
+        """`others` is what the other role holds, if there is one."""
         config, cluster = rank.config, rank.config.cluster
         to_the_end = config.parallel.pipeline_model_parallel_size - index
         first, last, in_flight = index == 0, to_the_end == 1, min(to_the_end, micro_batches)
         held = self._counts.of_stage(rank, stage.layers, first, last)
-        before = sum(config.stage_layers[:index])
-        trained = self._counts.trained_in_stage(rank, range(before, before + len(stage.layers)), first, last)
-        layers = stage.costs
-
-        options = config.optimizer
-        moments = [_MOMENT_BYTES[options.exp_avg_dtype], _MOMENT_BYTES[options.exp_avg_sq_dtype]]
-        adapted = bool(config.lora.lora_rank)  # adapters are in float32
-        state = [4] * (rank.width < 4 and not adapted) + moments  # float32 weights are their own masters
-        stage_ranks = config.world_size // config.parallel.pipeline_model_parallel_size
-        owned = trained.dense * rank.tp // stage_ranks + trained.experts * rank.ep // stage_ranks
-        weights, optimizer = rank.width * held.total + 4 * trained.total * adapted, sum(state) * owned
-        on_device = 0 if options.optimizer_cpu_offload else optimizer
+        layers, adapted = stage.costs, bool(config.lora.lora_rank)
+        roles = [own] if config.roles_take_turns else [own, others]
+        on_device = [sum(getattr(each, term) for each in roles) for term in ("weights", "gradients", "optimizer")]
         serving, loading, resting = self._engine(rank)
 
         def usage(working: int, activations: int = 0, engine: int = resting, parked: bool = False) -> Usage:
             allowance = CUDA_CONTEXT + NCCL * (config.world_size > 1) + int(FRAGMENTATION * (activations + working))
-            resident = (0, 0, 0) if parked else (weights, 4 * trained.total, on_device)
-            return Usage(*resident, activations, working, engine, allowance)
+            weights, gradients, optimizer = (0, 0, 0) if parked else on_device
+            return Usage(weights, gradients, optimizer, activations, working, engine, allowance)
 
         def backward(runs: Sequence[Run]) -> Usage:
             activations, working = _backward_peak(
@@ -121,9 +140,10 @@ class Estimator:
             phases["log_probs"] = usage(max(forward, rank.width * held.largest * bool(frozen_models)))
         may_save = self._may_save(config, stage, in_flight, backward)
         phases["backward"] = backward(runs := chosen_runs(config, stage, may_save))
-        widened = len(state) if options.optimizer_cpu_offload else moments.count(2)
+        widths = _state_widths(rank)
+        widened = len(widths) if config.optimizer.optimizer_cpu_offload else widths.count(2)
         piece = min(OPTIMIZER_PIECE, held.largest)
-        phases["optimizer_step"] = usage(piece * (4 * widened + (6 if 2 in moments else 0)))
+        phases["optimizer_step"] = usage(piece * (4 * widened + (6 if 2 in widths else 0)))
         if config.eval.val_data or config.eval.val_size:
             phases["validation"] = usage(forward)
         if not config.debug.debug_train_only or config.checkpoint.save_hf:
@@ -134,8 +154,8 @@ class Estimator:
         if cluster.colocate and not cluster.offload_train:
             phases["generation"] = usage(0, engine=serving)
 
-        host = weights * (frozen_models + cluster.offload_train)
-        host += optimizer if options.optimizer_cpu_offload or cluster.offload_train else 0
+        parks = cluster.offload_train or config.roles_take_turns
+        host = own.weights * frozen_models + sum(each.parked if parks else each.offloaded for each in (own, others))
         return StagePlan(len(layers), in_flight, phases, host, runs, may_save, stage.forgone(runs))
 
     def _may_save(
@@ -161,6 +181,23 @@ class Estimator:
         weights = rank.width * self._counts.total // cluster.rollout_num_gpus_per_engine
         serving = RESTING_ENGINE + max(weights, int(engine_share(rank.config) * self.capacity))
         return (serving, RESTING_ENGINE + weights, RESTING_ENGINE) if cluster.offload_rollout else (serving,) * 3
+
+
+def _state(rank: RankShape, counts: ParameterCounts, index: int) -> _State:
+    config, stages = rank.config, rank.config.stage_layers
+    layers, ends = range(sum(stages[:index]), sum(stages[: index + 1])), (index == 0, index == len(stages) - 1)
+    held = counts.of_stage(rank, config.architecture.stack[layers.start : layers.stop], *ends)
+    trained, ranks = counts.trained_in_stage(rank, layers, *ends), config.world_size // len(stages)
+    weights = rank.width * held.total + 4 * trained.total * bool(config.lora.lora_rank)
+    state = sum(_state_widths(rank)) * (trained.dense * rank.tp // ranks + trained.experts * rank.ep // ranks)
+    offloaded = state * config.optimizer.optimizer_cpu_offload
+    return _State(weights, 4 * trained.total, state - offloaded, offloaded)
+
+
+def _state_widths(rank: RankShape) -> list[int]:
+    """Bytes of each of a parameter's optimizer states. Float32 weights, as adapters are, are their own masters."""
+    options, has_master = rank.config.optimizer, rank.width < 4 and not rank.config.lora.lora_rank
+    return [4] * has_master + [_MOMENT_BYTES[options.exp_avg_dtype], _MOMENT_BYTES[options.exp_avg_sq_dtype]]
 
 
 def engine_share(config: Config) -> float:

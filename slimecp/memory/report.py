@@ -111,6 +111,11 @@ def _assumptions(plan: Plan) -> list[str]:
         )
     elif config.algorithm.needs_reference:
         lines.append("The reference model waits in host memory, and is swapped in one parameter at a time.")
+    if config.algorithm.use_critic:
+        turns = "Each waits on the host while the other works" if config.roles_take_turns else "Both stay on the GPU"
+        lines.append(f"The critic is taken to be as large as the actor. {turns}.")
+    if config.critic.megatron_config_path:
+        lines.append("`slimecp plan` does not read --megatron-config-path, so it misses the roles' overrides.")
     if config.parallel.expert_model_parallel_size > 1:
         lines.append(f"The busiest rank's experts get {ROUTING_IMBALANCE:g}x an even share of the tokens.")
     if config.algorithm.loss_type == "custom_loss":

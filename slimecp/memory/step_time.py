@@ -45,6 +45,7 @@ class StepParts:
     pipeline_idle: float
     log_prob_passes: float  # of the old policy and the reference model, with their own waiting
     optimizer: float  # with the reduction of gradients and the gathering of weights
+    critic: float = 0.0  # its values and its training, taken to cost what the actor's do, and the changes of turn
 
 
 @dataclass(frozen=True)
@@ -102,26 +103,29 @@ class Clock:
 
         # Stages in the middle are often alike.
         stage_time = cache(lambda layers, *rest: self._stage(rank, links, StageShare(layers, rank.share), *rest))
-        stages, updates, start = [], [], 0
+        stages, updates, swaps, start = [], [], [], 0
         for index, layers in enumerate(stacks):
             ends = index == 0, index == len(stacks) - 1
             held = self._counts.of_stage(rank, layers, *ends)
             trained = self._counts.trained_in_stage(rank, range(start, start := start + len(layers)), *ends)
             stages.append(stage_time(layers, plans[index].runs if plans else (), held, trained, ends[1]))
             updates.append(self._update(rank, links, trained))
+            swaps.append(_changes_of_turn(rank, links, held, trained))
 
         def total(seconds: Iterable[float]) -> float:
             return count * sum(seconds) / len(stages)
 
         training = _pipeline_seconds([stage.passes for stage in stages], count)
         forwards = [stage.passes[0] for stage in stages]
+        scoring = sum(forwards) + (count - 1) * max(forwards)
         parts = StepParts(
             compute=total(stage.forward + stage.backward for stage in stages),
             recomputation=total(stage.recomputation for stage in stages),
             communication=total(stage.exposed_forward + stage.exposed_backward for stage in stages),
             pipeline_idle=max(training - total(sum(stage.passes) for stage in stages), 0),
-            log_prob_passes=_log_prob_passes(config) * (sum(forwards) + (count - 1) * max(forwards)),
+            log_prob_passes=_log_prob_passes(config) * scoring,
             optimizer=max(updates),
+            critic=(scoring + training + max(updates) + max(swaps)) * config.algorithm.use_critic,
         )
         model = rank.model  # a token of a shared prefix counts once
         products = work.micro_batch_tokens * (forward_flops(model, 1, 1) - model.pair_flops)
@@ -200,6 +204,20 @@ class Clock:
         return seconds
 
 
+def _changes_of_turn(rank: RankShape, links: Links, held: StageParameters, trained: StageParameters) -> float:
+    """A step's share of the time in which both roles go to the host and back."""
+    config = rank.config
+    if not config.roles_take_turns:
+        return 0.0
+    owned = trained.dense / links.ranks("dp") + trained.experts / links.ranks("expert_dp")
+    size = rank.width * held.total + 12 * owned * (not config.optimizer.optimizer_cpu_offload)
+    return links.host_seconds(4 * size) / _steps_per_rollout(config)
+
+
+def _steps_per_rollout(config: Config) -> int:
+    return config.rollout.num_steps_per_rollout if "rollout_batch_size" in config.given else 1
+
+
 def _pipeline_seconds(passes: Sequence[tuple[float, float]], count: int) -> float:
     """Once the pipeline is full, each further micro-batch adds the slowest stage's time."""
     simulated = min(count, 2 * len(passes))
@@ -211,6 +229,6 @@ def _log_prob_passes(config: Config) -> int:
     algorithm = config.algorithm
     if not algorithm.compute_advantages_and_returns:
         return 0
-    several_steps = "rollout_batch_size" in config.given and config.rollout.num_steps_per_rollout > 1
+    needs_old_policy = _steps_per_rollout(config) > 1 or bool(algorithm.kl_coef) or config.distillation.use_opd
     frozen_models = algorithm.needs_reference + config.distillation.trainer_runs_teacher
-    return frozen_models + (several_steps and not algorithm.use_rollout_logprobs)
+    return frozen_models + (needs_old_policy and not algorithm.use_rollout_logprobs)

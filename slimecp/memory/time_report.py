@@ -14,6 +14,7 @@ _PARTS = {
     "pipeline_idle": "pipeline idle",
     "log_prob_passes": "log-prob passes",
     "optimizer": "optimizer and its exchanges",
+    "critic": "critic",
 }
 
 

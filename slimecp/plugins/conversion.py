@@ -40,7 +40,7 @@ def _why_nothing_is_learned(sequences: Sequence[TrainSequence], args: Namespace)
     trained = [sequence for sequence in sequences if sequence.loss_mask.any()]
     if not trained:
         return "every response is empty, masked by its loss_mask, or marked remove_sample"
-    other_signal = args.custom_advantage_function_path or args.use_opd or args.advantage_estimator == "ppo"
+    other_signal = args.custom_advantage_function_path or args.use_opd or args.use_critic
     if args.loss_type == "policy_loss" and not other_signal and not any(sequence.reward for sequence in trained):
         return f"every advantage is 0, with a mean reward of {fmean(each.raw_reward for each in trained):.3g}"
     return None

@@ -68,14 +68,16 @@ class Progress:
         if self._staleness is not None:
             self._summary.append(f"staleness {self._staleness}")
 
+    def critic_trained(self, report: TrainReport) -> None:
+        applied = self._log_steps(report, "train/critic-skipped", "The critic's step")
+        self._log_rollout(report.rollout)
+        if applied:
+            self._summary.append(f"value loss {fmean(each['train/critic-value_loss'] for each in applied):.4f}")
+
     def trained(self, report: TrainReport) -> None:
-        first_step = self._rollout_id * self._config.rollout.num_steps_per_rollout
-        for step, metrics in enumerate(report.steps, first_step):
-            self._tracker.log({**metrics, "train/step": step})
-            if metrics["train/skipped"]:
-                logger.warning("Step %d was skipped: its loss or gradient is not finite", step)
+        applied = self._log_steps(report, "train/skipped", "Step")
         self._log_rollout(report.rollout | self._throughput(report))
-        if applied := [metrics for metrics in report.steps if not metrics["train/skipped"]]:
+        if applied:
             loss, norm = (fmean(metrics[name] for metrics in applied) for name in ("train/loss", "train/grad_norm"))
             if len(applied) > 1:
                 self._summary.append(f"mean of {len(applied)} steps")
@@ -106,6 +108,15 @@ class Progress:
     def restarted(self, first_rollout_id: int) -> None:
         if first_rollout_id:  # a record of rollout 0 would make an evaluation before training pass for one after it
             self._log_restarts(min(first_rollout_id, self._config.rollout.num_rollout - 1))
+
+    def _log_steps(self, report: TrainReport, skipped: str, subject: str) -> list[dict[str, float]]:
+        """Returns those that were applied."""
+        first_step = self._rollout_id * self._config.rollout.num_steps_per_rollout
+        for step, metrics in enumerate(report.steps, first_step):
+            self._tracker.log({**metrics, "train/step": step})
+            if metrics[skipped]:
+                logger.warning("%s %d was skipped: its loss or gradient is not finite", subject, step)
+        return [metrics for metrics in report.steps if not metrics[skipped]]
 
     def _log_restarts(self, rollout_id: int) -> None:
         if counts := {f"health/{name}_restarts": count for name, count in self.restart_counts().items()}:

@@ -51,7 +51,7 @@ class Objective:
     ) -> None:
         self._routing = routing
         self._distillation, self._teacher = config.distillation, teacher
-        self._has_critic = config.algorithm.advantage_estimator == "ppo"
+        self._has_critic = config.algorithm.use_critic
         self._config, self._algorithm, self._hooks = config, config.algorithm, hooks
         self._passes, self._reference, self._groups, self._meter, self._device = (
             passes,

@@ -14,22 +14,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from slimecp.batch import TrainReport, TrainStep
+from slimecp.batch import Column, TrainReport, TrainStep
 from slimecp.config import Config
-from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import JobError
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.responses import Response, ResponseBatch
 from slimecp.memory.cache import release_cache, release_cache_if_due
 from slimecp.memory.meter import Meter, reading_metrics
-from slimecp.models.build import build_model, local_shards
-from slimecp.models.layer import MODULES
-from slimecp.trainer.adapters import Adapters, WithoutAdapters
+from slimecp.trainer.assembly import assemble, check_kernels
 from slimecp.trainer.checkpoints import Checkpoints, checksum
 from slimecp.trainer.communicators import open_communicators
 from slimecp.trainer.diagnostics import dump_responses, traced
 from slimecp.trainer.heads import Output
-from slimecp.trainer.host_weights import ParkedModel, ReferenceWeights
+from slimecp.trainer.host_weights import ParkedModel
 from slimecp.trainer.objective import MicroBatches
 from slimecp.trainer.optimizer import Optimizer, with_gradient_buffers
 from slimecp.trainer.passes import Passes
@@ -43,10 +40,8 @@ from slimecp.trainer.ranks import (
 from slimecp.trainer.roles import ACTOR, Role
 from slimecp.trainer.routing import RoutingReplay
 from slimecp.weights.hf_export import export_hf
-from slimecp.weights.load import load_weights
 from slimecp.weights.shards import AS_IN_A_CHECKPOINT, Gathering, WeightGatherer
-from slimecp.weights.start import WeightSource, find_start
-from slimecp.weights.teacher import find_teacher
+from slimecp.weights.start import StartPoint, find_start
 
 _MOST_SKIPS_IN_A_ROW = 3
 _NO_HOOKS = LossHooks()
@@ -55,7 +50,9 @@ _NO_HOOKS = LossHooks()
 class Trainer:
     """Every method is collective, and returns the same on every rank."""
 
-    def __init__(self, config: Config, hooks: LossHooks = _NO_HOOKS, role: Role[Any] = ACTOR) -> None:
+    def __init__(
+        self, config: Config, hooks: LossHooks = _NO_HOOKS, role: Role[Any] = ACTOR, start: StartPoint | None = None
+    ) -> None:
         gc.freeze()  # later collections need not walk the objects of Megatron's and torch's imports
         self._config, self._hooks, self._role = config, hooks, role
         self._device = (
@@ -63,52 +60,26 @@ class Trainer:
         )
         self._groups = groups = initialize_groups(config)
         self._meter = Meter(config)
-        start = find_start(config)
-        _check_kernels(config, self._device)
+        start = start or find_start(config)
+        check_kernels(config, self._device)
 
         head = role.head(config, groups)
         with self._meter.explaining_out_of_memory("start_up"):
-            model = build_model(config, groups)
-            head.attach(model)
-            shards = local_shards(model, head.table, groups)
-            frozen = frozen_parameters(config)
-            for shard in shards:
-                if (shard.entry.layer, shard.entry.parameter) in frozen:
-                    shard.parameter.requires_grad_(False)
-
-            def load(source: WeightSource) -> None:
-                stored = head.stored_table(source)
-                entries = set(stored)
-                load_weights(source, config.architecture, stored, [each for each in shards if each.entry in entries])
-
-            self._reference = teacher = None
-            if source := find_teacher(config):
-                load(source)
-                teacher = ReferenceWeights(model)
-            if start.reference:
-                load(start.reference)
-                self._reference = ReferenceWeights(model)
-            if start.actor != start.reference:
-                load(start.base or start.actor)
-            self._adapters = adapters = (
-                Adapters(config, start, model, head.table, shards, groups) if start.base else None
-            )
-            if adapters:
-                self._reference = WithoutAdapters(adapters) if config.algorithm.needs_reference else None
-                teacher = teacher and WithoutAdapters(adapters, teacher)
-            self._model = with_gradient_buffers(model, groups)
+            built = assemble(config, groups, head, start)
+            self._model = with_gradient_buffers(built.model, groups)
             self._optimizer = Optimizer(config, self._model, self._device)
-        saved, record = (adapters.shards, adapters.record) if adapters else (shards, None)
-        self._checkpoints = Checkpoints(config, saved, self._optimizer, self._reference, record)
+        self._reference, self._adapters = built.reference, built.adapters
+        saved, record = (built.adapters.shards, built.adapters.record) if built.adapters else (built.shards, None)
+        self.checkpoints = Checkpoints(config, saved, self._optimizer, self._reference, record)
         if start.resumed:
-            self._checkpoints.restore(start.actor.folder, start.resumed)
+            self.checkpoints.restore(start.actor.folder, start.resumed)
 
         cluster = config.cluster
         node_width = cluster.actor_num_gpus_per_node if config.device == "cuda" else 1
         timeout = timedelta(minutes=cluster.distributed_timeout_minutes)
-        self._gatherer = WeightGatherer(head.table, shards, self._device, node_width, timeout)
+        self._gatherer = WeightGatherer(head.table, built.shards, self._device, node_width, timeout)
         # Hooks may read, or unmask, tokens that the loss would skip.
-        score_masked = hooks != _NO_HOOKS
+        score_masked = role.scores_masked or hooks != _NO_HOOKS
         self._passes = Passes(
             config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked, head
         )
@@ -118,7 +89,7 @@ class Trainer:
             self._routing = RoutingReplay(config, self._model, groups, self._device)
             objective = partial(objective, routing=self._routing)
         self._objective = objective(
-            config, hooks, self._passes, self._reference, groups, self._meter, self._device, teacher
+            config, hooks, self._passes, self._reference, groups, self._meter, self._device, built.teacher
         )
         self._parking: ParkedModel | None = None  # kept between turns, for its host memory
         self._parked: ParkedModel | None = None
@@ -130,8 +101,17 @@ class Trainer:
     def data_parallel_rank(self) -> int:
         return self._groups.dp.rank()
 
+    def annotate(self, steps: Sequence[TrainStep]) -> list[dict[str, Column]] | None:
+        """For each sequence, what the other role needs of this one. Only one rank of each replica answers."""
+        micro_batches = [micro_batch for step in steps for micro_batch in self._responses(step)]
+        names = self._objective.annotate(micro_batches)
+        if not speaks_for_replica(self._groups):
+            return None
+        responses = (response for micro_batch in micro_batches for response in micro_batch)
+        return [{name: getattr(response, name).numpy() for name in names} for response in responses]
+
     def train(self, rollout_id: int, steps: Sequence[TrainStep]) -> TrainReport:
-        self._checkpoints.raise_if_failed()
+        self.checkpoints.raise_if_failed()
         debug = self._config.debug
         tracing = rollout_id == self._traced_rollout and speaks_for_stage(self._groups)
         with traced(debug.profile_dir, rollout_id) if debug.profile_dir and tracing else nullcontext():
@@ -200,14 +180,14 @@ class Trainer:
         deque(tensors, maxlen=0)  # the other ranks only take part in the gathering
 
     def save(self, rollout_id: int, weight_version: int | None = None) -> None:
-        self._checkpoints.save(rollout_id, weight_version)
+        self.checkpoints.save(rollout_id, weight_version)
 
     def fingerprint(self) -> tuple[int, int]:
         """This rank's own. It changes with every step, and with anything else that touches the weights."""
         return self._steps_done, checksum(self._parked.weights.values() if self._parked else self._model.parameters())
 
     def wait_for_save(self) -> None:
-        self._checkpoints.wait()
+        self.checkpoints.wait()
 
     def offload(self) -> None:
         """Gives up the device's memory until `onload`."""
@@ -269,19 +249,8 @@ class Trainer:
         release_cache_if_due(self._steps_done, self._config.cluster.empty_cache_interval)
         self._skips_in_a_row = 0 if applied else self._skips_in_a_row + 1
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            self._checkpoints.wait()
+            self.checkpoints.wait()
             raise JobError(
                 f"{self._skips_in_a_row} steps in a row had a loss or gradient that is not finite "
                 f"(loss {loss}, gradient norm {norm}). None was applied, and saved checkpoints are intact"
             )
-
-
-def _check_kernels(config: Config, device: torch.device) -> None:
-    """Compares the chosen kernels with the torch back end, on this device and at this model's head shapes."""
-    ranks, dtype = config.parallel.tensor_model_parallel_size, getattr(torch, config.dtype)
-    try:
-        for spec in config.architecture.specs:
-            if check := getattr(MODULES[type(spec)], "check_kernels", None):
-                check(spec, ranks, config.model.gdn_backend, dtype, device)
-    except RuntimeError as error:
-        raise JobError(f"--gdn-backend {config.model.gdn_backend}: {error}") from None

@@ -1,8 +1,8 @@
 """Who sends which rows of which parameter in each round of gathering the weights. Arithmetic only.
 
 A *team* is a run of ranks in one pipeline stage that hold all of that stage's weights between them. In a round, each
-member of the sending stage's team fills one slot. It broadcasts the slot to its peers in the other stages, and then every
-team puts the slots side by side. So a byte reaches a team once, however many members it has.
+member of the sending stage's team fills one slot. It broadcasts the slot to its peers in the other stages, and then
+every team puts the slots side by side. So a byte reaches a team once, however many members it has.
 """
 
 import math

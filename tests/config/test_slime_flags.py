@@ -85,7 +85,7 @@ WITHOUT_EFFECT = """--update-weight-mode delta, --use-gated-attention, --moe-rou
     --kl-coef 0.1, --kl-loss-coef 0.1, --wandb-project p, --max-tokens-per-gpu 9, --train-backend megatron,
     --overlap-cpu-optimizer-d2h-h2d, --data-pad-size-multiplier 64"""
 REFUSED = """--fp16, --attention-dropout 0.1, --hidden-dropout 0.1, --moe-aux-loss-coeff 0.01, --enable-mtp-training,
-    --advantage-estimator ppo, --num-critic-only-steps 1, --critic-lr 1e-5, --opd-log-prob-top-k 8,
+    --opd-log-prob-top-k 8,
     --multimodal-keys {}, --keep-old-actor, --release-train,
     --sglang-config x.yaml, --prefill-num-servers 1,
     --fp8-format e4m3, --spec my.module my_spec"""

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from harness.algorithms import ALGORITHMS
+from harness.ppo_oracle import gae
 from harness.training import random_sequences, trainer_config
-from slimecp.losses.advantages import assign_advantages, whiten_advantages
+from slimecp.losses.advantages import assign_advantages, generalized_advantages, whiten_advantages
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.policy import LOG_PROB_GAP, policy_loss
 from slimecp.losses.responses import Response, ResponseBatch
@@ -159,3 +160,10 @@ def test_metrics_after_a_rejection_cover_the_kept_tokens_and_the_hooks_own_cover
     torch.testing.assert_close(metrics["pg_clipfrac"], total(clipped))
     torch.testing.assert_close(metrics[LOG_PROB_GAP], total(lambda s: (s.old - s.engine).abs()))
     torch.testing.assert_close(metrics["rejected"], total(lambda s: 1, slice(1, None, 2)))
+
+
+@pytest.mark.parametrize(("length", "gamma", "lambd"), [(0, 1, 1), (1, 0.9, 0.5), (7, 1, 0), (1 << 17, 1, 0.9999)])
+def test_gae_equals_its_recurrence(length, gamma, lambd):
+    rewards, values = torch.randn(2, length, generator=torch.Generator().manual_seed(0))
+    expected = gae(rewards, values, gamma, lambd)
+    torch.testing.assert_close(generalized_advantages(rewards, values, gamma, lambd), expected)

@@ -13,7 +13,7 @@ class AlgorithmConfig:
     loss_type: Literal["policy_loss", "sft_loss", "custom_loss"] = flag("policy_loss", "The objective.")
     advantage_estimator: Literal[
         "grpo", "gspo", "cispo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "ppo"
-    ] = flag("grpo", "How rewards become advantages. `ppo` is refused: there is no critic.")
+    ] = flag("grpo", "How rewards become advantages. `ppo` trains a critic.")
     compute_advantages_and_returns: bool = flag(
         True, "Skip advantages and the log-prob passes, as SFT does.", name="--disable-compute-advantages-and-returns"
     )
@@ -22,13 +22,13 @@ class AlgorithmConfig:
         True, "Do not divide rewards by their group's deviation.", name="--disable-grpo-std-normalization"
     )
     normalize_advantages: bool = flag(False, "Whiten advantages over the rollout's tokens.")
-    gamma: float = flag(1.0, "Discount of reinforce_plus_plus.", at_least=0, at_most=1)
+    gamma: float = flag(1.0, "Discount of reinforce_plus_plus and ppo.", at_least=0, at_most=1)
     eps_clip: float = flag(0.2, "The ratio is clipped below at 1 minus this.", at_least=0)
     eps_clip_high: float = flag(None, "And above at 1 plus this.", derived="--eps-clip", at_least=0)
     eps_clip_c: float | None = flag(None, "Dual-clip bound for negative advantages.", above=1)
     use_kl_loss: bool = flag(False, "Add KL from the reference model to the loss.")
     kl_loss_coef: float = flag(0.0, "Its weight.", at_least=0, needs="use_kl_loss")
-    kl_coef: float = flag(0.0, "Weight of KL in the reward, for the REINFORCE++ estimators.", at_least=0)
+    kl_coef: float = flag(0.0, "Weight of KL in the reward, for ppo and the REINFORCE++ estimators.", at_least=0)
     kl_loss_type: Literal["k1", "k2", "k3", "low_var_kl"] = flag("k1", "KL estimator.")
     use_unbiased_kl: bool = flag(False, "Weight the KL loss by the importance ratio.", needs="use_kl_loss")
     ref_update_interval: int | None = flag(None, "Rollouts between copies of the actor to the reference.", at_least=1)
@@ -41,6 +41,12 @@ class AlgorithmConfig:
     get_mismatch_metrics: bool = flag(False, "Log the metrics of --custom-tis-function-path.")
     use_opsm: bool = flag(False, "Mask off-policy sequences with a negative advantage.")
     opsm_delta: float = flag(1e-4, "Mean log-ratio above which a sequence is off-policy.", needs="use_opsm")
+    lambd: float = flag(1.0, "GAE's lambda, under ppo.", at_least=0, at_most=1)
+    value_clip: float = flag(0.2, "How far the critic's values may move in one rollout and still gain.", at_least=0)
+
+    @property
+    def use_critic(self) -> bool:
+        return self.advantage_estimator == "ppo"
 
     @property
     def needs_reference(self) -> bool:

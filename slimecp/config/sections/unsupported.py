@@ -17,7 +17,7 @@ def _refused(default: Any, reason: str, also: tuple[Any, ...] = ()) -> Any:
 _ALWAYS_ON = "always on"
 _SPEED_HINT = "speed hints for kernels that are not used"
 _FROM_CHECKPOINT = "taken from --hf-checkpoint"
-_NO_CRITIC = "there is no PPO critic"
+_ACTORS_GPUS = "the critic runs on the actor's GPUs"
 _NO_MTP = "the MTP head is carried over, not trained"
 _NO_FP8 = "FP8 training is not implemented"
 _NO_DROPOUT = "dropout is always 0, so that the trainer's log-probs match the engine's"
@@ -74,8 +74,9 @@ class NoEffectFlags:
     rollout_health_check_first_wait: float | None = _no_effect(None, _ENGINE_RESTARTS)
     mtp_num_layers: int | None = _no_effect(None, _NO_MTP)
     mtp_loss_scaling_factor: float = _no_effect(0.2, _NO_MTP)
-    lambd: float = _no_effect(1.0, _NO_CRITIC)
-    value_clip: float = _no_effect(0.2, _NO_CRITIC)
+    use_critic: bool = _no_effect(False, "--advantage-estimator ppo decides, as in slime")
+    critic_num_nodes: int | None = _no_effect(None, _ACTORS_GPUS)
+    critic_num_gpus_per_node: int | None = _no_effect(None, _ACTORS_GPUS)
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,6 @@ class RefusedFlags:
     moe_expert_capacity_factor: float | None = _refused(None, "experts never drop tokens")
     enable_mtp_training: bool = _refused(False, _NO_MTP)
     multimodal_keys: str | None = _refused(None, "images are not supported; training is text-only")
-    num_critic_only_steps: int = _refused(0, _NO_CRITIC)
     keep_old_actor: bool = _refused(False, "no copy of the sampling policy is kept; use --use-rollout-logprobs")
     release_train: bool = _refused(False, "the trainer is not restarted between rollouts; use --offload-train")
     opd_log_prob_top_k: int = _refused(0, "the KL to the teacher is estimated from the sampled token alone")
@@ -113,4 +113,4 @@ class RefusedFlags:
 
 
 # Whole families, refused by how their names start.
-REFUSED_PREFIXES = {"--fp8-": _NO_FP8, "--critic-": _NO_CRITIC}
+REFUSED_PREFIXES = {"--fp8-": _NO_FP8}

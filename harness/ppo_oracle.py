@@ -1,0 +1,60 @@
+"""A PPO critic written straight from its definition, on transformers. It shares no code with slimecp."""
+
+from dataclasses import dataclass
+
+import torch
+
+from harness import oracle
+from harness.models import load_reference
+
+
+@dataclass
+class CriticOutcome:
+    losses: list[float]
+    grad_norms: list[float]
+    weights: dict[str, torch.Tensor]
+    values: list[torch.Tensor]  # before the updates
+    advantages: list[torch.Tensor]
+
+
+def gae(rewards, values, gamma, lambd):
+    advantages, following, next_value = [], 0.0, 0.0
+    for reward, value in zip(rewards.tolist()[::-1], values.tolist()[::-1], strict=True):
+        following = reward + gamma * next_value - value + gamma * lambd * following
+        advantages.append(following)
+        next_value = value
+    return torch.tensor(advantages[::-1])
+
+
+def train_critic(folder, head, steps, token_rewards, *, lr, gamma, lambd, clip):
+    """One rollout. `head` is the value head's first weight, and `token_rewards` go by the sequences' index."""
+    model = load_reference(folder)
+    model.lm_head = torch.nn.Linear(head.shape[1], 1)
+    model.lm_head.load_state_dict({"weight": head, "bias": torch.zeros(1)})
+    trained, optimizer = oracle.adamw(model, lr)
+
+    def values_of(sequence):
+        tokens = torch.tensor(sequence.tokens).long()[None]
+        return model(input_ids=tokens, use_cache=False).logits[0, sequence.prompt_length - 1 : -1, 0]
+
+    with torch.no_grad():
+        old = [values_of(sequence) for step in steps for sequence in step]
+    advantages = [gae(rewards, values, gamma, lambd) for rewards, values in zip(token_rewards, old, strict=True)]
+    outcome = CriticOutcome([], [], {}, old, advantages)
+    for step in steps:
+        losses = []
+        for sequence in step:
+            before, values = old[sequence.index], values_of(sequence)
+            returns = advantages[sequence.index] + before
+            clipped = torch.clamp(values, before - clip, before + clip)
+            losses.append(torch.max((values - returns) ** 2, (clipped - returns) ** 2))
+        loss = oracle.mean_of_samples(losses, step)
+        optimizer.zero_grad()
+        loss.backward()
+        outcome.losses.append(loss.item())
+        outcome.grad_norms.append(torch.nn.utils.clip_grad_norm_(trained, oracle.CLIP).item())
+        optimizer.step()
+    outcome.weights = {
+        name.replace("lm_head", "output_layer"): each for name, each in oracle.text_weights(model).items()
+    }
+    return outcome

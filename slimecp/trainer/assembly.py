@@ -1,0 +1,71 @@
+"""Builds a rank's part of the model, and loads every set of weights that the job needs into it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import nn
+
+from slimecp.config import Config
+from slimecp.config.freezing import frozen_parameters
+from slimecp.errors import JobError
+from slimecp.models.build import build_model, local_shards
+from slimecp.models.layer import MODULES
+from slimecp.trainer.adapters import Adapters, WithoutAdapters
+from slimecp.trainer.heads import ModelHead
+from slimecp.trainer.host_weights import ReferenceWeights
+from slimecp.weights.load import load_weights
+from slimecp.weights.shards import Shard
+from slimecp.weights.start import StartPoint, WeightSource
+from slimecp.weights.teacher import find_teacher
+
+
+@dataclass(frozen=True)
+class Assembly:
+    model: nn.Module  # with the weights that training starts from
+    shards: Sequence[Shard]
+    reference: ReferenceWeights | None
+    teacher: ReferenceWeights | None
+    adapters: Adapters | None
+
+
+def assemble(config: Config, groups: ProcessGroupCollection, head: ModelHead[Any], start: StartPoint) -> Assembly:
+    model = build_model(config, groups)
+    head.attach(model)
+    shards, frozen = local_shards(model, head.table, groups), frozen_parameters(config)
+    for shard in shards:
+        if (shard.entry.layer, shard.entry.parameter) in frozen:
+            shard.parameter.requires_grad_(False)
+
+    def load(source: WeightSource) -> None:
+        stored = head.stored_table(source)
+        entries = set(stored)
+        load_weights(source, config.architecture, stored, [each for each in shards if each.entry in entries])
+
+    def kept_on_host(source: WeightSource | None) -> ReferenceWeights | None:
+        if source is None:
+            return None
+        load(source)
+        return ReferenceWeights(model)
+
+    teacher, reference = kept_on_host(find_teacher(config)), kept_on_host(start.reference)
+    if start.actor != start.reference:
+        load(start.base or start.actor)
+    if not start.base:
+        return Assembly(model, shards, reference, teacher, None)
+    adapters = Adapters(config, start, model, head.table, shards, groups)
+    reference = WithoutAdapters(adapters) if config.algorithm.needs_reference else None
+    return Assembly(model, shards, reference, teacher and WithoutAdapters(adapters, teacher), adapters)
+
+
+def check_kernels(config: Config, device: torch.device) -> None:
+    """Compares the chosen kernels with the torch back end, on this device and at this model's head shapes."""
+    ranks, dtype = config.parallel.tensor_model_parallel_size, getattr(torch, config.dtype)
+    try:
+        for spec in config.architecture.specs:
+            if check := getattr(MODULES[type(spec)], "check_kernels", None):
+                check(spec, ranks, config.model.gdn_backend, dtype, device)
+    except RuntimeError as error:
+        raise JobError(f"--gdn-backend {config.model.gdn_backend}: {error}") from None
