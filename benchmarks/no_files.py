@@ -4,7 +4,7 @@ from collections.abc import Callable
 from unittest import mock
 
 from slimecp.config import Config
-from slimecp.trainer import adapters, trainer
+from slimecp.trainer import adapters, assembly, trainer
 from slimecp.weights.start import Format, StartPoint, WeightSource
 
 
@@ -16,5 +16,5 @@ def start_without_files(config: Config, load_weights: Callable[..., None]) -> No
     else:
         start = StartPoint(source, source if config.algorithm.needs_reference else None, None, 0)
     mock.patch.object(trainer, "find_start", lambda _: start).start()
-    mock.patch.object(trainer, "load_weights", load_weights).start()
+    mock.patch.object(assembly, "load_weights", load_weights).start()
     mock.patch.object(adapters, "base_fingerprint", lambda *_: "").start()

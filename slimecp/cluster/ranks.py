@@ -129,6 +129,8 @@ def _environment(config: Config, rank: int, slot: Slot, slots: Sequence[Slot]) -
             "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron overlaps tensor-parallel traffic only with this
             "NCCL_CUMEM_ENABLE": "0",  # SGLang's default; both ends of the weight broadcast must agree
         }
+        if config.self_checks.deterministic_mode:
+            defaults |= {"NCCL_ALGO": "Ring", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
         if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ | config.cluster.train_env_vars:
             defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # else varied lengths fragment memory
         variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -135,6 +135,7 @@ def _naming_problems(config: Config) -> Iterator[str]:
         "--save-debug-rollout-data": debug.save_debug_rollout_data,
         "--load-debug-rollout-data": debug.load_debug_rollout_data,
         "--save-debug-train-data": debug.save_debug_train_data,
+        "--load-forge-rollout-data": config.hooks.load_forge_rollout_data,
     }
     for name, template in templates.items():
         try:

@@ -60,6 +60,9 @@ def _precision(flags: SimpleNamespace, device: str) -> None:
 
 
 def _outputs(flags: SimpleNamespace) -> None:
+    if flags.finetune and flags.load:
+        flags.no_load_optim = True
+        _fill(flags, "start_rollout_id", 0)
     if flags.save:
         _fill(flags, "metrics_file", f"{flags.save}/metrics.jsonl")
     if flags.dump_details:

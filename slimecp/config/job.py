@@ -17,6 +17,7 @@ from slimecp.config.sections.lora import LoraConfig
 from slimecp.config.sections.model import CheckpointConfig, ModelConfig
 from slimecp.config.sections.resources import ClusterConfig, EngineConfig, ParallelConfig
 from slimecp.config.sections.routing import RoutingConfig
+from slimecp.config.sections.self_checks import SelfCheckConfig
 from slimecp.config.sections.training import AlgorithmConfig, OptimizerConfig
 from slimecp.config.sections.unsupported import NoEffectFlags, RefusedFlags
 from slimecp.errors import UsageError
@@ -45,6 +46,7 @@ class Config:
     hooks: HooksConfig
     tracking: TrackingConfig
     debug: DebugConfig
+    self_checks: SelfCheckConfig = field(default_factory=SelfCheckConfig, kw_only=True)
     engine: EngineConfig
     no_effect: NoEffectFlags
     refused: RefusedFlags

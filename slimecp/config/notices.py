@@ -53,6 +53,8 @@ def _without_effect(config: Config, given: dict[str, Any]) -> Iterator[tuple[str
     """Fields that change nothing in this job, each with the reason."""
     for key in given:
         options = FLAGS[key].options
+        if key == "use_fault_tolerance" and config.self_checks.ci_test:  # which then ends an engine on purpose
+            continue
         if options.no_effect:
             yield key, options.help
         elif options.needs and not given.get(options.needs):

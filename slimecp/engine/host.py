@@ -47,6 +47,9 @@ class EngineHost:
         server = self._servers[name]
         return f"End of {server.log_path}:\n{server.log_tail()}"
 
+    def kill(self, name: str) -> None:
+        self._servers[name].kill()
+
     def stop(self, name: str) -> None:
         if server := self._servers.pop(name, None):
             server.stop()

@@ -55,12 +55,16 @@ class ServerProcess:
         # SGLang's dump of its settings is one very long line, and may hold keys.
         return "\n".join(line[:400] for line in lines[-_TAIL_LINES:] if "server_args=" not in line)
 
-    def stop(self) -> None:
+    def kill(self) -> None:
+        """Its exit status and its log can still be read."""
         self._process.send_signal(signal.SIGHUP)
         try:
             self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
+
+    def stop(self) -> None:
+        self.kill()
         self._log.close()
 
 

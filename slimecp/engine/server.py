@@ -73,6 +73,10 @@ class Engine(ABC):
     def check_process(self) -> None:
         """Raises `EngineDown` if a process of ours has exited."""
 
+    def crash(self) -> None:
+        """Ends its processes as a fault would, to show that the job recovers. Someone else's are left alone."""
+        logger.info("No effect (%s is not the job's to end): --use-fault-tolerance under --ci-test", self.name)
+
     def probe(self) -> None:
         self._prompt_client().settings()
 
@@ -242,6 +246,10 @@ class ManagedEngine(Engine):
         for node in self._nodes:
             if (status := node.host.exit_status(self.name)) is not None:
                 raise EngineDown(f"{self.client} exited with status {status}")
+
+    def crash(self) -> None:
+        logger.warning("Ending %s on purpose, because of --ci-test with --use-fault-tolerance", self.name)
+        self._nodes[0].host.kill(self.name)
 
     def _launch(self) -> None:
         ports = [node.host.reserve_ports(self.name, node.address) for node in self._nodes]

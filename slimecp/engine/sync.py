@@ -17,8 +17,11 @@ from slimecp.engine.proof import check_names, prove_complete
 from slimecp.engine.server import Engine
 from slimecp.engine.threads import for_each
 from slimecp.engine.transport import DiskTransport, Receiver, StreamTransport, Transport
+from slimecp.errors import JobError
 
 logger = logging.getLogger(__name__)
+
+_VERSION_OF_ROLLOUT_2 = 3
 
 
 class TrainerStatus(Protocol):
@@ -44,7 +47,8 @@ class WeightSource:
     def of(cls, config: Config, trainer: SendingTrainer) -> "WeightSource":
         cluster = config.cluster
         if cluster.update_weight_transport == "disk" and (folder := cluster.update_weight_disk_dir):
-            return cls(trainer, DiskTransport(Path(folder), lambda path: trainer.save_hf(str(path), exact=True)))
+            keep = cluster.update_weight_disk_keep_files
+            return cls(trainer, DiskTransport(Path(folder), lambda path: trainer.save_hf(str(path), exact=True), keep))
         return cls(trainer, StreamTransport(trainer.send_weights))
 
 
@@ -52,6 +56,7 @@ class WeightSync:
     def __init__(self, config: Config, transport: Transport) -> None:
         self._config, self._transport = config, transport
         self._proven = False
+        self._crash_is_due = config.no_effect.use_fault_tolerance
 
     def update(self, engines: Sequence[Engine], version: int) -> None:
         """After a failure the engines stay paused, and the update can be repeated."""
@@ -65,6 +70,16 @@ class WeightSync:
             self._proven = True
             logger.info("The engines have the trainer's weights, complete by checksum")
         for_each(engines, lambda engine: engine.resume())
+        if self._config.self_checks.ci_test:
+            self._check(engines, version)
+
+    def _check(self, engines: Sequence[Engine], version: int) -> None:
+        for engine in engines:
+            if (served := engine.client.call("GET", "/model_info").get("weight_version")) != str(version):
+                raise JobError(f"--ci-test failed: {engine.client} serves weight version {served}, not {version}")
+        if self._crash_is_due and version >= _VERSION_OF_ROLLOUT_2:
+            self._crash_is_due = False
+            engines[0].crash()
 
 
 def send_deadline(config: Config) -> float:

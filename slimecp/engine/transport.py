@@ -25,12 +25,15 @@ class Transport(Protocol):
         """Their numbers may come again, for other weights."""
 
 
-class StreamTransport(Transport):
+class StreamTransport:
     """From the trainer's memory. `stream` runs `WeightSender.send` on every trainer rank."""
 
     def __init__(self, stream: Callable[[Sequence[Receiver], int], list[str]]) -> None:
         self._stream = stream
         self._interrupted = False
+
+    def forget_versions(self) -> None:
+        """Nothing is kept of them."""
 
     def send(self, receivers: Sequence[Receiver], version: int) -> list[str]:
         if self._interrupted:  # as by a trainer's death. SGLang refuses to begin an update while one is open
@@ -45,15 +48,16 @@ class StreamTransport(Transport):
 
 
 class DiskTransport:
-    """Through a Hugging Face export in a folder that every node sees. Only the newest export is kept."""
+    """Through a Hugging Face export in a folder that every node sees. Only the newest export is kept, unless `keep`."""
 
-    def __init__(self, folder: Path, export: Callable[[Path], object]) -> None:
+    def __init__(self, folder: Path, export: Callable[[Path], object], keep: bool = False) -> None:
         self._folder = folder.absolute()
+        self._keep = keep
         self._export = export
         self._newest: Path | None = None
 
     def forget_versions(self) -> None:
-        if self._newest:
+        if self._newest and not self._keep:
             shutil.rmtree(self._newest, ignore_errors=True)
         self._newest = None
 
@@ -62,8 +66,7 @@ class DiskTransport:
         if path != self._newest:
             shutil.rmtree(path, ignore_errors=True)  # an earlier run's
             self._export(path)
-            if self._newest:
-                shutil.rmtree(self._newest, ignore_errors=True)
+            self.forget_versions()
             self._newest = path
         fields = {"model_path": str(path), "weight_version": str(version), "flush_cache": False}
         for_each(receivers, lambda receiver: receiver.client.post("/update_weights_from_disk", **fields))

@@ -26,6 +26,12 @@ def save_samples(path: Path, rollout_id: int, samples: Sequence[Sample]) -> None
         raise JobError(f"--save-debug-rollout-data: cannot write {path}: {error}") from None
 
 
+def subsample(samples: list[Sample], share: float | None) -> list[Sample]:
+    """That share of them, half from each end."""
+    count = len(samples) if share is None else max(1, int(len(samples) * share))
+    return samples[: count // 2] + samples[len(samples) - (count - count // 2) :]
+
+
 def load_samples(path: Path) -> list[Sample]:
     """Reads plain data only: a file that would run code is refused."""
     import torch

@@ -1,9 +1,10 @@
 """The places where a user's code can replace part of the loss. `slimecp.plugins` adapts slime's signatures to these."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from slimecp.losses.responses import Response, ResponseBatch
 
@@ -22,3 +23,10 @@ class LossHooks:
     reduce_policy_loss: Callable[[ResponseBatch, Tensor, Tensor], Tensor] | None = None
     # (batch, logits [1, T, vocabulary / TP]) -> loss and metrics, before the step's divisor.
     loss: Callable[[ResponseBatch, Tensor], tuple[Tensor, Metrics]] | None = None
+
+    # These see Megatron's objects and no responses, so they do not count where hooks are compared with none.
+    at_start: Callable[[], None] | None = field(default=None, compare=False)
+    # (the model, whose log-probs follow: "ref_", "teacher_" or "")
+    before_scoring: Callable[[nn.Module, str], None] | None = field(default=None, compare=False)
+    # (rollout id, step within it, the model, Megatron's optimizer and its schedule)
+    before_step: Callable[[int, int, nn.Module, Any, Any], None] | None = field(default=None, compare=False)

@@ -50,6 +50,9 @@ _CONTRACTS = {
     "custom_pg_loss_reducer_function_path": _Contract(
         "total_lengths response_lengths loss_masks calculate_per_token_loss"
     ),
+    "custom_megatron_init_path": _Contract("args"),
+    "custom_megatron_before_log_prob_hook_path": _Contract("args model store_prefix"),
+    "custom_megatron_before_train_step_hook_path": _Contract("args rollout_id step_id model optimizer scheduler"),
     "custom_loss_function_path": _Contract("args batch logits sum_of_sample_mean"),
 }
 _SENT_IF_ACCEPTED = {

@@ -16,7 +16,7 @@ from slimecp.generation.prompts import Prompt
 from slimecp.generation.window import Window
 from slimecp.plugins.args import flat_args
 from slimecp.plugins.filters import check_reward_nonzero_std
-from slimecp.plugins.hooks import configured_hook, load_hook
+from slimecp.plugins.hooks import check_hooks, configured_hook, load_hook
 from slimecp.plugins.rewards import check_label, grader_name, rm_type_of
 from slimecp.plugins.sample_hooks import has_own_reward_format
 from slimecp.plugins.settings import tokenizer_of
@@ -39,6 +39,16 @@ def check_plan_flags(config: Config) -> None:
     passed = passthrough_attributes(config.engine.server_args + config.engine.router_args)
     # SGLang's parser takes seconds to import, and the planner checks that one flag itself.
     if passed.keys() - {"sglang_mem_fraction_static"} and not args.debug_train_only and find_spec("sglang"):
+        plugin_attributes(config)
+
+
+def check_plugins_and_engines(config: Config) -> None:
+    """The slow part of a job's checks: it runs the top level of the user's modules, and imports SGLang."""
+    args = flat_args(config)
+    check_hooks(args)
+    if args.rollout_function_path == BUILT_IN_ROLLOUT and not args.load_debug_rollout_data:
+        _check_filter(args)
+    if not args.debug_train_only:
         plugin_attributes(config)
 
 

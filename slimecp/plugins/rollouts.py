@@ -167,7 +167,8 @@ class Rollouts:
         if not self._driver.stream:
             checkpoints.before_rollout(rollout_id)
         if self._replay:
-            output = dumps.load_samples(dumps.dump_path(self._replay, rollout_id))
+            saved = dumps.load_samples(dumps.dump_path(self._replay, rollout_id))
+            output = dumps.subsample(saved, self._config.debug.load_debug_rollout_data_subsample)
         else:
             output = self._rollout_function(self._args, rollout_id, self._source, evaluation=False)
         if not self._driver.stream:

@@ -46,7 +46,18 @@ def load_trainer_hooks(config: Config) -> LossHooks:
         mismatch=adapted("custom_tis_function_path", _mismatch),
         reduce_policy_loss=adapted("custom_pg_loss_reducer_function_path", _reduce),
         loss=adapted("custom_loss_function_path", _loss) if config.algorithm.loss_type == "custom_loss" else None,
+        at_start=adapted("custom_megatron_init_path", Hook.__call__),
+        before_scoring=adapted("custom_megatron_before_log_prob_hook_path", _before_scoring),
+        before_step=adapted("custom_megatron_before_train_step_hook_path", _before_step),
     )
+
+
+def _before_scoring(hook: Hook, args: Namespace, model: torch.nn.Module, prefix: str) -> None:
+    hook(args, [model], prefix)  # Megatron's models are lists of pipeline chunks
+
+
+def _before_step(hook: Hook, args: Namespace, rollout_id: int, step: int, model: torch.nn.Module, *rest: Any) -> None:
+    hook(args, rollout_id, step, [model], *rest)
 
 
 def _advantages(hook: Hook, args: Namespace, responses: Sequence[Response]) -> None:

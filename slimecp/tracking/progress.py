@@ -12,6 +12,7 @@ from slimecp.batch import TrainReport, TrainSequence
 from slimecp.config import Config
 from slimecp.config.flops import causal_pairs, forward_flops, training_flops
 from slimecp.sample import Sample
+from slimecp.tracking.correct_samples import correct_sample_metrics
 from slimecp.tracking.samples_file import append_samples
 from slimecp.tracking.tracker import Tracker
 
@@ -58,6 +59,8 @@ class Progress:
             "rollout/total_lengths": fmean(len(sequence.tokens) for sequence in sequences),
             "rollout/truncated": fmean(sequence.truncated for sequence in sequences),
         }
+        if self._config.tracking.log_correct_samples:
+            means |= correct_sample_metrics(sequences, self._config.rollout.rollout_max_response_len)
         self._log_rollout({**metrics, **means})
         append_samples(self._config, self._rollout_id, samples)
         if self._config.algorithm.loss_type != "sft_loss":

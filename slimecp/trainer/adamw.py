@@ -37,6 +37,12 @@ class PiecewiseAdamW(torch.optim.Optimizer):
     def state_of(self, shard: Tensor) -> dict[str, Tensor]:
         return {name: self.state[shard].get(name, shard) for name in STATE_NAMES}
 
+    def reset_moments(self) -> None:
+        self.steps = 0
+        for state in self.state.values():
+            state["exp_avg"].zero_()
+            state["exp_avg_sq"].zero_()
+
     def move_state(self, device: torch.device) -> None:
         places = [(state, name) for state in self.state.values() for name in state]
         tensors = [state[name] for state, name in places]

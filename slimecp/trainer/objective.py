@@ -30,6 +30,8 @@ from slimecp.trainer.routing import RoutingReplay
 
 MicroBatches = Sequence[Sequence[Response]]
 
+_PREFIXES = {"ref_log_probs": "ref_", TEACHER_LOG_PROBS: "teacher_"}  # by which slime tells a hook whose pass it is
+
 
 def carries_column(responses: Sequence[Response], name: str) -> bool:
     """Collective, so that all ranks skip a pass or none does."""
@@ -123,7 +125,8 @@ class Objective:
     def _needs_old_policy_pass(self, steps: int) -> bool:
         """With one step, the training pass is the old policy, unless something needs its values beforehand."""
         hooks = self._hooks
-        wanted_early = hooks.advantages or hooks.postprocess or hooks.loss or self._config.tracking.use_rollout_entropy
+        wanted_early = hooks.advantages or hooks.postprocess or hooks.loss or hooks.before_scoring
+        wanted_early = wanted_early or self._config.tracking.use_rollout_entropy
         return steps > 1 or self._algorithm.kl_coef != 0 or self._distillation.use_opd or bool(wanted_early)
 
     def _require_columns(self, responses: Sequence[Response], only_for_kl: bool = False) -> None:
@@ -149,6 +152,8 @@ class Objective:
                 setattr(response, field, values)
             return [response.masked_mean(values) for response, values in zip(output.responses, entropies, strict=True)]
 
+        if self._hooks.before_scoring:
+            self._hooks.before_scoring(self._passes.model, _PREFIXES.get(field, ""))
         return [entropy for entropies in self._passes.forward(micro_batches, store) for entropy in entropies]
 
     def _assign_advantages(self, responses: Sequence[Response]) -> None:

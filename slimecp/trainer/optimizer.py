@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -97,6 +98,14 @@ class Optimizer:
         self._schedule.step(schedule_steps - self._schedule.num_steps)
         for part in self._parts:
             part.optimizer.steps = adam_steps
+
+    @property
+    def as_megatron_has_it(self) -> tuple[Any, OptimizerParamScheduler]:
+        return self._megatron, self._schedule
+
+    def reset_moments(self) -> None:
+        for part in self._parts:
+            part.optimizer.reset_moments()
 
     def zero_gradients(self) -> None:
         self._model.zero_grad_buffer()

@@ -44,6 +44,10 @@ class Passes[Out]:
         self._rotary = Rotary(config.architecture, device)
         self.recomputation = Recomputation(config, groups)
 
+    @property
+    def model(self) -> nn.Module:
+        return self._model
+
     def forward(self, micro_batches: Sequence[Sequence[Response]], read: Callable[[Out], Result]) -> list[Result]:
         """Returns what `read` made of each micro-batch that has samples. Only the last stage has results."""
         self._model.eval()

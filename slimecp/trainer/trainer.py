@@ -39,6 +39,7 @@ from slimecp.trainer.ranks import (
 )
 from slimecp.trainer.roles import ACTOR, Role
 from slimecp.trainer.routing import RoutingReplay
+from slimecp.trainer.self_checks import check_report, make_deterministic
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.shards import AS_IN_A_CHECKPOINT, Gathering, WeightGatherer
 from slimecp.weights.start import StartPoint, find_start
@@ -61,6 +62,10 @@ class Trainer:
         self._groups = groups = initialize_groups(config)
         self._meter = Meter(config)
         start = start or find_start(config)
+        if config.self_checks.deterministic_mode:
+            make_deterministic()
+        if hooks.at_start:
+            hooks.at_start()
         check_kernels(config, self._device)
 
         head = role.head(config, groups)
@@ -121,7 +126,13 @@ class Trainer:
             if debug.save_debug_train_data and speaks_for_replica(self._groups):
                 responses = [response for micro_batch in micro_batches for response in micro_batch]
                 dump_responses(debug.save_debug_train_data, rollout_id, responses, self._groups.dp)
-            step_metrics = [self._step(step, batch) for step, batch in zip(steps, batches, strict=True)]
+            if self._config.optimizer.reset_optimizer_states:
+                self._optimizer.reset_moments()
+            step_metrics = []
+            for number, (step, batch) in enumerate(zip(steps, batches, strict=True)):
+                if self._hooks.before_step:
+                    self._hooks.before_step(rollout_id, number, self._model, *self._optimizer.as_megatron_has_it)
+                step_metrics.append(self._step(step, batch))
         scored = sum(int(each.sequence.loss_mask.sum()) for micro_batch in micro_batches for each in micro_batch)
         flops = self._passes.recomputation.flop_count.take_metrics(scored if self._role is ACTOR else 0)
         interval = self._config.algorithm.ref_update_interval
@@ -131,7 +142,10 @@ class Trainer:
         metrics = {f"rollout/{name}": total / samples for name, total in totals.items()} | flops
         imbalance = max(self._passes.layout(micro_batch).attention_imbalance() for micro_batch in micro_batches)
         metrics["perf/attention_imbalance"] = max(from_all_ranks(imbalance))
-        return TrainReport(tuple(step_metrics), metrics | reading_metrics(from_all_ranks(self._meter.take_readings())))
+        metrics |= reading_metrics(from_all_ranks(self._meter.take_readings()))
+        report = TrainReport(tuple(step_metrics), metrics)
+        check_report(self._config, self._role.name, rollout_id, report)
+        return report
 
     def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
         """The supervised loss of held-out sequences. `steps` has every data-parallel rank's share."""

@@ -205,4 +205,14 @@ class HooksConfig:
     rollout_data_postprocess_path: str | None = flag(None, "Edits the trainer's input once advantages exist.")
     custom_tis_function_path: str | None = flag(None, "Corrects for the engine-trainer mismatch.")
     custom_pg_loss_reducer_function_path: str | None = flag(None, "Reduces the policy term to a scalar.")
+    custom_megatron_init_path: str | None = flag(None, "Runs on each trainer rank, before the model is built.")
+    custom_megatron_before_log_prob_hook_path: str | None = flag(None, "Runs there before each log-prob pass.")
+    custom_megatron_before_train_step_hook_path: str | None = flag(None, "Runs there before each optimizer step's passes.")
+    load_forge_rollout_data: str | None = flag(
+        None, "Saved samples for `slime.rollout.forge_load.generate_rollout`; may hold `{rollout_id}`.", path=True
+    )
+    rollout_buffer_url: str | None = flag(None, "For a rollout-buffer plugin, which reads it from `args`.", secret=True)
+    rollout_task_type: str = flag("math", "For that plugin too.")
+    fetch_trajectory_retry_times: int = flag(-1, "For that plugin too; -1 means without end.", at_least=-1)
+    min_batch_collection_ratio: float = flag(1.0, "For that plugin too.", at_least=0)
     custom_loss_function_path: str | None = flag(None, "The loss under `--loss-type custom_loss`. Needs CP 1.")

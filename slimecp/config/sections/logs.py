@@ -22,6 +22,7 @@ class TrackingConfig:
     log_passrate: bool = flag(False, "Log pass@k.")
     log_multi_turn: bool = flag(False, "Log turn counts and lengths without tool output.")
     log_reward_category: str | None = flag(None, "Log how often this entry of a dict reward takes each value.")
+    log_correct_samples: bool = flag(False, "Log the lengths and mean log-prob of responses whose reward is 1.")
     use_rollout_entropy: bool = flag(False, "Log the old policy's entropy.")
     use_wandb: bool = flag(False, "Log to Weights & Biases.")
     wandb_project: str | None = flag(None, "Project.", needs="use_wandb")
@@ -49,6 +50,9 @@ class DebugConfig:
     debug_rollout_only: bool = flag(False, "Start no trainer.")
     save_debug_rollout_data: str | None = flag(None, "Save each rollout's samples; holds `{rollout_id}`.", path=True)
     load_debug_rollout_data: str | None = flag(None, "Train on saved samples, without engines.", path=True)
+    load_debug_rollout_data_subsample: float | None = flag(
+        None, "Keep this share of them, half from each end.", above=0, at_most=1, needs="load_debug_rollout_data"
+    )
     save_debug_train_data: str | None = flag(None, "Save the trainer's input; holds `{rollout_id}`.", path=True)
     dump_details: str | None = flag(None, "Save both under this folder.", path=True)
     profile_dir: str | None = flag(None, "Write a torch profiler trace of one training step here.", path=True)

@@ -75,6 +75,7 @@ class CheckpointConfig:
     async_save: bool = flag(False, "Write checkpoints in the background.", needs="save")
     no_save_optim: bool = flag(False, "Leave optimizer state out of checkpoints.", needs="save")
     no_load_optim: bool = flag(False, "Resume with a fresh optimizer.", needs="load")
+    finetune: bool = flag(False, "Take only the weights: short for --no-load-optim --start-rollout-id 0.", needs="load")
     start_rollout_id: int | None = flag(
         None, "Force the first rollout id. With 0 the data starts afresh too.", at_least=0
     )

@@ -42,6 +42,7 @@ class ClusterConfig:
     )
     update_weight_transport: Literal["nccl", "disk"] = flag("nccl", "How weights reach engines (gloo on a CPU).")
     update_weight_disk_dir: str | None = flag(None, "Folder that all nodes see, for the disk transport.", path=True)
+    update_weight_disk_keep_files: bool = flag(False, "Keep every export there.", needs="update_weight_disk_dir")
     rollout_external_engine_addrs: tuple[str, ...] | None = flag(None, "Use these running engines (HOST:PORT).")
     train_env_vars: dict[str, Any] = flag({}, "Extra environment variables for the trainer.", secret=True)
     distributed_timeout_minutes: float = flag(

@@ -73,6 +73,7 @@ class OptimizerConfig:
     )
     weight_decay: float = flag(0.01, "Decoupled decay; not applied to biases or 1-D tensors.", at_least=0)
     clip_grad: float = flag(1.0, "Largest global gradient norm; 0 is off.", at_least=0)
+    reset_optimizer_states: bool = flag(False, "Zero Adam's moments and step count before each rollout's training.")
     adam_beta1: float = flag(0.9, "Decay of the first moment.", at_least=0, below=1)
     adam_beta2: float = flag(0.999, "Decay of the second moment.", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "Added to the denominator.", above=0)

@@ -24,6 +24,8 @@ _NO_DROPOUT = "dropout is always 0, so that the trainer's log-probs match the en
 _NO_AUX_LOSS = "no auxiliary router loss is added"
 _ONE_KIND_OF_ENGINE = "all engines are alike and do both prefill and decode"
 _NO_VIRTUAL_STAGES = "interleaved pipeline stages are not implemented"
+_WHOLE_WEIGHTS = "whole weights are always sent"
+_PROFILING = "memory is logged for each phase, and --profile-dir traces a step"
 _ENGINE_RESTARTS = "failed engines are always restarted; see --engine-timeout-secs"
 
 
@@ -66,7 +68,23 @@ class NoEffectFlags:
     data_pad_size_multiplier: int = _no_effect(128, "on a GPU, tokens are always padded to a multiple of 128 x TP")
     allgather_cp: bool = _no_effect(False, "there is one context-parallel layout")
     log_probs_max_tokens_per_gpu: int | None = _no_effect(None, "every pass uses the same micro-batches")
-    update_weight_mode: Literal["full", "delta"] = _no_effect("full", "whole weights are always sent")
+    update_weight_mode: Literal["full", "delta"] = _no_effect("full", _WHOLE_WEIGHTS)
+    update_weight_delta_encoding: Literal["xor", "overwrite"] = _no_effect("xor", _WHOLE_WEIGHTS)
+    update_weight_delta_checksum: Literal["xxh3-128", "blake3", "adler32"] = _no_effect("xxh3-128", _WHOLE_WEIGHTS)
+    update_weight_local_checkpoint_dir: str | None = _no_effect(None, _WHOLE_WEIGHTS)
+    record_memory_history: bool = _no_effect(False, _PROFILING)
+    memory_snapshot_dir: str = _no_effect(".", _PROFILING)
+    memory_snapshot_num_steps: int | None = _no_effect(None, _PROFILING)
+    memory_recorder: Literal["torch", "memray"] = _no_effect("torch", _PROFILING)
+    profile_target: tuple[Literal["train_overall", "train_actor", "train_log_probs"], ...] = _no_effect(
+        ("train_overall",), _PROFILING
+    )
+    distributed_backend: str = _no_effect("nccl", "it is NCCL on GPUs and gloo on a CPU")
+    rollout_data_transport: Literal["object-store", "nixl"] = _no_effect("object-store", "Ray's object store is used")
+    use_distributed_post: bool = _no_effect(False, "every request leaves from the driver")
+    http_proxy: str | None = _no_effect(None, "requests go through no proxy, as in slime", secret=True)
+    model_name: str | None = _no_effect(None, _FROM_CHECKPOINT)
+    padded_vocab_size: int | None = _no_effect(None, "the vocabulary is padded automatically")
     megatron_to_hf_mode: str | None = _no_effect(None, "weights need no conversion")
     use_fault_tolerance: bool = _no_effect(False, _ENGINE_RESTARTS)
     rollout_health_check_interval: float | None = _no_effect(None, _ENGINE_RESTARTS)
@@ -105,6 +123,16 @@ class RefusedFlags:
     keep_old_actor: bool = _refused(False, "no copy of the sampling policy is kept; use --use-rollout-logprobs")
     release_train: bool = _refused(False, "the trainer is not restarted between rollouts; use --offload-train")
     opd_log_prob_top_k: int = _refused(0, "the KL to the teacher is estimated from the sampled token alone")
+    use_stateless_adam: bool = _refused(False, "Adam keeps its moments; --reset-optimizer-states zeroes them")
+    custom_model_provider_path: str | None = _refused(None, "models are built from config.json; see docs/models.md")
+    custom_update_weight_post_write_path: str | None = _refused(
+        None, "nothing runs between an export and its loading, so every node must see --update-weight-disk-dir"
+    )
+    freeze_indexer: bool = _refused(False, "no supported model has sparse attention")
+    megatron_deepgemm_forward_layers: tuple[int, ...] | None = _refused(None, _NO_FP8)
+    megatron_deepgemm_moe_forward_layers: tuple[int, ...] | None = _refused(None, _NO_FP8)
+    megatron_deepgemm_forward_modules: tuple[str, ...] | None = _refused(None, _NO_FP8)
+    megatron_deepgemm_moe_forward_modules: tuple[str, ...] | None = _refused(None, _NO_FP8)
     sglang_config: str | None = _refused(None, _ONE_KIND_OF_ENGINE)
     eval_num_gpus: int = _refused(0, "evaluation runs on the engines that generate, between two weight syncs")
     prefill_num_servers: int | None = _refused(None, _ONE_KIND_OF_ENGINE)

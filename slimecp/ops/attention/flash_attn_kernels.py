@@ -5,6 +5,7 @@ Their public functions would save the gathered keys and values, so backward goes
 
 from importlib import import_module
 
+import torch
 from torch import Tensor
 
 from slimecp.ops.attention.window import Gradients, Window
@@ -30,7 +31,7 @@ class FlashAttention2:
         self.api._flash_attn_varlen_backward(
             d_out, q, k, v, out, log_sum, d_q, d_k, d_v, *window.varlen,
             dropout_p=0.0, softmax_scale=q.shape[-1] ** -0.5, causal=window.causal, window_size_left=-1,
-            window_size_right=-1, softcap=0.0, alibi_slopes=None, deterministic=False,
+            window_size_right=-1, softcap=0.0, alibi_slopes=None, deterministic=torch.are_deterministic_algorithms_enabled(),
         )  # fmt: skip
         return d_q, d_k, d_v
 
@@ -50,9 +51,10 @@ class FlashAttention3:
     ) -> Gradients:
         d_q, d_k, d_v = _empty_like(q, k, v)
         edges, longest, scale, causal = window.varlen[:2], window.varlen[2:], q.shape[-1] ** -0.5, window.causal
+        options = {"deterministic": True} if torch.are_deterministic_algorithms_enabled() else {}
         # By position, because releases differ in the names.
         self.api._flash_attn_backward(
-            d_out, q, k, v, out, log_sum, *edges, None, None, *longest, d_q, d_k, d_v, scale, causal
+            d_out, q, k, v, out, log_sum, *edges, None, None, *longest, d_q, d_k, d_v, scale, causal, **options
         )
         return d_q, d_k, d_v
 
@@ -71,6 +73,7 @@ class FlashAttention4:
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, window: Window
     ) -> Gradients:
         varlen = dict(zip(self._VARLEN, window.varlen, strict=True))
+        options = {"causal": window.causal, "deterministic": torch.are_deterministic_algorithms_enabled()}
         return self.api._flash_attn_bwd(
-            q, k, v, out, d_out, log_sum, q.shape[-1] ** -0.5, causal=window.causal, **varlen
+            q, k, v, out, d_out, log_sum, q.shape[-1] ** -0.5, **options, **varlen
         )[:3]
