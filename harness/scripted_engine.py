@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import threading
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ class ScriptedEngine:
         self.tokenizer = tokenizer
         self.script = lambda prompt, request: Reply("ok")
         self.check_alive = lambda: None
-        self.requests, self.headers = [], []
+        self.requests, self.headers, self.aborted_ids = [], [], []
         self.aborts = self.running = self.most_running = 0
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -58,6 +59,7 @@ class ScriptedEngine:
         self._aborted = asyncio.Event()
         app = web.Application()
         app.router.add_post("/generate", self._generate)
+        app.router.add_post("/abort_request", self._abort_one)
         app.router.add_route("*", "/raw", self._raw)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await self._runner.setup()
@@ -101,4 +103,14 @@ class ScriptedEngine:
             rows = len(request["input_ids"]) + len(tokens) - 1 - request.get("routed_experts_start_len", 0)
             ids = np.tile(np.array([reply.expert, reply.expert + 1], np.int32), 4 * rows)
             meta_info["routed_experts"] = base64.b64encode(ids).decode()
-        return web.json_response({"text": self.tokenizer.decode(tokens), "meta_info": meta_info})
+        answer = {"text": self.tokenizer.decode(tokens), "meta_info": meta_info}
+        if not request.get("stream"):
+            return web.json_response(answer)
+        unfinished = answer | {"meta_info": meta_info | {"finish_reason": None}}
+        ending = {"text": "", "meta_info": {"finish_reason": {"type": finish}}} if reply.hang else answer
+        events = "".join(f"data: {data}\n\n" for data in (json.dumps(unfinished), json.dumps(ending), "[DONE]"))
+        return web.Response(text=events, content_type="text/event-stream")
+
+    async def _abort_one(self, http_request):
+        self.aborted_ids.append((await http_request.json()).get("rid"))
+        return web.Response()

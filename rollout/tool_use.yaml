@@ -1,6 +1,6 @@
 # For --custom-config-path: each key becomes an attribute of the `args` that plugins get.
 
-# rollout/tool_use.py
+# rollout/tool_use.py; rollout/agent.py reads the first
 max_turns: 8
 # What follows the model's <|im_end|> when it has called tools, in Qwen's chat format.
 tool_turn: "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

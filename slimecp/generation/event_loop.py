@@ -11,7 +11,7 @@ from slimecp.errors import JobError
 _SHUTDOWN_SECONDS = 5.0
 
 
-class _LoopThread:
+class AsyncLoopThread:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.awaited: set[concurrent.futures.Future[Any]] = set()
@@ -19,20 +19,29 @@ class _LoopThread:
         self.thread = threading.Thread(target=self._serve, name="rollout-loop", daemon=True)
         self.thread.start()
 
+    def run[Result](self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        return run(coroutine)
+
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:  # cancels the remaining tasks on leaving
             runner.get_loop().run_forever()
 
 
-_lock = threading.Lock()
-_current: _LoopThread | None = None
+_lock = threading.RLock()
+_current: AsyncLoopThread | None = None
+
+
+def get_async_loop() -> AsyncLoopThread:
+    global _current
+    with _lock:
+        _current = _current or AsyncLoopThread()
+        return _current
 
 
 def run[Result](coroutine: Coroutine[Any, Any, Result]) -> Result:
     """Runs a coroutine on the shared loop, and blocks until it ends."""
-    global _current
     with _lock:
-        current = _current = _current or _LoopThread()
+        current = get_async_loop()
         if threading.current_thread() is current.thread:
             coroutine.close()
             raise RuntimeError("run() would wait for its own event loop; inside an async function use await")

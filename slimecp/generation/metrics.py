@@ -27,7 +27,7 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     prompt_tokens = sum(sample.prefix_cache_info.total_prompt_tokens for sample in samples)
     metrics = _spread_and_median("response_len/", lengths) | {
         "truncated_ratio": statistics.fmean(sample.status is SampleStatus.TRUNCATED for sample in samples),
-        "repetition_frac": statistics.fmean(_repeats_itself(sample.response) for sample in samples),
+        "repetition_frac": statistics.fmean(has_repetition(sample.response) for sample in samples),
         "prefix_cache_hit_rate": cached / prompt_tokens if prompt_tokens else 0.0,
         "avg_cached_tokens_per_sample": cached / len(samples),
     }
@@ -131,7 +131,7 @@ def _pass_at(k: int, rewards: Sequence[Any]) -> float:
     return 1 - math.comb(failures, k) / math.comb(len(rewards), k)
 
 
-def _repeats_itself(text: str) -> bool:
+def has_repetition(text: str) -> bool:
     if len(text) <= _REPETITION_WINDOW:
         return False
     tail = text[-_REPETITION_WINDOW:].encode(errors="replace")

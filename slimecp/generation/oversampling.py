@@ -169,7 +169,7 @@ async def abort_groups(sampler: Sampler, running: _Tasks, abort_engines: Callabl
         if error := task.exception():  # many generators are not written for an empty, aborted reply
             logger.warning("Discarded a surplus group: %s", error)
         else:
-            leftover.append(sampler.carry_over(given, task.result()))
+            leftover.append(sampler.carry_over(given or task.result(), task.result()))
     return leftover
 
 

@@ -1,7 +1,7 @@
 """Generates one sample through the SGLang router."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from slimecp.generation import http
 from slimecp.generation.tokenizer import Tokenizer
 from slimecp.routing import RoutingShape
 from slimecp.sample import Sample, SampleStatus
+
+type Send = Callable[..., Awaitable[Any]]  # takes a URL, a payload and `headers`, as `http.post` does
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,12 @@ class Router:
 
 
 async def generate(
-    router: Router, tokenizer: Tokenizer, sample: Sample, sampling_params: Mapping[str, Any], max_context: int | None
+    router: Router,
+    tokenizer: Tokenizer,
+    sample: Sample,
+    sampling_params: Mapping[str, Any],
+    max_context: int | None,
+    send: Send | None = None,
 ) -> Sample:
     """A sample that already has part of a response continues from there, with what is left of the budget."""
     if not sample.tokens:
@@ -50,7 +57,7 @@ async def generate(
     if router.routing:
         payload |= {"return_routed_experts": True, **start}
     headers = {"X-SMG-Routing-Key": sample.session_id} if router.routes_by_session and sample.session_id else None
-    reply = await http.post(router.generate_url, payload, headers=headers)
+    reply = await (send or http.post)(router.generate_url, payload, headers=headers)
     if not isinstance(reply, dict) or "meta_info" not in reply:
         raise JobError(f"{router.generate_url} did not answer as SGLang does: {reply!r:.200}")
     meta_info = reply["meta_info"]

@@ -2,12 +2,16 @@
 
 import asyncio
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from slimecp.generation import http, router
 from slimecp.generation.evaluation import EvalSet
-from slimecp.generation.sampler import Sampler
+from slimecp.generation.sampler import Group, Sampler
 from slimecp.generation.stream import GroupStream
 from slimecp.generation.tokenizer import Tokenizer
 from slimecp.generation.watchdog import Engines
@@ -41,6 +45,11 @@ class GenerateState(metaclass=SingletonMeta):
         self.args = args
         self.engines: Engines | None = None
         self.stream: GroupStream | None = None
+        # For a plugin's own rollout function; the built-in one keeps its tasks to itself.
+        self.pendings: set[asyncio.Task[Group]] = set()
+        self.submitted: WeakKeyDictionary[asyncio.Task[Group], Group] = WeakKeyDictionary()
+        self.remaining_batch_size = 0
+        self._dp_loads = Counter[int]()
         self._calls = SampleHookCalls(args, self.generate_through_router, is_aborting=lambda: self.aborted)
 
     def connect(self, engines: Engines) -> None:
@@ -53,10 +62,31 @@ class GenerateState(metaclass=SingletonMeta):
 
     def begin(self, rollout_id: int) -> None:
         self._calls.rollout_id = rollout_id
-        self.reset()
+        self.aborted = False
 
     def reset(self) -> None:
-        self.aborted = False
+        self.aborted, self.pendings, self.remaining_batch_size = False, set(), 0
+
+    def submit_generate_tasks(self, groups: list[Group]) -> None:
+        for group in groups:
+            task = asyncio.create_task(self.sampler.run_group(group, self.sampling_params))
+            self.pendings.add(task)
+            self.submitted[task] = group
+        self.remaining_batch_size += len(groups)
+
+    @contextmanager
+    def dp_rank_context(self) -> Iterator[int]:
+        """The data-parallel rank of an engine that the fewest callers hold."""
+        rank = min(range(getattr(self.args, "sglang_dp_size", None) or 1), key=self._dp_loads.__getitem__)
+        self._dp_loads[rank] += 1
+        try:
+            yield rank
+        finally:
+            self._dp_loads[rank] -= 1
+
+    @property
+    def rollout_id(self) -> int | None:
+        return self._calls.rollout_id
 
     def abort_engines(self) -> None:
         if self.engines:
@@ -95,14 +125,20 @@ class GenerateState(metaclass=SingletonMeta):
 
     @aborted.setter
     def aborted(self, aborted: bool) -> None:
-        self.sampler.aborted = aborted
+        if aborted or self.aborted:  # resetting must not build a sampler
+            self.sampler.aborted = aborted
 
     async def generate_through_router(
-        self, sample: Sample, sampling_params: dict[str, Any], max_context: int | None = None, evaluation: bool = False
+        self,
+        sample: Sample,
+        sampling_params: dict[str, Any],
+        max_context: int | None = None,
+        evaluation: bool = False,
+        send: router.Send | None = None,
     ) -> Sample:
         args = self.args
         by_session = getattr(args, "router_policy", None) == "consistent_hashing"
         replays = getattr(args, "use_rollout_routing_replay", False) and not evaluation
         routing = RoutingShape.of_args(args) if replays else None
         target = router.Router(args.sglang_router_ip, args.sglang_router_port, by_session, routing)
-        return await router.generate(target, self.tokenizer, sample, sampling_params, max_context)
+        return await router.generate(target, self.tokenizer, sample, sampling_params, max_context, send)

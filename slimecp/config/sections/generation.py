@@ -207,7 +207,9 @@ class HooksConfig:
     custom_pg_loss_reducer_function_path: str | None = flag(None, "Reduces the policy term to a scalar.")
     custom_megatron_init_path: str | None = flag(None, "Runs on each trainer rank, before the model is built.")
     custom_megatron_before_log_prob_hook_path: str | None = flag(None, "Runs there before each log-prob pass.")
-    custom_megatron_before_train_step_hook_path: str | None = flag(None, "Runs there before each optimizer step's passes.")
+    custom_megatron_before_train_step_hook_path: str | None = flag(
+        None, "Runs there before each optimizer step's passes."
+    )
     load_forge_rollout_data: str | None = flag(
         None, "Saved samples for `slime.rollout.forge_load.generate_rollout`; may hold `{rollout_id}`.", path=True
     )

@@ -18,7 +18,9 @@ class SelfCheckConfig:
     )
     ci_save_grad_norm: str | None = flag(None, f"Save each step's gradient norm here; {_TEMPLATE}.", path=True)
     ci_load_grad_norm: str | None = flag(
-        None, f"Stop the job unless each step's norm is within 0.01 or 1% of the one saved here; {_TEMPLATE}.", path=True
+        None,
+        f"Stop the job unless each step's norm is within 0.01 or 1% of the one saved here; {_TEMPLATE}.",
+        path=True,
     )
     deterministic_mode: bool = flag(
         False, "Train the same samples to the same bits, more slowly. Sampling has a flag of its own, in SGLang."

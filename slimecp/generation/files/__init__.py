@@ -17,7 +17,10 @@ _SLICED_PATH = re.compile(r"(?P<path>.*)@\[\s*(?P<start>-?\d+)?\s*:\s*(?P<stop>-
 
 
 def read_rows(location: str, header_key: str, columns: Collection[str]) -> Iterable[Row]:
-    """The rows of `file` or `file@[a:b]`. A table's header names `header_key`; keys beyond `columns` may be absent."""
+    """The rows of `file` or `file@[a:b]`. A table's header names `header_key`; keys beyond `columns` may be absent.
+
+    With neither, a table's header is its first line, and every key is read.
+    """
     match = _SLICED_PATH.fullmatch(location)
     path = Path(match["path"] if match else location).expanduser()
     if not path.exists():

@@ -19,7 +19,7 @@ def read_parquet(path: Path, columns: Collection[str]) -> Iterator[Row]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             schema = file.schema_arrow
-            keys, wanted = schema.names, [key for key in schema.names if key in columns]
+            keys, wanted = schema.names, [key for key in schema.names if key in columns or not columns]
             unpadders = {key: unpad for key in wanted if (unpad := _unpadder(schema.field(key).type))}
             number = 0
             for batch in file.iter_batches(batch_size=_BATCH_ROWS, columns=wanted, use_threads=False):

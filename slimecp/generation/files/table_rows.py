@@ -58,6 +58,9 @@ def _find_header(
         for number, line in enumerate(top, start=1)
         for delimiter in usual_delimiter + _DELIMITERS
     ]
+    if not key:
+        first = next(number for number, line in enumerate(top, start=1) if line.strip())
+        return max((each for each in candidates if each[0] == first), key=lambda header: len(header[2]))
     if headers := [candidate for candidate in candidates if set(column_names(key)) & set(candidate[2])]:
         return max(headers, key=lambda header: len(set(columns).intersection(header[2])))
     filled = [[name for name in names if name] for _, _, names in candidates]

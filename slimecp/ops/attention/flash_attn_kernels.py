@@ -74,6 +74,4 @@ class FlashAttention4:
     ) -> Gradients:
         varlen = dict(zip(self._VARLEN, window.varlen, strict=True))
         options = {"causal": window.causal, "deterministic": torch.are_deterministic_algorithms_enabled()}
-        return self.api._flash_attn_bwd(
-            q, k, v, out, d_out, log_sum, q.shape[-1] ** -0.5, **options, **varlen
-        )[:3]
+        return self.api._flash_attn_bwd(q, k, v, out, d_out, log_sum, q.shape[-1] ** -0.5, **options, **varlen)[:3]

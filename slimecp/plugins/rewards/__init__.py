@@ -12,7 +12,7 @@ from typing import Any
 from slimecp.errors import UsageError
 from slimecp.generation.sampler import gather_or_cancel
 from slimecp.plugins.hooks import load_hook
-from slimecp.plugins.rewards import dapo, gpqa, math_answers, math_checker
+from slimecp.plugins.rewards import dapo, gpqa, ifbench, math_answers, math_checker
 from slimecp.plugins.rewards.f1 import f1_score
 from slimecp.plugins.rewards.labels import accepted_answers
 from slimecp.plugins.rewards.remote import remote_reward
@@ -26,6 +26,7 @@ _GRADERS: dict[str, Callable[[str, Sample], Any]] = {
     "dapo": lambda response, sample: dapo.compute_score(response, sample.label),
     "f1": lambda response, sample: f1_score(response, sample.label),
     "gpqa": lambda response, sample: gpqa.grade(response, sample.label, sample.metadata),
+    "ifbench": lambda response, sample: ifbench.compute_ifbench_reward(response, sample.label, sample.metadata),
     "random": lambda response, sample: random.randint(0, 1),
 }
 # Not the loop's default pool, where slow answers would hold up aborts and plugins' own threads.
@@ -69,18 +70,20 @@ def rm_type_of(args: Namespace, metadata: Any) -> str:
 
 def grader_name(rm_type: str) -> str:
     name = rm_type.removeprefix(_BOXED)
+    if name == "ifbench":
+        ifbench.require_checkers()
     if name in _GRADERS or name == "remote_rm":
         return name
     if not rm_type:
         raise UsageError("nothing scores the samples: give --rm-type or --custom-rm-path")
-    if name == "ifbench":
-        raise UsageError("--rm-type ifbench is refused: its checker is not bundled; call it from --custom-rm-path")
     raise UsageError(f"--rm-type {rm_type} is unknown; choose {', '.join(_GRADERS)}, remote_rm or boxed_<type>")
 
 
 def check_label(name: str, label: Any, metadata: dict[str, Any] | None) -> None:
     """Raises UsageError if the grader would score every answer to this label as wrong."""
-    if name not in _GRADERS or name == "random":
+    if name == "ifbench" and not (metadata and metadata.get("instruction_id_list")):
+        raise UsageError("--rm-type ifbench needs `instruction_id_list` in the metadata")
+    if name not in _GRADERS or name in ("random", "ifbench"):
         return
     if label is None and not (name == "gpqa" and metadata and metadata.get("correct_letter")):
         raise UsageError(f"--rm-type {name} needs --label-key")

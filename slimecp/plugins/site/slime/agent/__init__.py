@@ -1,1 +1,0 @@
-raise ImportError("slime.agent is refused: slimecp has no sandboxes or API adapters", name="slime.agent")

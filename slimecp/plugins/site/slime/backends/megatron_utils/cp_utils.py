@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from slimecp.plugins.library.losses import get_sum_of_sample_mean
+
+__all__ = ["all_gather_with_cp", "get_sum_of_sample_mean", "slice_log_prob_with_cp"]
+
 
 def all_gather_with_cp(tensor: Any, total_length: int, response_length: int) -> Any:
     return tensor

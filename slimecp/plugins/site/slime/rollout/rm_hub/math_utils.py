@@ -1,4 +1,21 @@
+from slimecp.plugins.library.graders import (
+    extract_boxed_answer,
+    grade_answer_mathd,
+    grade_answer_sympy,
+    last_boxed_only_string,
+    mathd_normalize_answer,
+    remove_boxed,
+)
 from slimecp.plugins.rewards.math_answers import grade_boxed as grade_answer_verl
 from slimecp.plugins.rewards.math_answers import last_boxed as extract_answer
 
-__all__ = ["extract_answer", "grade_answer_verl"]
+__all__ = [
+    "extract_answer",
+    "extract_boxed_answer",
+    "grade_answer_mathd",
+    "grade_answer_sympy",
+    "grade_answer_verl",
+    "last_boxed_only_string",
+    "mathd_normalize_answer",
+    "remove_boxed",
+]

@@ -1,0 +1,3 @@
+from slimecp.plugins.agent.adapters import AnthropicAdapter
+
+__all__ = ["AnthropicAdapter"]

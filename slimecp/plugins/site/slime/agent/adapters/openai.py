@@ -1,0 +1,3 @@
+from slimecp.plugins.agent.adapters import OpenAIAdapter
+
+__all__ = ["OpenAIAdapter"]

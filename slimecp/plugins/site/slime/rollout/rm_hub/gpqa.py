@@ -1,0 +1,3 @@
+from slimecp.plugins.rewards.gpqa import grade as compute_gpqa_reward
+
+__all__ = ["compute_gpqa_reward"]

@@ -1,0 +1,3 @@
+from slimecp.plugins.library.debug_rollouts import sleep
+
+__all__ = ["sleep"]

@@ -1,0 +1,3 @@
+from slimecp.generation.loss_masks import MultiTurnLossMaskGenerator
+
+__all__ = ["MultiTurnLossMaskGenerator"]
