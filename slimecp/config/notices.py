@@ -32,8 +32,10 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
         )
     algorithm = config.algorithm
     centred = algorithm.rewards_normalization and algorithm.advantage_estimator not in _UNCENTRED
-    replaced = config.hooks.custom_reward_post_process_path or config.hooks.custom_advantage_function_path
-    replaced = replaced or config.distillation.use_opd
+    hooks = config.hooks
+    replaced = (
+        hooks.custom_reward_post_process_path or hooks.custom_advantage_function_path or config.distillation.use_opd
+    )
     if rollout.n_samples_per_prompt == 1 and algorithm.loss_type == "policy_loss" and centred and not replaced:
         yield "With --n-samples-per-prompt 1 a reward is its group's mean, so advantages are 0; raise it to learn"
     if (

@@ -5,7 +5,7 @@ from typing import Any
 from slimecp.blocks import Architecture, Layer, Mlp, Retention, TensorNames
 from slimecp.families.fields import refuse_others
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "decoder_embed_dim": 768,
     "decoder_value_embed_dim": 1280,
     "decoder_ffn_embed_dim": 1280,

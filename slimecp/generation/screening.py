@@ -45,6 +45,5 @@ def _check(sample: Sample, culprit: str, rules: SampleRules | None) -> None:
 
 
 def _stand_in(bad: Sample, sound: Sample) -> Sample:
-    identity = {name: getattr(bad, name) for name in ("group_index", "rollout_id")}
-    usable = {name: value if isinstance(value, Hashable) else None for name, value in identity.items()}
-    return replace(sound, **usable, remove_sample=True)
+    group, episode = (value if isinstance(value, Hashable) else None for value in (bad.group_index, bad.rollout_id))
+    return replace(sound, group_index=group, rollout_id=episode, remove_sample=True)

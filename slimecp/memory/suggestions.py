@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, product
+from typing import Any
 
 from slimecp.config import Config
 from slimecp.config.checks import training_problems
@@ -61,7 +62,7 @@ def fastest_layout(config: Config, context_len: int, estimator: Estimator) -> Su
 
     def at_its_best(layout: Change) -> Change:
         split = layout.values.get("tensor_model_parallel_size", parallel.tensor_model_parallel_size) > 1
-        values = {"sequence_parallel": True} if split and not parallel.sequence_parallel else {}
+        values: dict[str, Any] = {"sequence_parallel": True} if split and not parallel.sequence_parallel else {}
         values |= AUTO_RECOMPUTE if parallel.recompute_granularity not in (None, "auto") else {}
         return Change.joined([layout, Change(0, values)])
 

@@ -30,7 +30,8 @@ class Prefixes:
     """Sequences are named by their position. With `eager`, an outermost prefix counts however short it is."""
 
     def __init__(self, sequences: Sequence[TrainSequence], eager: bool) -> None:
-        order = sorted(range(len(sequences)), key=cmp_to_key(lambda a, b: _compare(sequences[a], sequences[b])))
+        by_tokens = cmp_to_key(_compare)
+        order = sorted(range(len(sequences)), key=lambda item: by_tokens(sequences[item]))
         common = np.array([0, *(common_length(sequences[a], sequences[b]) for a, b in pairwise(order))])
         totals = np.cumsum([0, *(len(sequences[item].tokens) for item in order)])
         self.root = Prefix(0)
@@ -51,7 +52,8 @@ class Prefixes:
                 parent, depth = prefix, depth + 1
             cuts = start + 1 + np.flatnonzero(common[start + 1 : stop] == length)
             self._shared[cuts] = parent.length
-            pending += [(*part, parent, depth) for part in reversed([*pairwise([start, *cuts.tolist(), stop])])]
+            parts = reversed([*pairwise([start, *cuts.tolist(), stop])])
+            pending += [(first, end, parent, depth) for first, end in parts]
 
     def arranged(self, items: Sequence[int]) -> tuple[list[int], list[int]]:
         """These sequences in the tree's order, and the tokens that each shares with the one before it."""

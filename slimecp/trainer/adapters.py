@@ -13,6 +13,7 @@ from slimecp.blocks.adapters import A_SUFFIX, B_SUFFIX, adapter_table, plan_adap
 from slimecp.blocks.table import Entry
 from slimecp.config import Config
 from slimecp.models.adapters import LowRank
+from slimecp.models.layer import DecoderLayer
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.weights.adapter_start import adapter_record
 from slimecp.weights.factors import base_fingerprint, fill, merged, starting_value
@@ -41,7 +42,9 @@ class Adapters:
         assert lora is not None and start.base is not None
         self._config, self._lora, self._planned = config, lora, plan_adapters(config.architecture, lora, table)
         held = {(shard.entry.layer, shard.entry.parameter): shard for shard in base}
-        layers = {layer.layer_number - 1: layer for layer in model.get_submodule("decoder.layers").children()}
+        layers: dict[int | None, DecoderLayer] = {
+            layer.layer_number - 1: layer for layer in model.modules() if isinstance(layer, DecoderLayer)
+        }
         self._modules: dict[Tensor, LowRank] = {}  # by the weight that each adapts
         for adapter in self._planned:
             if shard := held.get((adapter.base.layer, adapter.base.parameter)):

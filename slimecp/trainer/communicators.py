@@ -5,6 +5,7 @@ stay on the GPU when the trainer is offloaded, so an engine beside it must see t
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ def open_communicators(
     groups: ProcessGroupCollection, has_experts: bool, others: Sequence[dist.ProcessGroup], device: torch.device
 ) -> None:
     """Collective."""
-    collective = [dist.group.WORLD, groups.tp, groups.cp, groups.dp_cp, groups.pp, groups.embd, *others]
+    collective: list[Any] = [dist.group.WORLD, groups.tp, groups.cp, groups.dp_cp, groups.pp, groups.embd, *others]
     pairwise = [groups.tp, groups.cp, groups.pp]
     if has_experts:
         collective += [groups.ep, groups.expt_dp]

@@ -39,8 +39,8 @@ class ValueHead:
         self._config, self._groups = config, groups
         self.table: Sequence[Entry] = critic_table(config.architecture, groups.tp.size())
 
-    def attach(self, model: nn.Module) -> None:
-        model.share_embeddings_and_output_weights = False  # type: ignore[assignment]
+    def attach(self, model: Any) -> None:
+        model.share_embeddings_and_output_weights = False
         if not model.post_process:
             return
         config, device = self._config, next(model.decoder.parameters()).device
@@ -56,7 +56,7 @@ class ValueHead:
     def stored_table(self, source: WeightSource) -> Sequence[Entry]:
         return stored_table(source, self._config.architecture, self._groups.tp.size())
 
-    def output(self, model: nn.Module, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Values:
+    def output(self, model: Any, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Values:
         values = nn.functional.linear(hidden.squeeze(1).float(), model.value_head.weight, model.value_head.bias)
         if self._config.parallel.sequence_parallel:  # one number a token travels, not the hidden states
             values = tensor_parallel.gather_from_sequence_parallel_region(values, False, group=self._groups.tp)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from megatron.core import tensor_parallel
@@ -76,7 +76,7 @@ class LanguageHead:
     def stored_table(self, source: WeightSource) -> Sequence[Entry]:
         return self.table
 
-    def output(self, model: nn.Module, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Output:
+    def output(self, model: Any, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Output:
         config, tp = self._config, self._groups.tp
         if config.parallel.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=tp)

@@ -125,9 +125,9 @@ class Objective:
     def _needs_old_policy_pass(self, steps: int) -> bool:
         """With one step, the training pass is the old policy, unless something needs its values beforehand."""
         hooks = self._hooks
-        wanted_early = hooks.advantages or hooks.postprocess or hooks.loss or hooks.before_scoring
-        wanted_early = wanted_early or self._config.tracking.use_rollout_entropy
-        return steps > 1 or self._algorithm.kl_coef != 0 or self._distillation.use_opd or bool(wanted_early)
+        hooked = any((hooks.advantages, hooks.postprocess, hooks.loss, hooks.before_scoring))
+        in_advantages = self._algorithm.kl_coef != 0 or self._distillation.use_opd
+        return steps > 1 or in_advantages or hooked or self._config.tracking.use_rollout_entropy
 
     def _require_columns(self, responses: Sequence[Response], only_for_kl: bool = False) -> None:
         flags = ("use_rollout_logprobs", "use_tis", "get_mismatch_metrics")

@@ -91,10 +91,10 @@ class WeightGatherer:
                 rows = own_rows(piece) if slots is None else self._rows_in(slots[piece.member], piece)
                 for block in piece.blocks:
                     tensor = block.tensor
-                    whole, filled = unfinished.pop(tensor.name, None) or (
-                        torch.empty(matrix_shape(tensor.shape), dtype=rows.dtype, device=self._device),
-                        0,
-                    )
+                    if tensor.name not in unfinished:
+                        empty = torch.empty(matrix_shape(tensor.shape), dtype=rows.dtype, device=self._device)
+                        unfinished[tensor.name] = empty, 0
+                    whole, filled = unfinished.pop(tensor.name)
                     whole[block.in_tensor].copy_(rows[block.in_parameter], non_blocking=whole.is_cuda)
                     filled += block.height * block.width
                     if filled == math.prod(tensor.shape):

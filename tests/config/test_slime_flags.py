@@ -11,7 +11,8 @@ EVAL = "--eval-interval 5 --eval-prompt-data aime prompts.jsonl"
 HOOKS = """dynamic-sampling-filter custom-generate-function rollout-function data-source custom-rm eval-function
     buffer-filter rollout-sample-filter rollout-all-samples-process custom-reward-post-process custom-advantage-function
     custom-pg-loss-reducer-function custom-rollout-log-function custom-eval-rollout-log-function
-    custom-convert-samples-to-train-data rollout-data-postprocess"""
+    custom-convert-samples-to-train-data rollout-data-postprocess custom-megatron-init
+    custom-megatron-before-log-prob-hook custom-megatron-before-train-step-hook"""
 
 # Each line is one valid job. Plugins must see every value in it under slime's attribute name.
 WORKING = [
@@ -62,6 +63,13 @@ WORKING = [
     "--sglang-mem-fraction-static 0.7 --sglang-ep-size 2 --sglang-enable-dp-attention --sglang-cuda-graph-bs 1 2 4",
     "--sglang-server-concurrency 8 --sglang-router-ip 127.0.0.1 --sglang-router-port 9 --router-policy cache_aware",
     "--sglang-router-request-timeout-secs 60 --sglang-enable-deterministic-inference",
+    "--advantage-estimator ppo --lambd 0.9 --gamma 0.9 --value-clip 0.1 --kl-coef 0.1 --num-critic-only-steps 2",
+    "--advantage-estimator ppo --save run --critic-save c --critic-load c --critic-lr 0.01 --critic-lr-warmup-iters 1",
+    "--ci-test --ci-disable-kl-checker --ci-train-rollout-logprob-abs-diff-threshold 0.2 --deterministic-mode",
+    "--ci-save-grad-norm a --ci-load-grad-norm b --load run --finetune --reset-optimizer-states --log-correct-samples",
+    "--load-forge-rollout-data d --load-debug-rollout-data d --load-debug-rollout-data-subsample 0.5",
+    "--rollout-buffer-url u --rollout-task-type t --fetch-trajectory-retry-times 2 --min-batch-collection-ratio 0.5",
+    "--update-weight-transport disk --update-weight-disk-dir sync --update-weight-disk-keep-files",
     " ".join(f"--{hook}-path my.{number}" for number, hook in enumerate(HOOKS.split())),
 ]
 RENAMED = [
@@ -83,9 +91,16 @@ WITHOUT_EFFECT = """--update-weight-mode delta, --use-gated-attention, --moe-rou
     --seq-length 4096, --recompute-loss-function, --log-probs-max-tokens-per-gpu 9, --allgather-cp, --lambd 0.9,
     --value-clip 0.1, --use-distributed-optimizer, --use-fault-tolerance, --check-weight-update-equal, --num-epoch 2,
     --kl-coef 0.1, --kl-loss-coef 0.1, --wandb-project p, --max-tokens-per-gpu 9, --train-backend megatron,
-    --overlap-cpu-optimizer-d2h-h2d, --data-pad-size-multiplier 64"""
+    --overlap-cpu-optimizer-d2h-h2d, --data-pad-size-multiplier 64, --critic-lr 1e-5, --use-critic,
+    --update-weight-delta-encoding overwrite, --update-weight-delta-checksum blake3, --record-memory-history,
+    --update-weight-local-checkpoint-dir d, --memory-snapshot-dir d, --memory-snapshot-num-steps 1, --http-proxy p,
+    --memory-recorder memray, --profile-target train_actor train_log_probs, --distributed-backend nccl, --model-name m,
+    --rollout-data-transport nixl, --use-distributed-post, --padded-vocab-size 9"""
 REFUSED = """--fp16, --attention-dropout 0.1, --hidden-dropout 0.1, --moe-aux-loss-coeff 0.01, --enable-mtp-training,
-    --opd-log-prob-top-k 8,
+    --opd-log-prob-top-k 8, --use-stateless-adam, --custom-model-provider-path a.b, --freeze-indexer,
+    --custom-update-weight-post-write-path a.b, --megatron-deepgemm-forward-layers 1 2,
+    --megatron-deepgemm-moe-forward-layers 1, --megatron-deepgemm-forward-modules a,
+    --megatron-deepgemm-moe-forward-modules a,
     --multimodal-keys {}, --keep-old-actor, --release-train,
     --sglang-config x.yaml, --prefill-num-servers 1,
     --fp8-format e4m3, --spec my.module my_spec"""

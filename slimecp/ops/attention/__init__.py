@@ -54,8 +54,8 @@ def _attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLay
     calls = plan_calls(layout, q.device)
     arrival = _start_gather(k, v, calls, layout)
 
-    def attend(call: Call, *kv: Tensor) -> tuple[Tensor, Tensor]:
-        out, log_sum = kernel.forward(call.queries.take(q), *kv, call.window)
+    def attend(call: Call, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        out, log_sum = kernel.forward(call.queries.take(q), keys, values, call.window)
         return out, log_sum.T
 
     def merge(call: Call, *kv: Tensor) -> None:
@@ -84,9 +84,11 @@ def _gradients(kernel: Kernel, d_out: Tensor, saved: tuple[Tensor, ...], layout:
     arrival = _start_gather(k, v, calls, layout)
     d_q, d_own = q.new_zeros(q.shape), k.new_zeros(len(k), 2, *k.shape[1:], dtype=accumulator_dtype(k))
 
-    def add(call: Call, d_kv: Tensor, *kv: Tensor) -> None:
+    def add(call: Call, d_kv: Tensor, keys: Tensor, values: Tensor) -> None:
         take = call.queries.take
-        grads = kernel.backward(take(d_out), take(q), *kv, take(out), take(log_sum).T.contiguous(), call.window)
+        grads = kernel.backward(
+            take(d_out), take(q), keys, values, take(out), take(log_sum).T.contiguous(), call.window
+        )
         call.queries.add(d_q, grads[0])
         call.keys.add(d_kv[:, 0], grads[1])
         call.keys.add(d_kv[:, 1], grads[2])

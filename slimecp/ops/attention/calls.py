@@ -70,7 +70,8 @@ def _plan(layout: SequenceLayout, device: torch.device) -> Calls:
             return []
         queries, keys = zip(*real, strict=True)
         window = Window.build(0, 0, _counts(queries), _counts(keys), device, causal=False)
-        return [Call(*(Rows(rows for part in side for rows in part.slices) for side in (queries, keys)), window)]
+        all_queries, all_keys = (Rows(rows for part in side for rows in part.slices) for side in (queries, keys))
+        return [Call(all_queries, all_keys, window)]
 
     causal = [Call(Rows([w.queries]), Rows([w.keys]), w) for w in block_windows(layout, device, own_keys=True)]
     own, remote = [], []

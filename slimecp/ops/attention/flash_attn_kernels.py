@@ -31,7 +31,8 @@ class FlashAttention2:
         self.api._flash_attn_varlen_backward(
             d_out, q, k, v, out, log_sum, d_q, d_k, d_v, *window.varlen,
             dropout_p=0.0, softmax_scale=q.shape[-1] ** -0.5, causal=window.causal, window_size_left=-1,
-            window_size_right=-1, softcap=0.0, alibi_slopes=None, deterministic=torch.are_deterministic_algorithms_enabled(),
+            window_size_right=-1, softcap=0.0, alibi_slopes=None,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
         )  # fmt: skip
         return d_q, d_k, d_v
 

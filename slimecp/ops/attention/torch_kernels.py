@@ -26,7 +26,8 @@ class CpuFlash:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window) -> tuple[Tensor, Tensor]:
         out, log_sum = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=accumulator_dtype(q))
         for queries, keys, causal in self._calls(window):
-            part = map(_tokens_first, self._attend(*map(_heads_first, (q[queries], k[keys], v[keys])), causal))
+            query, key, value = map(_heads_first, (q[queries], k[keys], v[keys]))
+            part = map(_tokens_first, self._attend(query, key, value, causal))
             if causal == window.causal:
                 out[queries], log_sum[queries] = part
             else:

@@ -130,7 +130,7 @@ class _Forest:
 
     def _fork(self, segment: Segment) -> Links:
         pools = dict.fromkeys(filter(None, map(self._pool, segment.children)))
-        branches = [(self._link(key),) for key in pools]
+        branches: list[Links] = [(self._link(key),) for key in pools]
         branches += [self._back_to(child, -1) for child in segment.children if not self._pool(child)]
         if len(branches) == 1:
             return branches[0]

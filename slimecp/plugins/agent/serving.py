@@ -47,14 +47,11 @@ def run_app_in_thread(
     """The default host is slime's, for sandboxes on other machines. An adapter has no authentication."""
     started = concurrent.futures.Future[AppHandle]()
     # Cancelling the handler of a client that went away is what aborts its request.
-    options = {"handler_cancellation": True, "access_log_class": FilteredAccessLogger, "shutdown_timeout": 1.0}
+    options: dict[str, Any] = {"handler_cancellation": True, "access_log_class": FilteredAccessLogger}
+    options |= {"shutdown_timeout": 1.0, **(runner_kwargs or {})}
 
     async def serve() -> None:
-        runner, stopping, loop = (
-            web.AppRunner(app, **options | dict(runner_kwargs or {})),
-            asyncio.Event(),
-            asyncio.get_running_loop(),
-        )
+        runner, stopping, loop = (web.AppRunner(app, **options), asyncio.Event(), asyncio.get_running_loop())
         await runner.setup()
         try:
             await web.TCPSite(runner, host, port, backlog=4096).start()

@@ -91,7 +91,8 @@ def _reads_as_word(letters: str) -> bool:
 
 
 def _unit_name(words: list[str]) -> str:
-    names, power = [], ""
+    names: list[str] = []
+    power = ""
     for word in words:
         stem, caret, exponent = word.partition("^")
         if stem in _POWERS:

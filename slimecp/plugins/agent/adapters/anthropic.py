@@ -77,6 +77,7 @@ class AnthropicAdapter(BaseAdapter):
         )
         for index, block in enumerate(reply["content"]):
             kind = block["type"]
+            empty: dict[str, Any]
             if kind == "tool_use":
                 empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
             else:

@@ -250,7 +250,7 @@ class BaseAdapter(abc.ABC):
 
 def _sampling_params(session: _Session, body: dict[str, Any], call: Call, prompt_length: int) -> dict[str, Any]:
     asked = {key: body.get(key) for key in ("temperature", "top_p", "top_k")} | {"stop": call.stop or None}
-    params = _SAMPLING | {
+    params: dict[str, Any] = _SAMPLING | {
         key: value for each in (session.sampling_defaults, asked) for key, value in each.items() if value is not None
     }
     room = session.max_context_tokens - prompt_length if session.max_context_tokens else None
