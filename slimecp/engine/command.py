@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from slimecp.config import Config
 from slimecp.engine.options import server_options
-from slimecp.errors import UsageError
 from slimecp.memory.engine_cache import EngineCache
 
 _CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
@@ -44,11 +43,6 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
     if config.model.trust_remote_code:
         switches.append("--trust-remote-code")
     if config.routing.use_rollout_routing_replay:
-        if server_options(config).values.get("sglang_chunked_prefill_size", 1) < 1:
-            raise UsageError(
-                "--use-rollout-routing-replay needs a positive --sglang-chunked-prefill-size, by which SGLang sizes "
-                "its record of the experts"
-            )
         switches.append("--enable-return-routed-experts")
     if config.device == "cpu":
         defaults |= _cpu_sizes(config) | {"--attention-backend": "torch_native"}

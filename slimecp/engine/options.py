@@ -186,3 +186,9 @@ def _check_server_layout(values: Mapping[str, Any], config: Config) -> None:
         raise UsageError("--sglang-dp-size needs --sglang-enable-dp-attention; for whole replicas, use more engines")
     if values["sglang_enable_deterministic_inference"] and config.device == "cpu":
         raise UsageError("--sglang-enable-deterministic-inference needs a GPU")
+    chunk = values["sglang_chunked_prefill_size"]  # None leaves it to SGLang
+    if config.routing.use_rollout_routing_replay and chunk is not None and chunk < 1:
+        raise UsageError(
+            "--use-rollout-routing-replay needs a positive --sglang-chunked-prefill-size, by which SGLang sizes "
+            "its record of the experts"
+        )

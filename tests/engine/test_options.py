@@ -105,3 +105,14 @@ def test_without_such_flags_the_driver_imports_neither_sglang_nor_torch(tmp_path
     )
     flags = job_flags(shapes_only(tmp_path))
     assert subprocess.check_output([sys.executable, "-c", program, *flags], text=True).strip() == "set()"
+
+
+def test_engines_record_their_experts_unless_prefill_is_not_chunked(configured):
+    def replaying(flags):
+        config = configured(flags, "cuda")
+        return replace(config, routing=replace(config.routing, use_rollout_routing_replay=True))
+
+    for flags in ("", LAUNCHER_FLAGS, "--sglang-chunked-prefill-size 4096"):
+        assert as_sglang_reads(replaying(flags)).enable_return_routed_experts
+    with pytest.raises(UsageError, match="needs a positive --sglang-chunked-prefill-size"):
+        plugin_attributes(replaying("--sglang-chunked-prefill-size -1"))
