@@ -18,11 +18,14 @@ class Mlp(nn.Module):
         self.linear_fc2 = row_linear(config, groups, spec.size, result="mlp_out")
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
-        projected = self.linear_fc1(hidden)[0]
+        # Unnamed, so that a pass without gradients frees the first product before it makes the second.
+        return self.linear_fc2(self._activated(self.linear_fc1(hidden)[0]))[0]
+
+    def _activated(self, projected: Tensor) -> Tensor:
         if self.activation == "silu":
-            return self.linear_fc2(bias_swiglu_impl(projected, None))[0]
+            return bias_swiglu_impl(projected, None)
         # Like the fused SwiGLU, it keeps only its input.
-        return self.linear_fc2(checkpoint(self._gate, projected, use_reentrant=False, preserve_rng_state=False))[0]
+        return checkpoint(self._gate, projected, use_reentrant=False, preserve_rng_state=False)
 
     def _gate(self, projected: Tensor) -> Tensor:
         activated, linear = projected.chunk(2, -1)
