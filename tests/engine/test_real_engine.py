@@ -44,6 +44,10 @@ class Served:
         body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         return router.call("POST", "/generate", body)["meta_info"]
 
+    def running_requests(self):
+        engine = Endpoint("engine", self.engine.client.url, 120, API_KEY)
+        return engine.call("GET", "/v1/loads")["loads"][0]["num_running_reqs"]
+
     def checksums(self):
         return self.engine.client.post("/weights_checker", action="checksum")["ranks"][0]["checksums"]
 
@@ -240,7 +244,7 @@ def test_abort_returns_partial_samples_and_leaves_the_engine_idle(served):
     fleet = served.fleet(served.streaming(lambda: trainer_weights(served.config.model_dir)))
     fleet.sync_weights()
     running = [in_background(lambda p=prompt: served.generate(p, tokens=4000)) for prompt in prompts(5, 6, 7)]
-    while served.engine.client.call("GET", "/v1/loads")["loads"][0]["num_running_reqs"] < 3:
+    while served.running_requests() < 3:
         time.sleep(0.05)
     fleet.abort_all()
     assert served.engine.client.request("POST", "/flush_cache").is_success  # refused while any request runs
@@ -256,7 +260,7 @@ def test_a_retracting_sync_loses_no_token_and_names_the_weights_of_each(served, 
     fleet = served.fleet(served.streaming(lambda: weights[str(fleet.weight_version)]))
     fleet.sync_weights()
     running = [in_background(lambda p=prompt: served.generate(p, tokens=length)) for prompt in batch]
-    while served.engine.client.call("GET", "/v1/loads")["loads"][0]["num_running_reqs"] < 3:
+    while served.running_requests() < 3:
         time.sleep(0.01)
     fleet.sync_weights("retract")
     models = {version: load_reference(folder) for version, folder in folders.items()}
