@@ -26,8 +26,19 @@ def gae(rewards, values, gamma, lambd):
     return torch.tensor(advantages[::-1])
 
 
-def train_critic(folder, head, steps, token_rewards, *, lr, gamma, lambd, clip):
-    """One rollout. `head` is the value head's first weight, and `token_rewards` go by the sequences' index."""
+def token_rewards(folder, reference, sequences, kl_coef):
+    """The k1 penalty on every scored token, and the sample's reward on its last."""
+    rewards = []
+    for each, old, ref in zip(
+        sequences, *(oracle.log_probs_of(f, sequences) for f in (folder, reference)), strict=True
+    ):
+        rewards.append(-kl_coef * (old - ref) * torch.tensor(each.loss_mask))
+        rewards[-1][-1] += each.reward
+    return rewards
+
+
+def train_critic(folder, head, steps, rewards, *, lr, gamma, lambd, clip):
+    """One rollout. `head` is the value head's first weight, and the tokens' `rewards` go by the sequences' index."""
     model = load_reference(folder)
     model.lm_head = torch.nn.Linear(head.shape[1], 1)
     model.lm_head.load_state_dict({"weight": head, "bias": torch.zeros(1)})
@@ -39,7 +50,7 @@ def train_critic(folder, head, steps, token_rewards, *, lr, gamma, lambd, clip):
 
     with torch.no_grad():
         old = [values_of(sequence) for step in steps for sequence in step]
-    advantages = [gae(rewards, values, gamma, lambd) for rewards, values in zip(token_rewards, old, strict=True)]
+    advantages = [gae(each, values, gamma, lambd) for each, values in zip(rewards, old, strict=True)]
     outcome = CriticOutcome([], [], {}, old, advantages)
     for step in steps:
         losses = []

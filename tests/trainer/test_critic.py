@@ -70,12 +70,7 @@ def test_one_rollout_of_both_roles_equals_transformers(checkpoint, monkeypatch, 
 
     seeded = torch.randn(1, 32, generator=torch.Generator().manual_seed(config.rollout.seed))
     assert torch.equal(head, 0.02 * seeded)
-    rewards = []
-    for each, old, ref in zip(
-        SEQUENCES, *(oracle.log_probs_of(f, SEQUENCES) for f in (folder, reference)), strict=True
-    ):
-        rewards.append(-KL_COEF * (old - ref) * torch.tensor(each.loss_mask))
-        rewards[-1][-1] += each.reward
+    rewards = ppo_oracle.token_rewards(folder, reference, SEQUENCES, KL_COEF)
     steps = [SEQUENCES[:4], SEQUENCES[4:]]
     critic = ppo_oracle.train_critic(folder, head, steps, rewards, **CRITIC)
     monkeypatch.setattr(oracle, "KL_COEF", 0)

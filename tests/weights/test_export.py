@@ -134,11 +134,13 @@ def test_mistakes_exit_2_with_their_cause(job, checkpoint, tmp_path, capsys, wor
 
 def test_a_checkpoint_moved_to_another_machine_asks_for_its_model(job, tmp_path, capsys):
     moved = shutil.copytree(job / "run" / "iter_0000001", tmp_path / "moved")
-    manifest = json.loads((moved / "slimecp.json").read_text())
-    (moved / "slimecp.json").write_text(json.dumps(manifest | {"hf_checkpoint": str(tmp_path / "gone")}))
-    assert main(["export", str(moved), str(tmp_path / "out")]) == 2
-    assert "give that model as --hf-checkpoint" in capsys.readouterr().err
-    assert main(["export", str(moved), str(tmp_path / "out"), "--hf-checkpoint", str(job / "origin")]) == 0
+    model = (job / "origin").rename(tmp_path / "model")
+    try:
+        assert main(["export", str(moved), str(tmp_path / "out")]) == 2
+        assert "give that model as --hf-checkpoint" in capsys.readouterr().err
+        assert main(["export", str(moved), str(tmp_path / "out"), "--hf-checkpoint", str(model)]) == 0
+    finally:
+        model.rename(job / "origin")
 
 
 @pytest.mark.parametrize("named", [".", "iter_0000001"])
