@@ -18,6 +18,7 @@ import psutil
 
 _GLANCE_SECONDS = 0.2
 _GLANCES_PER_BEAT = 5
+_RAYS_TURN_SECONDS = 5  # Ray reports a rank that is killed before it has ended it as a crash
 _EXIT_SECONDS = 60  # a process gives up its GPU memory before it is gone
 
 
@@ -77,12 +78,17 @@ class RankRegister:
     def end_ranks(self, names: Iterable[str]) -> None:
         """Also ends frozen ones, which cannot hear Ray, and waits until they are gone."""
         processes = [self._processes[name] for name in names if name in self._processes]
+        _wait_until_gone(processes, _RAYS_TURN_SECONDS)
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while any(map(_holds_memory, processes)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        _wait_until_gone(processes, _EXIT_SECONDS)
+
+
+def _wait_until_gone(processes: list[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(_holds_memory, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _holds_memory(process: psutil.Process) -> bool:

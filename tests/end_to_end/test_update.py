@@ -60,3 +60,4 @@ def test_one_update_matches_transformers(checkpoint, tmp_path, family, layout):
     oracle.assert_same_update(folder, oracle.text_weights(load_reference(tmp_path / "out/0")), expected.weights)
     assert series(metrics, GAP) == pytest.approx([ENGINE_ERROR * 7 / 8], abs=1e-4)  # one sample is fully masked
     assert "THE TRAINER AND THE ENGINES DISAGREE" in output
+    assert "A worker died" not in output
