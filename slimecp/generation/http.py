@@ -21,6 +21,7 @@ import orjson
 from slimecp.errors import JobError
 from slimecp.generation.stock_router import dropped_fields
 from slimecp.generation.window import Window, no_room_reply
+from slimecp.routing import RoutingShape
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class RequestPolicy:
     engines_recovering: Callable[[], bool] = lambda: False  # failures meanwhile use up no attempts
     window: Window | None = None
     stock_router_url: str | None = None  # its /generate, if requests go through sglang-router
+    routing: RoutingShape | None = None  # under --use-rollout-routing-replay, for agents' adapters, which get no `args`
 
 
 policy = RequestPolicy()

@@ -33,6 +33,7 @@ from slimecp.plugins.settings import load_training_prompts
 from slimecp.plugins.state import GenerateState
 from slimecp.plugins.streaming import open_stream
 from slimecp.plugins.teacher_checks import check_teachers
+from slimecp.routing import RoutingShape
 from slimecp.sample import Sample
 from slimecp.tracking.samples_file import append_samples
 
@@ -54,6 +55,8 @@ class Rollouts:
         calls = RolloutCalls(self._generate, self._evaluate, report, lambda: self._state.stream)
         self._driver = RolloutDriver(calls, config.debug)
         http.policy.deadline_seconds = config.engine.sglang_router_request_timeout_secs
+        replays = config.routing.use_rollout_routing_replay
+        http.policy.routing = RoutingShape.of(config.architecture) if replays else None
 
         check_hooks(args)
         self._rollout_function = load_hook("rollout_function_path", args.rollout_function_path)

@@ -13,6 +13,7 @@ import openai
 import pytest
 
 from harness.scripted_engine import Reply
+from slimecp.generation.tokenizer import checkpoint_tokenizer
 from slimecp.plugins.agent.adapters import AnthropicAdapter, OpenAIAdapter
 from slimecp.plugins.agent.parsing import parse_model_output
 from slimecp.plugins.agent.serving import run_app_in_thread
@@ -105,6 +106,26 @@ def test_an_agent_trains_on_the_tokens_that_were_sampled(job, serve, kind, agent
     assert {headers["X-SMG-Routing-Key"] for headers in job.engine.headers} == {"s"}
 
 
+def test_every_token_of_every_branch_keeps_the_experts_it_was_first_read_with(job, serve, checkpoint):
+    job.open(f"--hf-checkpoint {checkpoint('qwen3_5_moe')} --use-rollout-routing-replay")
+    job.engine.script = lambda prompt, request: Reply("abc" + END, expert=len(job.engine.requests))
+    adapter, url = serve(OpenAIAdapter)
+    history = [*QUESTION, ask(url).json()["choices"][0]["message"]]
+    for follow_up in ("same start, one", "same start, two"):
+        ask(url, messages=[*history, {"role": "user", "content": follow_up}])
+    first, one, two = (request["input_ids"] for request in job.engine.requests)
+    after_first, fork = (
+        len(first) + 3,
+        next(at for at, pair in enumerate(zip(one, two, strict=True)) if len({*pair}) > 1),
+    )
+
+    assert [request["routed_experts_start_len"] for request in job.engine.requests] == [0, after_first, fork]
+    assert [sample.rollout_routed_experts[:, 0, 0].tolist() for sample in finish(adapter)] == [
+        [1] * after_first + [2] * (len(one) + 3 - after_first),
+        [1] * after_first + [2] * (fork - after_first) + [3] * (len(two) + 3 - fork),
+    ]
+
+
 def test_a_request_can_only_lower_the_budget(job, serve):
     adapter, url = serve(OpenAIAdapter, max_turns_per_sid=4)
     adapter.open_session("s", sampling_defaults={"max_new_tokens": 8, "top_p": 0.5}, max_context_tokens=30)
@@ -181,9 +202,14 @@ def test_sglangs_parsers_find_reasoning_and_calls():
     assert parsed.tool_uses == [{"name": "calculator", "input": {"expression": "1"}}]
 
 
-def test_the_example_agent_fills_a_batch(job, serve):
+@pytest.mark.parametrize("replay", [False, True])
+def test_the_example_agent_fills_a_batch(job, serve, checkpoint, monkeypatch, replay):
     config = Path(__file__).parents[2] / "rollout" / "tool_use.yaml"
     flags = f"--custom-generate-function-path rollout.agent.generate --custom-config-path {config}"
+    if replay:
+        model = checkpoint("qwen3_5_moe")
+        monkeypatch.setattr(checkpoint_tokenizer(str(model), False), "chat_template", TEMPLATE)
+        flags += f" --hf-checkpoint {model} --use-rollout-routing-replay"
     rollouts = job.open(f"{flags} --rollout-max-response-len 200")
     samples = rollouts.generate(0).samples
     assert [(trained_text(job, each), each.reward) for each in samples] == [(CALL + END + r"\boxed{1}" + END, 1)] * 4

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slimecp.plugins.agent.experts import CallExperts
 from slimecp.sample import Sample, SampleStatus
 
 type Message = dict[str, Any]
@@ -29,6 +30,7 @@ class TurnRecord:
     output_log_probs: list[float] = field(default_factory=list)
     ill_formed: bool = False
     weight_versions: list[str] = field(default_factory=list)
+    experts: CallExperts | None = None
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class _Turn:
     truncated: bool
     ill_formed: bool
     metadata: dict[str, Any]
+    experts: CallExperts | None
 
 
 @dataclass(eq=False)
@@ -67,6 +70,7 @@ class _Draft:
         self.mask: list[int] = []
         self.log_probs: list[float] = []
         self.weight_versions: list[str] = []
+        self.experts: CallExperts | None = None  # of the last call, whose tokens these are
         self._last_response_start, self._versions_before_it = len(prompt), 0
 
     def continue_with(self, prompt: NDArray[np.int32], may_replace: bool) -> bool:
@@ -89,6 +93,7 @@ class _Draft:
         self.mask += [int(trained)] * len(turn.output)
         self.log_probs += turn.log_probs if trained and turn.log_probs else [0.0] * len(turn.output)
         self.weight_versions += turn.weight_versions if trained else []
+        self.experts = turn.experts
 
 
 class TrajectoryManager:
@@ -136,6 +141,7 @@ class TrajectoryManager:
             turn.finish_reason == "length",
             turn.ill_formed,
             dict(metadata or {}),
+            turn.experts,
         )
         node.add(response_message or {"role": "assistant", "content": ""}, kept)
         session.turn_count += 1
@@ -208,6 +214,8 @@ def _as_sample(draft: _Draft, max_tokens: int, base: Sample) -> Sample | None:
     sample.tokens, sample.response_length, sample.status = tokens.tolist(), length, SampleStatus.COMPLETED
     sample.loss_mask, sample.rollout_log_probs = draft.mask[:length], draft.log_probs[:length]
     sample.weight_versions = draft.weight_versions
+    if draft.experts:
+        sample.rollout_routed_experts = draft.experts.rows()[: len(tokens) - 1]
     return sample
 
 

@@ -16,6 +16,7 @@ from aiohttp import web
 from slimecp.generation import http
 from slimecp.generation.tokenizer import Tokenizer
 from slimecp.plugins.agent.adapters.protocol import DEFAULT_SESSION, Call, Completion, Refusal
+from slimecp.plugins.agent.experts import CallExperts
 from slimecp.plugins.agent.parsing import ParsedModelOutput, parse_model_output
 from slimecp.plugins.agent.trajectory import Message, TrajectoryManager, TurnRecord, sibling_of
 from slimecp.plugins.rewards.stop_tokens import without_end_marks
@@ -40,6 +41,7 @@ class _Session:
     # Each with a future that any thread's event loop can wait for.
     running: dict[asyncio.Task[Any], concurrent.futures.Future[None]] = field(default_factory=dict)
     aborted: bool = False  # the engine aborted its latest call, so the agent's work is unfinished
+    experts: list[CallExperts] = field(default_factory=list)  # of its recorded calls, under routing replay
 
 
 class BaseAdapter(abc.ABC):
@@ -175,7 +177,7 @@ class BaseAdapter(abc.ABC):
         with _as_bad_request():
             prompt_ids = await asyncio.to_thread(self._render, call)
             params = _sampling_params(session, body, call, len(prompt_ids))
-        turn = await self._generate(sid, prompt_ids, params)
+        turn = await self._generate(sid, session, prompt_ids, params)
         session.aborted = turn.finish_reason == "abort"
         if session.aborted:
             raise Refusal(503, "api_error", "the engine aborted the request")
@@ -190,6 +192,8 @@ class BaseAdapter(abc.ABC):
             await response.prepare(request)
             await response.write_eof()
             self._record(sid, call, self.recorded_message(output), turn)
+            if turn.experts:
+                session.experts.append(turn.experts)
         return response
 
     def _render(self, call: Call) -> list[int]:
@@ -198,11 +202,15 @@ class BaseAdapter(abc.ABC):
         )
         return list(ids["input_ids"] if isinstance(ids, Mapping) else ids)
 
-    async def _generate(self, sid: str, prompt_ids: list[int], params: dict[str, Any]) -> TurnRecord:
+    async def _generate(self, sid: str, session: _Session, prompt_ids: list[int], params: dict[str, Any]) -> TurnRecord:
+        shape = http.policy.routing
+        experts = CallExperts.inherited(prompt_ids, reversed(session.experts), shape) if shape else None
         if params["max_new_tokens"] <= 0:
-            return TurnRecord(prompt_ids, [], "length")
+            return TurnRecord(prompt_ids, [], "length", experts=experts)
         rid = uuid.uuid4().hex
         payload = {"rid": rid, "input_ids": prompt_ids, "sampling_params": params, "return_logprob": True}
+        if experts:
+            payload |= experts.request_fields
         headers = None if sid == DEFAULT_SESSION else {"X-SMG-Routing-Key": sid}
         try:  # one try, and those during an engine's restart: the agent's client has its own retries
             reply = await http.post(f"{self.sglang_url}/generate", payload, max_retries=1, headers=headers)
@@ -214,14 +222,16 @@ class BaseAdapter(abc.ABC):
             logger.warning("An agent's call failed: %s", error)
             raise Refusal(502, "api_error", str(error)) from None
         meta_info, counted = reply["meta_info"], Sample()
-        counted.update_from_meta_info(None, meta_info)
+        counted.update_from_meta_info(None, meta_info | {"routed_experts": None})
         scored = meta_info.get("output_token_logprobs") or []
+        output_ids = [entry[1] for entry in scored]
         return TurnRecord(
             prompt_ids,
-            [entry[1] for entry in scored],
+            output_ids,
             (meta_info.get("finish_reason") or {}).get("type", "stop"),
             [entry[0] for entry in scored],
             weight_versions=counted.weight_versions,
+            experts=experts.with_reply(prompt_ids + output_ids, meta_info) if experts else None,
         )
 
     async def _abort(self, rid: str) -> None:
