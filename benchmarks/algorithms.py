@@ -92,7 +92,7 @@ def teacher_flags(kind: str, folder: Path) -> Iterator[list[str]]:
 
 def distil(kind: str, folder: Path, extra: Sequence[str]) -> str:
     with teacher_flags(kind, folder) as teacher:
-        flags = ("--use-opd", "--opd-type", kind, "--num-rollout", 20, *teacher, *extra)
+        flags = ("--use-opd", "--opd-type", kind, "--num-rollout", 60, *teacher, *extra)
         run(folder, *TRAIN, *job_flags(folder, kind), *flags)
     metrics = folder / kind / "metrics.jsonl"
     kl, scores = series(metrics, "rollout/opd_reverse_kl"), series(metrics, "eval/held_out")

@@ -57,10 +57,10 @@ def timed(model: Path, budget: int) -> None:
         "one prompt": [(PROMPT, [ANSWER] * SAMPLES)],
         "nothing to share": [(PROMPT // SAMPLES, [ANSWER])] * SAMPLES,
     }
-    with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        sides = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in ("auto", "off")}
-        for name, groups in cases.items():
+    spawn = multiprocessing.get_context("spawn")
+    for name, groups in cases.items():
+        with ExitStack() as stack:  # new processes, since a case leaves the two sides with different heaps
+            sides = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in ("auto", "off")}
             rounds = [
                 [side.submit(step, model, budget, mode, groups).result() for mode, side in sides.items()]
                 for _ in range(STEPS if len(groups) == 1 else 3 * STEPS)
