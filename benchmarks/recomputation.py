@@ -9,7 +9,6 @@ proportions, with a head of 3% of its FLOPs. The trainers take turns, each on on
 import argparse
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-STEPS, PROMPT = 4, 64
+STEPS, PROMPT = 7, 64
 LAYERS = {
     "hidden_size": 256,
     "intermediate_size": 896,
@@ -62,7 +61,7 @@ def serve_steps(connection: Connection, checkout: Path, model: Path, setting: st
 
 
 def take_turns(sides: list[tuple[Path, str]], model: Path, tokens: int) -> list[float]:
-    """Each side's median seconds, after a step to warm up."""
+    """Each side's best seconds, after a step to warm up. On a shared host, medians vary by a tenth between runs."""
     context, connections, processes = multiprocessing.get_context("spawn"), [], []
     for checkout, setting in sides:
         ours, theirs = context.Pipe()
@@ -76,7 +75,7 @@ def take_turns(sides: list[tuple[Path, str]], model: Path, tokens: int) -> list[
         process.join()
     norms = [norm for _, norm in rounds[0]]
     assert max(norms) < 1.001 * min(norms), f"the gradient norms differ: {norms}"
-    return [statistics.median(seconds for seconds, _ in side[1:]) for side in zip(*rounds, strict=True)]
+    return [min(seconds for seconds, _ in side[1:]) for side in zip(*rounds, strict=True)]
 
 
 def main() -> None:
