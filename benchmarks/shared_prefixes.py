@@ -2,8 +2,8 @@
 
     python -m benchmarks.shared_prefixes [timed|traced] [--model layers|head] [--budget TOKENS]
 
-The models are those of `benchmarks.recomputation`. The trainers take turns, each in a process of its own and on one
-thread. A step is timed in CPU seconds, packing included. Peak memory is the whole process's.
+The models are those of `benchmarks.recomputation`. The trainers take turns, each on one thread.
+A step is timed in CPU seconds, packing included. Peak memory is the whole process's.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -34,7 +33,8 @@ def stepper(model: Path, budget: int, mode: str) -> Callable:
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     config = trainer_config(model, "--max-tokens-per-gpu", budget, "--share-prefixes", mode, "--lr", 0, batch=SAMPLES)
     trainer = Trainer(config)
     return lambda sequences: train_rollout(trainer, config, sequences)
@@ -59,18 +59,18 @@ def timed(model: Path, budget: int) -> None:
     }
     spawn = multiprocessing.get_context("spawn")
     for name, groups in cases.items():
-        with ExitStack() as stack:  # new processes, since a case leaves the two sides with different heaps
-            sides = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in ("auto", "off")}
+        with ProcessPoolExecutor(1, spawn) as first, ProcessPoolExecutor(1, spawn) as second:
+            # Peak memory needs a process for each side. But two that do the same work can differ by a tenth in time.
+            sides = {"auto": first, "off": second if len(groups) == 1 else first}
             rounds = [
                 [side.submit(step, model, budget, mode, groups).result() for mode, side in sides.items()]
                 for _ in range(STEPS if len(groups) == 1 else 3 * STEPS)
             ]
             auto, off = ([*map(statistics.median, zip(*side[1:], strict=True))] for side in zip(*rounds, strict=True))
             assert abs(auto[2] / off[2] - 1) < 1e-4, f"the gradient norms differ: {auto[2]} and {off[2]}"
-            print(
-                f"{name}: auto {auto[0]:.2f} s and {auto[1]:.2f} GiB, off {off[0]:.2f} s and {off[1]:.2f} GiB: "
-                f"{off[0] / auto[0]:.2f}x as fast"
-            )
+            print(f"{name}: auto {auto[0]:.2f} s, off {off[0]:.2f} s: {off[0] / auto[0]:.2f}x as fast")
+            if sides["off"] is second:
+                print(f"  peak memory: auto {auto[1]:.2f} GiB, off {off[1]:.2f} GiB")
 
 
 def traced(folder: Path) -> None:
