@@ -18,10 +18,11 @@ _FOLDER = Path("runs/quickstart")
 
 
 def main(argv: Sequence[str]) -> int:
-    flags = [*job_flags(_FOLDER), *argv]
     # A mistyped flag should cost neither the last run's files nor the warm start.
-    if problems := read_arguments(flags, "slimecp quickstart").problems:
-        raise UsageError("\n".join(problems))
+    arguments = read_arguments([*job_flags(_FOLDER), *argv], "slimecp quickstart")
+    if arguments.problems:
+        raise UsageError("\n".join(arguments.problems))
+    flags = [*job_flags(_FOLDER, lora=bool(arguments.values.get("lora_rank"))), *argv]
     logger.info("Building a small Qwen3.5 hybrid in %s, with a short supervised warm start", _FOLDER)
     try:
         if _FOLDER.exists():

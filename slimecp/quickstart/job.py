@@ -33,11 +33,13 @@ _FLAGS = """
     --lr 2e-3 --lr-decay-style linear --min-lr 5e-4 --adam-beta2 0.98 --weight-decay 0
     --use-dynamic-batch-size --max-tokens-per-gpu 1023 --recompute-granularity auto
 """
+_LORA_FLAGS = "--lr 6e-3 --min-lr 1.5e-3"  # at the usual rate, adapters get only halfway in 40 rollouts
 
 
-def job_flags(folder: Path) -> list[str]:
+def job_flags(folder: Path, lora: bool = False) -> list[str]:
     return [
         *_FLAGS.split(),
+        *(_LORA_FLAGS.split() if lora else ()),
         *("--hf-checkpoint", str(folder / "model"), "--prompt-data", str(folder / "train.jsonl")),
         *("--eval-prompt-data", "held_out", str(folder / "held_out.jsonl")),
         *("--save", str(folder), "--save-hf", str(folder / "trained")),
