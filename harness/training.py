@@ -63,5 +63,16 @@ def grouped_sequences(groups, seed=0, scored_prefix=0, first=0, vocab_size=256):
     return sequences
 
 
+def sample_fields(sequence, **more):
+    """The sequence as a sample, for `harness.plugins.replay`."""
+    return {
+        "index": sequence.index,
+        "tokens": sequence.tokens.tolist(),
+        "response_length": sequence.response_length,
+        "loss_mask": sequence.loss_mask.astype(int).tolist(),
+        **more,
+    }
+
+
 def train_rollout(trainer, config, sequences, rollout_id=0):
     return trainer.train(rollout_id, pack_rollout(sequences, config)[trainer.data_parallel_rank])

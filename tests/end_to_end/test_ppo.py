@@ -8,7 +8,7 @@ import torch
 from harness import oracle, ppo_oracle
 from harness.jobs import PLUGINS, TRAIN, run, series
 from harness.models import load_reference
-from harness.training import layout_flags, random_sequences
+from harness.training import layout_flags, random_sequences, sample_fields
 
 KL_COEF, SEED = 0.2, 7
 
@@ -17,19 +17,7 @@ KL_COEF, SEED = 0.2, 7
 def test_one_update_of_both_roles_matches_transformers(checkpoint, tmp_path, monkeypatch):
     folder, reference = checkpoint("qwen3_5"), checkpoint("qwen3_5", seed=1)
     sequences = random_sequences(shapes=[(5, 40), (20, 1), (3, 30), (13, 37)])
-    groups = [
-        [
-            {
-                "index": each.index,
-                "group_index": each.index,
-                "tokens": each.tokens.tolist(),
-                "response_length": each.response_length,
-                "loss_mask": each.loss_mask.astype(int).tolist(),
-                "reward": each.reward,
-            }
-        ]
-        for each in sequences
-    ]
+    groups = [[sample_fields(each, group_index=each.index, reward=each.reward)] for each in sequences]
     (tmp_path / "samples.json").write_text(json.dumps(groups))
 
     run(

@@ -9,7 +9,7 @@ import pytest
 from harness import oracle
 from harness.jobs import GAP, PLUGINS, TRAIN, run, series
 from harness.models import load_reference
-from harness.training import layout_flags, random_sequences
+from harness.training import layout_flags, random_sequences, sample_fields
 
 REWARDS = np.array([[1, 0, 0.5, 0], [0, 1, 1, 0.25]])
 ENGINE_ERROR = 0.05
@@ -32,15 +32,12 @@ def test_one_update_matches_transformers(checkpoint, tmp_path, family, layout):
     sequences = [replace(s, reward=float(a)) for s, a in zip(random_sequences(), advantages.flat, strict=True)]
     model = load_reference(folder)
     samples = [
-        {
-            "index": each.index,
-            "group_index": each.index // 4,
-            "tokens": each.tokens.tolist(),
-            "response_length": each.response_length,
-            "loss_mask": each.loss_mask.astype(int).tolist(),
-            "rollout_log_probs": (oracle.score(model, each.tokens, each.response_length)[0] - ENGINE_ERROR).tolist(),
-            "reward": reward,
-        }
+        sample_fields(
+            each,
+            group_index=each.index // 4,
+            rollout_log_probs=(oracle.score(model, each.tokens, each.response_length)[0] - ENGINE_ERROR).tolist(),
+            reward=reward,
+        )
         for each, reward in zip(sequences, REWARDS.flat, strict=True)
     ]
     (tmp_path / "samples.json").write_text(json.dumps([samples[:4], samples[4:]]))
