@@ -24,11 +24,11 @@ from harness.jobs import TRAIN, run, series
 from harness.models import load_reference
 from slimecp.config import parse_config
 from slimecp.engine.host import EngineHost
-from slimecp.engine.network import LOOPBACK
+from slimecp.system.network import LOOPBACK
 from slimecp.engine.server import EngineNode, ManagedEngine
-from slimecp.quickstart.job import write_inputs
-from slimecp.quickstart.model import byte_tokenizer
-from slimecp.quickstart.task import split_prompts
+from slimecp.cli.quickstart.job import write_inputs
+from slimecp.cli.quickstart.model import byte_tokenizer
+from slimecp.cli.quickstart.task import split_prompts
 from slimecp.weights.checkpoint_folder import LATEST_FILE
 
 _COMMON = """

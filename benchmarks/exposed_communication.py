@@ -12,11 +12,11 @@ from benchmarks.tables import table
 from harness.shapes import REFERENCE_JOB, qwen35_shapes
 from slimecp.blocks import Exchange
 from slimecp.config import parse_config
-from slimecp.memory.hardware import DEFAULT_GPU
-from slimecp.memory.plan import Plan, make_plan
-from slimecp.memory.recomputation import flagged_runs
-from slimecp.memory.shapes import RankShape
-from slimecp.memory.step_time import Clock
+from slimecp.planner.hardware import DEFAULT_GPU
+from slimecp.planner.plan import Plan, make_plan
+from slimecp.planner.recomputation import flagged_runs
+from slimecp.planner.shapes import RankShape
+from slimecp.planner.step_time import Clock
 
 
 def exposed_ms(plan: Plan, overlapped: bool, keeping: bool = True) -> float:

@@ -18,8 +18,8 @@ from pydoc_data.topics import topics
 from harness.jobs import GAP, PLUGINS, TRAIN, run, series, write_rows
 from harness.launchers import launcher_flags
 from slimecp.config import parse_config
-from slimecp.memory.estimate import GIB
-from slimecp.memory.plan import make_plan
+from slimecp.planner.estimate import GIB
+from slimecp.planner.plan import make_plan
 
 
 def run_quietly(folder: Path, *command: object) -> None:
@@ -53,7 +53,7 @@ def text(folder: Path) -> None:
     from harness.models import load_reference
     from harness.retnet import write_config
     from slimecp.cli import main
-    from slimecp.generation.tokenizer import load_tokenizer
+    from slimecp.data.tokenizer import load_tokenizer
 
     parts = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     paragraphs = list(dict.fromkeys(part for part in parts if len(part) > 100))  # topics repeat each other

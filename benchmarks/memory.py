@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.memory_trace import trace_first_mixer, trace_stage
 from harness.shapes import qwen35_shapes
 from slimecp.config import Config, parse_config
-from slimecp.memory.estimate import GIB
-from slimecp.memory.plan import make_plan
+from slimecp.planner.estimate import GIB
+from slimecp.planner.plan import make_plan
 
 REFERENCE = (
     "--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8 "

@@ -10,7 +10,7 @@ from harness.models import tiny_checkpoint
 from harness.ranks import run_ranks
 from harness.training import random_sequences, train_rollout, trainer_config
 from slimecp.config import Config
-from slimecp.memory.estimate import GIB
+from slimecp.planner.estimate import GIB
 from slimecp.trainer import Trainer
 
 SHORT, LONG, VOCABULARY = 1024, 16_384, 32_768

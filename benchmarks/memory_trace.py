@@ -28,14 +28,14 @@ from benchmarks.no_files import start_without_files
 from harness.shards import lone_gatherer
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
-from slimecp.engine.buckets import into_buckets
-from slimecp.memory.estimate import GIB
-from slimecp.memory.meter import Meter
-from slimecp.memory.pieces import token_multiple
-from slimecp.memory.plan import DEFAULT_CARD
-from slimecp.memory.shapes import ROUTING_IMBALANCE, RankShape
-from slimecp.memory.weight_sync import sends_fused_experts
-from slimecp.memory.workload import Workload
+from slimecp.engine.sync.buckets import into_buckets
+from slimecp.planner.estimate import GIB
+from slimecp.trainer.meter import Meter
+from slimecp.planner.pieces import token_multiple
+from slimecp.planner.plan import DEFAULT_CARD
+from slimecp.planner.shapes import ROUTING_IMBALANCE, RankShape
+from slimecp.planner.weight_sync import sends_fused_experts
+from slimecp.planner.workload import Workload
 from slimecp.models import attention, common, dispatch
 from slimecp.models.build import build_model
 from slimecp.ops import SequenceLayout

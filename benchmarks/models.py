@@ -5,7 +5,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from slimecp.quickstart.model import write_checkpoint
+from slimecp.cli.quickstart.model import write_checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HYBRID = {

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from unittest import mock
 
 from slimecp.config import Config
-from slimecp.trainer import adapters, assembly, trainer
+from slimecp.lora import adapters
+from slimecp.trainer import assembly, trainer
 from slimecp.weights.start import Format, StartPoint, WeightSource
 
 

@@ -16,7 +16,7 @@ import psutil
 import pyarrow
 import pyarrow.parquet
 
-from slimecp.generation.prompts import PromptFile, load_prompts
+from slimecp.data.prompts import PromptFile, load_prompts
 
 SMALL, LARGE = 100_000, 1_000_000
 REPEATS = 2

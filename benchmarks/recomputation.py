@@ -80,7 +80,7 @@ def take_turns(sides: list[tuple[Path, str]], model: Path, tokens: int) -> list[
 
 def main() -> None:
     from benchmarks.models import small_hybrid
-    from slimecp.quickstart.model import write_checkpoint
+    from slimecp.cli.quickstart.model import write_checkpoint
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--against", type=Path, help="another checkout; it need not know `auto`")

@@ -77,9 +77,9 @@ def traced(folder: Path) -> None:
     """Each stage's first rank, which holds answers and so also runs the head."""
     from benchmarks.memory import REFERENCE, configure
     from benchmarks.memory_trace import trace_stage
-    from slimecp.memory.estimate import GIB
-    from slimecp.memory.plan import make_plan
-    from slimecp.memory.workload import Workload
+    from slimecp.planner.estimate import GIB
+    from slimecp.planner.plan import make_plan
+    from slimecp.planner.workload import Workload
     from slimecp.packing import pack_rollout
 
     sequences = grouped_sequences([(TRACED_PROMPT, [TRACED_ANSWER] * SAMPLES)])
@@ -105,7 +105,7 @@ def traced(folder: Path) -> None:
 
 def main() -> None:
     from benchmarks.models import small_hybrid
-    from slimecp.quickstart.model import write_checkpoint
+    from slimecp.cli.quickstart.model import write_checkpoint
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=("timed", "traced"))

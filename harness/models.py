@@ -7,7 +7,7 @@ import torch
 
 from harness import retnet
 from slimecp.cpu.transformers import use_torch_kernels
-from slimecp.quickstart.model import write_checkpoint
+from slimecp.cli.quickstart.model import write_checkpoint
 
 _DENSE = {
     "hidden_size": 32,

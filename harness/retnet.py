@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
-from slimecp.quickstart.model import byte_tokenizer
+from slimecp.cli.quickstart.model import byte_tokenizer
 
 SHAPE = {
     "decoder_embed_dim": 32,

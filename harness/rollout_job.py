@@ -10,8 +10,9 @@ import pytest
 from harness.scripted_engine import ScriptedEngine
 from slimecp.config import parse_config
 from slimecp.generation import http, watchdog
-from slimecp.generation.tokenizer import checkpoint_tokenizer
-from slimecp.plugins import Rollouts, load_hook
+from slimecp.data.tokenizer import checkpoint_tokenizer
+from slimecp.generation.rollouts import Rollouts
+from slimecp.hooks.loading import load_hook
 
 _PLUGIN_IMPORTS = "import asyncio\nfrom slime.utils.types import Sample\ncalls = []\n"
 
@@ -60,7 +61,7 @@ def job(tmp_path, checkpoint, monkeypatch):
     monkeypatch.setattr(http, "policy", http.RequestPolicy(retry_seconds=0.002))
     monkeypatch.setattr(watchdog, "POLL_SECONDS", 0.02)
     # Checking --sglang-* flags imports SGLang, which these tests have no other use for.
-    monkeypatch.setattr("slimecp.plugins.rollouts.plugin_attributes", lambda config: {})
+    monkeypatch.setattr("slimecp.generation.rollouts.plugin_attributes", lambda config: {})
     job = RolloutJob(tmp_path, model)
     yield job
     if job.rollouts:

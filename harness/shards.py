@@ -2,9 +2,9 @@
 
 import torch
 
-from slimecp.models.tables import EMBEDDING_PARAMETER
+from slimecp.blocks.model_table import EMBEDDING_PARAMETER
 from slimecp.weights.shards import Shard, WeightGatherer
-from slimecp.weights.table import Split
+from slimecp.blocks.table import Split
 
 
 def held_by(config, table, rank):

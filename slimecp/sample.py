@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
 from typing import Any, ClassVar
 
-from slimecp.routing import RoutingShape, with_reply
+from slimecp.routed_experts import RoutingShape, with_reply
 
 
 class SampleStatus(Enum):

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from slimecp.config import parse_config
 from slimecp.config.sections.generation import SFT_ROLLOUT
-from slimecp.generation.prompts import Prompt
-from slimecp.plugins import flat_args, sft
-from slimecp.plugins.settings import load_training_prompts
+from slimecp.data.prompts import Prompt
+from slimecp.hooks.args import flat_args
+from slimecp.generation import sft
+from slimecp.generation.settings import load_training_prompts
 
 _SHOWN_CHARACTERS = 400
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from slimecp.config.architecture import read_architecture
 from slimecp.config.hub import ALL_FILES, local_folder
 from slimecp.errors import UsageError
-from slimecp.models.tables import weight_table
+from slimecp.blocks.model_table import weight_table
 from slimecp.weights.checkpoint_folder import read_manifest
 from slimecp.weights.start import Format, WeightSource, find_source
 
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     origin = _origin(source, args.hf_checkpoint)
     shape = read_architecture(origin)
 
-    from slimecp.weights.adapter_export import export_adapters  # these import torch, which takes seconds
+    from slimecp.lora.export import export_adapters  # these import torch, which takes seconds
     from slimecp.weights.offline_export import export_checkpoint
 
     if source.format is Format.OURS and (adapters := read_manifest(source.folder).adapters):

@@ -10,7 +10,7 @@ from slimecp.cli.export import check_output
 from slimecp.config.architecture import read_architecture
 from slimecp.config.hub import TOKENIZER_FILES, local_folder
 from slimecp.errors import JobError, UsageError
-from slimecp.generation.tokenizer import Tokenizer, checkpoint_tokenizer
+from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
 
 
 def main(argv: list[str]) -> int:

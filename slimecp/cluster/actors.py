@@ -14,8 +14,8 @@ from slimecp.batch import TrainReport, TrainStep
 from slimecp.cluster.pulse import RankRegister, send_pulses
 from slimecp.config import Config
 from slimecp.engine.host import EngineHost
-from slimecp.engine.network import collective_interfaces
-from slimecp.engine.transport import Receiver
+from slimecp.system.network import collective_interfaces
+from slimecp.engine.sync.transport import Receiver
 
 if TYPE_CHECKING:
     from slimecp.trainer import Trainer
@@ -95,7 +95,7 @@ class TrainerActor:
             world_size=config.world_size,
             timeout=self._timeout,
         )
-        from slimecp.engine.sender import WeightSender
+        from slimecp.engine.sync.sender import WeightSender
         from slimecp.plugins.trainer_hooks import load_trainer_hooks
         from slimecp.trainer import Trainer
         from slimecp.trainer.actor_critic import ActorWithCritic

@@ -13,7 +13,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.utils import write_ray_address
 
-from slimecp.engine.network import LOOPBACK
+from slimecp.system.network import LOOPBACK
 
 _SYSTEM_CONFIG = {
     # Ray would start an idle worker for every core, and export metrics that nobody collects.

@@ -15,10 +15,10 @@ from slimecp.cluster.session import ray_session
 from slimecp.cluster.trainer_group import TrainerGroup
 from slimecp.config import Config
 from slimecp.engine import EngineFleet, plugin_attributes
-from slimecp.engine.router import Router
+from slimecp.engine.router.handle import Router
 from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine, PauseMode
-from slimecp.engine.sync import WeightSource
-from slimecp.engine.threads import concurrently
+from slimecp.engine.sync.protocol import WeightSource
+from slimecp.system.threads import concurrently
 from slimecp.errors import TrainerLost
 
 logger = logging.getLogger(__name__)

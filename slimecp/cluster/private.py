@@ -5,8 +5,8 @@ import os
 import secrets
 import time
 
-from slimecp.engine.network import LOOPBACK, bypass_proxy
-from slimecp.engine.process import ServerProcess
+from slimecp.system.network import LOOPBACK, bypass_proxy
+from slimecp.system.process import ServerProcess
 from slimecp.errors import JobError
 
 _START_SECONDS = 300

@@ -12,7 +12,7 @@ from slimecp.cluster.placement import Placement, Slot, thread_count
 from slimecp.cluster.pulse import Pulse, Vigil
 from slimecp.cluster.remote import actor_of, as_job_error, start_actor
 from slimecp.config import Config
-from slimecp.engine.threads import for_each
+from slimecp.system.threads import for_each
 from slimecp.errors import JobError, TrainerLost, UsageError
 
 _ROOT_CAUSE_SECONDS = 2

@@ -9,7 +9,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from slimecp.cluster.session import ray_calls
-from slimecp.engine.process import added_import_paths
+from slimecp.system.process import added_import_paths
 from slimecp.errors import JobError, UsageError
 
 

@@ -13,9 +13,9 @@ from slimecp.cluster.pulse import Vigil
 from slimecp.cluster.ranks import Ranks
 from slimecp.cluster.session import ray_calls
 from slimecp.config import Config
-from slimecp.engine.sync import send_deadline
-from slimecp.engine.threads import in_background
-from slimecp.engine.transport import Receiver
+from slimecp.engine.sync.protocol import send_deadline
+from slimecp.system.threads import in_background
+from slimecp.engine.sync.transport import Receiver
 from slimecp.errors import TrainerLost
 
 if TYPE_CHECKING:

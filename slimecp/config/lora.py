@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from slimecp.blocks.adapters import ALL_LINEAR, plan_adapters
+from slimecp.blocks.lora import ALL_LINEAR, plan_adapters
 from slimecp.config.job import FLAGS, Config
 from slimecp.errors import UsageError
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from slimecp.config import Config
 from slimecp.engine.options import server_options
-from slimecp.memory.engine_cache import EngineCache
+from slimecp.planner.engine_cache import EngineCache
 
 _CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
 _CPU_MAX_TOKENS = 1 << 18

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 
 from slimecp.config import Config
 from slimecp.engine.client import EngineDown
-from slimecp.engine.router import Router
+from slimecp.engine.router.handle import Router
 from slimecp.engine.server import Engine, PauseMode
-from slimecp.engine.sync import TrainerStatus, WeightSource, WeightSync
-from slimecp.engine.threads import for_each, in_background
+from slimecp.engine.sync.protocol import TrainerStatus, WeightSource, WeightSync
+from slimecp.system.threads import for_each, in_background
 from slimecp.errors import JobError
 
 __all__ = ["EngineFleet", "TrainerStatus", "WeightSource"]

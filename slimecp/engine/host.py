@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from slimecp.engine.network import PortReservation, bypass_proxy, collective_interfaces
-from slimecp.engine.process import ServerProcess
+from slimecp.system.network import PortReservation, bypass_proxy, collective_interfaces
+from slimecp.system.process import ServerProcess
 from slimecp.engine.toolchain import engine_path, missing_tools
 from slimecp.errors import UsageError
 

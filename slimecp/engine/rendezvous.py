@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from slimecp.engine.network import address_family
+from slimecp.system.network import address_family
 
 
 def open_store(host: str, timeout: timedelta) -> dist.TCPStore:

@@ -1,1 +1,1 @@
-"""From prompt files to scored samples. Hooks arrive as plain callables, so nothing here knows about plugins."""
+"""From prompts to a scored batch."""

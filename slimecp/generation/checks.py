@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slimecp.errors import JobError
-from slimecp.routing import RoutingShape, checked_rows
+from slimecp.routed_experts import RoutingShape, checked_rows
 from slimecp.sample import PrefixCacheInfo, Sample, SampleStatus, SpecInfo
 
 _FIELD_TYPES: dict[str, tuple[Any, str]] = {

@@ -8,8 +8,8 @@ from typing import Any
 from slimecp.errors import JobError
 from slimecp.generation.checks import SampleError
 from slimecp.generation.oversampling import tolerate_failure
-from slimecp.generation.prompt_stream import PromptStream
-from slimecp.generation.prompts import Prompt
+from slimecp.data.prompt_stream import PromptStream
+from slimecp.data.prompts import Prompt
 from slimecp.generation.sampler import Group, Sampler, flatten, gather_or_cancel
 from slimecp.sample import Sample
 

@@ -21,7 +21,7 @@ import orjson
 from slimecp.errors import JobError
 from slimecp.generation.stock_router import dropped_fields
 from slimecp.generation.window import Window, no_room_reply
-from slimecp.routing import RoutingShape
+from slimecp.routed_experts import RoutingShape
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from slimecp.config import Config
 from slimecp.engine.server import PauseMode
-from slimecp.engine.threads import in_background
+from slimecp.system.threads import in_background
 from slimecp.generation import event_loop
 from slimecp.generation.driver import RolloutDriver, RolloutResult
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from slimecp.generation.checks import SampleError, SampleRules, check_fields
 from slimecp.generation.sampler import Episode, SampleHooks
-from slimecp.generation.stacks import describe_exception
-from slimecp.generation.stalls import StallWatch
+from slimecp.hooks.stacks import describe_exception
+from slimecp.hooks.stalls import StallWatch
 from slimecp.sample import Sample, SampleStatus
 
 

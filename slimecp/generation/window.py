@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from slimecp.errors import UsageError
-from slimecp.generation.prompts import Prompt
-from slimecp.generation.tokenizer import Tokenizer
+from slimecp.data.prompts import Prompt
+from slimecp.data.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from slimecp.config import Config
 from slimecp.models.common import ModelConfig, RMSNorm
 from slimecp.models.layer import DecoderLayer
 from slimecp.models.stack import Stack
-from slimecp.models.tables import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, padded_vocab_size
+from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, padded_vocab_size
 from slimecp.weights.shards import Shard
-from slimecp.weights.table import Entry, Split
+from slimecp.blocks.table import Entry, Split
 
 
 def build_model(config: Config, groups: ProcessGroupCollection) -> HybridModel:

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
-from slimecp.config.flops import forward_flops
+from slimecp.planner.flops import forward_flops
 from slimecp.config.sharing import may_share, worth_sharing
-from slimecp.memory.workload import token_budget
+from slimecp.planner.workload import token_budget
 from slimecp.packing.bins import first_fit, spread_evenly, total
 from slimecp.packing.prefixes import Prefix, Prefixes
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from slimecp.batch import ROLLOUT_LOG_PROBS, ROUTED_EXPERTS, TEACHER_LOG_PROBS, Column
 from slimecp.config import Config
-from slimecp.routing import RoutingShape, checked_rows, id_type
+from slimecp.routed_experts import RoutingShape, checked_rows, id_type
 from slimecp.sample import Sample
 
 

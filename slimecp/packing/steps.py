@@ -7,10 +7,10 @@ import numpy as np
 
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
-from slimecp.config.pipeline import busiest_order
+from slimecp.planner.pipeline import busiest_order
 from slimecp.errors import JobError
-from slimecp.memory.pieces import token_multiple
-from slimecp.memory.workload import token_budget
+from slimecp.planner.pieces import token_multiple
+from slimecp.planner.workload import token_budget
 from slimecp.packing.balance import balanced_order
 from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, spread_evenly, total
 from slimecp.packing.bundles import Bundle, Bundler

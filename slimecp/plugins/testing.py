@@ -9,11 +9,11 @@ from typing import Any
 from aiohttp import web
 
 from slimecp.config.job import SECTIONS, Config
-from slimecp.engine.network import LOOPBACK
+from slimecp.system.network import LOOPBACK
 from slimecp.generation.sampler import Episode
-from slimecp.plugins.agent.serving import run_app_in_thread
-from slimecp.plugins.imports import prepare_imports
-from slimecp.plugins.state import GenerateState
+from slimecp.agents.serving import run_app_in_thread
+from slimecp.hooks.imports import prepare_imports
+from slimecp.generation.state import GenerateState
 from slimecp.sample import Sample
 
 prepare_imports()

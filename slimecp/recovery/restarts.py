@@ -7,7 +7,7 @@ from dataclasses import replace
 from slimecp.cluster import Job
 from slimecp.config import Config
 from slimecp.errors import JobError
-from slimecp.plugins import Rollouts
+from slimecp.generation.rollouts import Rollouts
 from slimecp.recovery.saves import Saves
 from slimecp.tracking.progress import Progress
 from slimecp.weights.checkpoint_folder import latest_folder

@@ -11,7 +11,7 @@ from pathlib import Path
 from slimecp.cluster import Job
 from slimecp.config import Config
 from slimecp.errors import JobError, UsageError
-from slimecp.plugins import Rollouts
+from slimecp.generation.rollouts import Rollouts
 from slimecp.recovery.signals import StopAtOnce, handling
 from slimecp.tracking.progress import Progress
 from slimecp.weights.checkpoint_folder import iteration_folder

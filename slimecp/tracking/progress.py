@@ -10,7 +10,7 @@ from typing import Any
 
 from slimecp.batch import TrainReport, TrainSequence
 from slimecp.config import Config
-from slimecp.config.flops import causal_pairs, forward_flops, training_flops
+from slimecp.planner.flops import causal_pairs, forward_flops, training_flops
 from slimecp.sample import Sample
 from slimecp.tracking.correct_samples import correct_sample_metrics
 from slimecp.tracking.samples_file import append_samples

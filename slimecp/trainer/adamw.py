@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from slimecp.memory.pieces import OPTIMIZER_PIECE
+from slimecp.planner.pieces import OPTIMIZER_PIECE
 from slimecp.trainer.pinned import copy_all, host_zeros_like, wait_for_copies
 
 STATE_NAMES = ("master", "exp_avg", "exp_avg_sq")

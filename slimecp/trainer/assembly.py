@@ -13,7 +13,7 @@ from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import JobError
 from slimecp.models.build import build_model, local_shards
 from slimecp.models.layer import MODULES
-from slimecp.trainer.adapters import Adapters, WithoutAdapters
+from slimecp.lora.adapters import Adapters, WithoutAdapters
 from slimecp.trainer.heads import ModelHead
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.weights.load import load_weights

@@ -18,7 +18,7 @@ from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, 
 
 from slimecp.config import Config
 from slimecp.errors import JobError
-from slimecp.memory.pieces import OPTIMIZER_PIECE
+from slimecp.planner.pieces import OPTIMIZER_PIECE
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.trainer.optimizer import Optimizer
 from slimecp.trainer.pinned import copies_on_host

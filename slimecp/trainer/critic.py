@@ -15,7 +15,7 @@ from slimecp.losses.advantages import assign_advantages
 from slimecp.losses.hooks import LossHooks, Metrics
 from slimecp.losses.responses import Response, ResponseBatch
 from slimecp.losses.value import value_loss
-from slimecp.memory.meter import Meter
+from slimecp.trainer.meter import Meter
 from slimecp.trainer.heads import whole_responses
 from slimecp.trainer.inputs import LocalInputs
 from slimecp.trainer.objective import MicroBatches, carries_column
@@ -23,7 +23,7 @@ from slimecp.trainer.passes import Passes
 from slimecp.trainer.roles import Role
 from slimecp.weights.critic import critic_table, stored_table
 from slimecp.weights.start import WeightSource
-from slimecp.weights.table import Entry
+from slimecp.blocks.table import Entry
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from slimecp.blocks.recomputation import Run, StageShare
 from slimecp.config import Config
-from slimecp.config.flops import training_flops
-from slimecp.memory.workload import Workload
+from slimecp.planner.flops import training_flops
+from slimecp.planner.workload import Workload
 from slimecp.trainer.ranks import from_all_ranks
 
 

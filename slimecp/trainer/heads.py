@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from slimecp.config import Config
 from slimecp.losses.head import Head
 from slimecp.losses.responses import Response
-from slimecp.memory.pieces import head_tile
-from slimecp.models.tables import weight_table
+from slimecp.planner.pieces import head_tile
+from slimecp.blocks.model_table import weight_table
 from slimecp.trainer.inputs import LocalInputs
 from slimecp.weights.start import WeightSource
-from slimecp.weights.table import Entry
+from slimecp.blocks.table import Entry
 
 
 class ModelHead[Out](Protocol):

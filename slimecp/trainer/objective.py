@@ -21,7 +21,7 @@ from slimecp.losses.advantages import (
 from slimecp.losses.hooks import LossHooks, Metrics
 from slimecp.losses.policy import policy_loss, sft_loss
 from slimecp.losses.responses import Response, ResponseBatch
-from slimecp.memory.meter import Meter
+from slimecp.trainer.meter import Meter
 from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.trainer.passes import Passes

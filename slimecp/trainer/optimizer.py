@@ -15,7 +15,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp.config import Config
-from slimecp.memory.pieces import OPTIMIZER_PIECE
+from slimecp.planner.pieces import OPTIMIZER_PIECE
 from slimecp.trainer.adamw import PiecewiseAdamW
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

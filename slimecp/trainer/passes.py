@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from slimecp.batch import MicroBatch
 from slimecp.config import Config
 from slimecp.losses.responses import Response
-from slimecp.memory.pieces import token_multiple
-from slimecp.memory.workload import Workload
+from slimecp.planner.pieces import token_multiple
+from slimecp.planner.workload import Workload
 from slimecp.models.common import Pack
 from slimecp.models.rotary import Rotary
 from slimecp.ops import SequenceLayout

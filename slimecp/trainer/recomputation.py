@@ -9,10 +9,10 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from slimecp.blocks.recomputation import Run, StageShare
 from slimecp.config import Config
-from slimecp.memory.estimate import GIB, Estimator, stage_stacks
-from slimecp.memory.recomputation import chosen_runs
-from slimecp.memory.shapes import RankShape
-from slimecp.memory.workload import Workload
+from slimecp.planner.estimate import GIB, Estimator, stage_stacks
+from slimecp.planner.recomputation import chosen_runs
+from slimecp.planner.shapes import RankShape
+from slimecp.planner.workload import Workload
 from slimecp.trainer.flop_count import FlopCount
 from slimecp.trainer.ranks import from_all_ranks, speaks_for_stage
 

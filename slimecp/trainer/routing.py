@@ -19,7 +19,7 @@ from slimecp.losses.responses import Response
 from slimecp.models.layer import DecoderLayer
 from slimecp.models.moe import Moe
 from slimecp.ops import SequenceLayout
-from slimecp.routing import RoutingShape, id_type, rows_that_matter
+from slimecp.routed_experts import RoutingShape, id_type, rows_that_matter
 from slimecp.trainer.inputs import local_column
 
 _PADDING, _IDLE, _COUNTED = range(3)  # an idle token comes after the last that is trained on

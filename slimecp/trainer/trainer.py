@@ -19,8 +19,8 @@ from slimecp.config import Config
 from slimecp.errors import JobError
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.responses import Response, ResponseBatch
-from slimecp.memory.cache import release_cache, release_cache_if_due
-from slimecp.memory.meter import Meter, reading_metrics
+from slimecp.trainer.cache import release_cache, release_cache_if_due
+from slimecp.trainer.meter import Meter, reading_metrics
 from slimecp.trainer.assembly import assemble, check_kernels
 from slimecp.trainer.checkpoints import Checkpoints, checksum
 from slimecp.trainer.communicators import open_communicators

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from slimecp.blocks.adapters import A_SUFFIX
+from slimecp.blocks.lora import A_SUFFIX
 from slimecp.blocks.model_table import weight_table
 from slimecp.config import Architecture, Config
 from slimecp.config.freezing import frozen_parameters
@@ -14,7 +14,7 @@ from slimecp.weights.dcp_folder import Tile, check_files, read_metadata
 from slimecp.weights.hf_folder import locate_tensors, refuse_mismatches
 from slimecp.weights.slime_folder import locate_slime_tensors
 from slimecp.weights.start import Format, StartPoint, WeightSource
-from slimecp.weights.table import Entry, HfTensor, matrix_shape, table_tensors
+from slimecp.blocks.table import Entry, HfTensor, matrix_shape, table_tensors
 
 
 def check_start(config: Config, start: StartPoint) -> None:
@@ -23,7 +23,7 @@ def check_start(config: Config, start: StartPoint) -> None:
         check_source(source, config.architecture, weight_table(config.architecture))
     check_optimizer_state(config, start)
     if start.base and (start.resumed or config.lora.lora_adapter_path):
-        from slimecp.weights.adapter_start import check_adapters  # imports torch, to compare the base's values
+        from slimecp.lora.start import check_adapters  # imports torch, to compare the base's values
 
         check_adapters(config, start)
 

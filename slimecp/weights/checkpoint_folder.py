@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from slimecp.durable import write_durably
+from slimecp.system.durable import write_durably
 from slimecp.errors import UsageError
 
 FORMAT_VERSION = 2

@@ -13,7 +13,7 @@ from slimecp.config import Config
 from slimecp.config.critic import critic_config
 from slimecp.config.sections.critic import default_critic_folder
 from slimecp.errors import UsageError
-from slimecp.models.tables import OUTPUT_PARAMETER, weight_table
+from slimecp.blocks.model_table import OUTPUT_PARAMETER, weight_table
 from slimecp.weights.check import check_source
 from slimecp.weights.checkpoint_folder import MANIFEST_FILE, Manifest, iteration_folder, latest_folder, read_manifest
 from slimecp.weights.dcp_folder import read_metadata

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from slimecp.errors import UsageError
-from slimecp.weights.table import matrix_shape
+from slimecp.blocks.table import matrix_shape
 
 METADATA_FILE = ".metadata"
 _TRAINABLE_DTYPES = ("float32", "bfloat16", "float16")

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.utils import _create_file_view
 
 from slimecp.errors import UsageError
 from slimecp.weights.dcp_folder import Chunk, Tile
-from slimecp.weights.table import matrix_shape
+from slimecp.blocks.table import matrix_shape
 
 
 def read_tiles(tiles: Iterable[Tile], target: torch.Tensor, row: int = 0, column: int = 0) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from slimecp.weights.hf_folder import StoredTensor, locate_tensors
 from slimecp.weights.shards import Shard
-from slimecp.weights.table import Entry, matrix_shape, table_tensors
+from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 
 TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 

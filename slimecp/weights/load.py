@@ -8,7 +8,7 @@ from slimecp.weights.dcp_load import read_tiles
 from slimecp.weights.hf_load import load_hf_weights
 from slimecp.weights.shards import Shard
 from slimecp.weights.start import Format, WeightSource
-from slimecp.weights.table import Entry
+from slimecp.blocks.table import Entry
 
 
 def load_weights(source: WeightSource, shape: Architecture, table: Sequence[Entry], shards: Sequence[Shard]) -> None:

@@ -15,7 +15,7 @@ from slimecp.weights.hf_folder import locate_tensors
 from slimecp.weights.hf_load import TORCH_DTYPES
 from slimecp.weights.slime_folder import untrained_keys
 from slimecp.weights.start import Format, WeightSource
-from slimecp.weights.table import Entry, matrix_shape, table_tensors
+from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
-from slimecp.weights.table import Block, Entry, HfTensor, Split
+from slimecp.blocks.table import Block, Entry, HfTensor, Split
 
 _ALIGNMENT = 16
 _PIECES_PER_SLOT = 8  # at least; so a slot is at most this share short of full

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from slimecp.weights.rounds import Cut, Piece, Round, Teams, plan_rounds, with_fused_experts
-from slimecp.weights.table import Block, Entry, matrix_shape
+from slimecp.blocks.table import Block, Entry, matrix_shape
 
 
 @dataclass(frozen=True)

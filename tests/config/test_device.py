@@ -4,7 +4,7 @@ import pynvml
 import pytest
 
 from slimecp.config.device import detect_device
-from slimecp.memory.card import card_bytes
+from slimecp.planner.card import card_bytes
 
 
 def failing(code):

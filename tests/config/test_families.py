@@ -7,7 +7,7 @@ import pytest
 from harness.shapes import qwen3_moe_shapes
 from slimecp.config import parse_config
 from slimecp.errors import UsageError
-from slimecp.memory.plan import make_plan
+from slimecp.planner.plan import make_plan
 
 
 def parse(folder, flags="", purpose="plan", **fields):

@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from harness.models import load_reference, tiny_checkpoint
 from harness.shapes import qwen35_shapes
 from slimecp.config.architecture import read_architecture
-from slimecp.config.flops import forward_flops
+from slimecp.planner.flops import forward_flops
 
 
 def test_the_formula_matches_torchs_count_of_transformers(tmp_path):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from slimecp.config import parse_config
 from slimecp.engine.fleet import WeightSource
 from slimecp.engine.host import EngineHost
-from slimecp.engine.network import LOOPBACK
+from slimecp.system.network import LOOPBACK
 from slimecp.engine.server import EngineNode, ManagedEngine
 
 

@@ -11,9 +11,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from slimecp.engine.balancer import Balancer
+from slimecp.engine.router.balancer import Balancer
 from slimecp.engine.options import uses_stock_router
-from slimecp.engine.proxy import Proxy
+from slimecp.engine.router.proxy import Proxy
 from tests.engine.setups import job_config, shapes_only
 
 SYSTEM = b"You may call tools. " * 200
@@ -91,7 +91,7 @@ def test_a_key_keeps_its_engine_until_that_is_gone():
 
 
 def test_old_prompts_are_forgotten(monkeypatch):
-    monkeypatch.setattr("slimecp.engine.balancer._PROMPTS_KEPT", 5)
+    monkeypatch.setattr("slimecp.engine.router.balancer._PROMPTS_KEPT", 5)
     requests = Requests(2, 1, 2)
     for prompt in range(50):
         requests.post(b"%d" % prompt * 2000)

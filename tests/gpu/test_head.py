@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from slimecp.losses.head import Head
-from slimecp.memory.pieces import HEAD_TILES
+from slimecp.planner.pieces import HEAD_TILES
 from slimecp.ops.backend import relative_error
 from tests.gpu.sizes import DEVICE, ON_GPU
 

@@ -12,7 +12,7 @@ from harness.ops.compiler import (
     run_layer_ops,
 )
 from slimecp.losses.head import Head
-from slimecp.memory.pieces import HEAD_TILES
+from slimecp.planner.pieces import HEAD_TILES
 from slimecp.ops import SequenceLayout
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness.ranks import run_ranks
 from slimecp.ops import SequenceLayout
-from slimecp.ops.delta_rule.spans import plan_spans
+from slimecp.ops.scan.spans import plan_spans
 
 packs = st.lists(st.integers(0, 300), max_size=8)
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)

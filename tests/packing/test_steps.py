@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from harness.shapes import qwen35_shapes
 from slimecp.batch import TrainSequence
-from slimecp.config.flops import forward_flops
-from slimecp.config.pipeline import run_in_order, simulate_pipeline
+from slimecp.planner.flops import forward_flops
+from slimecp.planner.pipeline import run_in_order, simulate_pipeline
 from slimecp.errors import JobError
 from slimecp.ops import SequenceLayout
 from slimecp.packing import pack_rollout, pack_validation

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from slimecp.errors import UsageError
-from slimecp.plugins.imports import prepare_imports
+from slimecp.hooks.imports import prepare_imports
 
 PARAMETERS = {
     "utils.http_utils.post": "url payload max_retries headers",
@@ -65,7 +65,7 @@ def test_ours_wins_over_a_slime_checkout_in_spawned_processes_too(tmp_path):
     )
     driver = """
 import multiprocessing, sys
-from slimecp.plugins.imports import load_function
+from slimecp.hooks.imports import load_function
 from slimecp.sample import Sample
 home = load_function("plugin.home")
 with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from harness.scripted_engine import Reply
-from slimecp.plugins.imports import load_function
+from slimecp.hooks.imports import load_function
 from slimecp.sample import Sample
 
 ROOT = Path(__file__).parents[2]
@@ -227,7 +227,7 @@ def test_the_tensorboard_adapter_writes_scalars(slime):
     ("name", "weights"), [("vanilla_tis_function", [0.5, 1.5, 2]), ("icepop_function", [0, 1.5, 0])]
 )
 def test_importance_weights_load_as_hooks(job, name, weights):
-    from slimecp.plugins import load_hook
+    from slimecp.hooks.loading import load_hook
 
     hook = load_hook("custom_tis_function_path", f"slime.backends.megatron_utils.loss.{name}")
     ratios, masks = torch.tensor([0.25, 1.5, 4]), [torch.ones(1), torch.ones(2)]

@@ -8,7 +8,7 @@ from harness.shapes import qwen35_shapes
 from harness.training import random_sequences
 from slimecp.batch import TrainReport
 from slimecp.config import parse_config
-from slimecp.config.flops import forward_flops
+from slimecp.planner.flops import forward_flops
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from harness.shapes import qwen35_shapes
 from slimecp.cli import main
 from slimecp.config import parse_config
-from slimecp.generation.tokenizer import checkpoint_tokenizer
+from slimecp.data.tokenizer import checkpoint_tokenizer
 from slimecp.sample import Sample
 from slimecp.tracking import Tracker
 from slimecp.tracking.report import write_report

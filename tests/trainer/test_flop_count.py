@@ -2,7 +2,7 @@ import pytest
 
 from harness.ranks import run_ranks
 from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
-from slimecp.config.flops import forward_flops
+from slimecp.planner.flops import forward_flops
 from slimecp.trainer import Trainer
 
 SEQUENCES = random_sequences(shapes=[(40, 60), (10, 90)])  # a micro-batch each, without padding

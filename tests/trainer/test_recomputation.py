@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.ranks import run_ranks
 from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
-from slimecp.memory.estimate import GIB, Estimator
-from slimecp.memory.recomputation import USABLE
-from slimecp.memory.workload import Workload
+from slimecp.planner.estimate import GIB, Estimator
+from slimecp.planner.recomputation import USABLE
+from slimecp.planner.workload import Workload
 from slimecp.trainer import Trainer, recomputation
 
 FULL, AUTO = ("--recompute-granularity", "full"), ("--recompute-granularity", "auto")

@@ -10,7 +10,7 @@ import torch
 
 from slimecp.config.architecture import read_architecture
 from slimecp.errors import UsageError
-from slimecp.models.tables import weight_table
+from slimecp.blocks.model_table import weight_table
 from slimecp.weights.check import check_source
 from slimecp.weights.start import find_source
 from tests.weights.folders import INDEX, rewritten, with_fused_experts, with_separate_experts
@@ -80,5 +80,5 @@ def test_a_config_that_cannot_be_trained_is_named(checkpoint, tmp_path, keys, me
 
 
 def test_checking_does_not_import_torch():
-    code = "import sys, slimecp.weights.check, slimecp.models.tables; sys.exit('torch' in sys.modules)"
+    code = "import sys, slimecp.weights.check, slimecp.blocks.model_table; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

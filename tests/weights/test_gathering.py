@@ -9,7 +9,7 @@ from harness.models import tiny_checkpoint
 from harness.ranks import run_ranks
 from harness.shards import empty_shards
 from harness.training import layout_flags, trainer_config
-from slimecp.models.tables import weight_table
+from slimecp.blocks.model_table import weight_table
 from slimecp.weights import rounds
 from slimecp.weights.hf_load import load_hf_weights
 from slimecp.weights.shards import Gathering, WeightGatherer

@@ -11,7 +11,7 @@ from harness.training import layout_flags, trainer_config
 from slimecp.cli import main
 from slimecp.config.architecture import read_architecture
 from slimecp.errors import UsageError
-from slimecp.models.tables import weight_table
+from slimecp.blocks.model_table import weight_table
 from slimecp.trainer import Trainer
 from slimecp.weights.check import check_source
 from slimecp.weights.start import Format, find_source, find_start

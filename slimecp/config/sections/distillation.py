@@ -6,10 +6,10 @@ from typing import Literal
 
 from slimecp.config.flags import flag
 
-_MODULES = ("slime.rollout.on_policy_distillation", "slimecp.plugins.distillation")
+_MODULES = ("slime.rollout.on_policy_distillation", "slimecp.generation.distillation")
 TEACHER_REWARD = tuple(f"{module}.reward_func" for module in _MODULES)
 TEACHER_POST_PROCESS = tuple(f"{module}.post_process_rewards" for module in _MODULES)
-TASK_REWARD = "slimecp.plugins.distillation.task_reward"
+TASK_REWARD = "slimecp.generation.distillation.task_reward"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from slimecp.blocks.adapters import Lora
+from slimecp.blocks.lora import Lora
 from slimecp.config.flags import flag
 
 

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from slimecp.ops.backend import resolve_backend
-from slimecp.ops.delta_rule.driver import ScanFunction
+from slimecp.ops.scan.driver import ScanFunction
 from slimecp.ops.delta_rule.scan import Inputs
-from slimecp.ops.delta_rule.spans import plan_spans
+from slimecp.ops.scan.spans import plan_spans
 from slimecp.ops.delta_rule.torch_scan import TorchScan
 from slimecp.ops.layout import SequenceLayout
 

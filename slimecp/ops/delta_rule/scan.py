@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from slimecp.ops.delta_rule.driver import SpanScan
+from slimecp.ops.scan.driver import SpanScan
 
 NORM_EPS = 1e-6
 # exp(-30) is below fp32 resolution, and a floor keeps the differences of summed log-decays accurate.

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from slimecp.ops.delta_rule.scan import Inputs, Scan
-from slimecp.ops.delta_rule.spans import SpanPlan, plan_spans
+from slimecp.ops.scan.spans import SpanPlan, plan_spans
 from slimecp.ops.kernels import tiles
 from slimecp.ops.kernels.delta_gradients import gradients_kernel
 from slimecp.ops.kernels.delta_prepare import prepare_kernel

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from slimecp.ops.backend import resolve_backend
-from slimecp.ops.delta_rule.driver import ScanFunction
-from slimecp.ops.delta_rule.spans import plan_spans
+from slimecp.ops.scan.driver import ScanFunction
+from slimecp.ops.scan.spans import plan_spans
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.retention.torch_scan import TorchRetention
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from slimecp.ops.delta_rule.driver import SpanScan
+from slimecp.ops.scan.driver import SpanScan
 
 
 class Inputs(NamedTuple):

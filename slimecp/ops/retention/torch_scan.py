@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slimecp.ops.backend import accumulator_dtype
-from slimecp.ops.delta_rule.spans import Span
+from slimecp.ops.scan.spans import Span
 from slimecp.ops.retention.scan import Read, RetentionScan, Sweep
 
 CHUNK = 128

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from slimecp.errors import UsageError
-from slimecp.generation.files import read_rows
-from slimecp.generation.prompts import PromptFile, load_prompts
-from slimecp.generation.tokenizer import Tokenizer
+from slimecp.data.files import read_rows
+from slimecp.data.prompts import PromptFile, load_prompts
+from slimecp.data.tokenizer import Tokenizer
 from slimecp.sample import Sample
 
 

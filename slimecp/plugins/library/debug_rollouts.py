@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from slimecp.errors import UsageError
 from slimecp.generation.dumps import dump_path, load_samples
-from slimecp.plugins.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput
+from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput
 from slimecp.sample import SampleStatus
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from slimecp.plugins.rewards import math_answers, math_checker
-from slimecp.plugins.rewards.dapo import normalize_final_answer
-from slimecp.plugins.rewards.math_spelling import compact, respell
+from slimecp.graders.math import answers as math_answers, checker as math_checker
+from slimecp.graders.dapo import normalize_final_answer
+from slimecp.graders.math.spelling import compact, respell
 
 _OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")
 

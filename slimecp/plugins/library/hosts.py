@@ -7,7 +7,7 @@ from argparse import Namespace
 
 import psutil
 
-from slimecp.engine.network import LOOPBACK, PortReservation
+from slimecp.system.network import LOOPBACK, PortReservation
 
 
 def get_rollout_num_engines(args: Namespace) -> int:

@@ -9,7 +9,7 @@ from itertools import batched
 from typing import Any
 
 from slimecp.generation.metrics import Metrics, pass_rates, prefixed
-from slimecp.plugins.state import SingletonMeta
+from slimecp.generation.state import SingletonMeta
 from slimecp.tracking.dashboards import TensorBoard
 
 

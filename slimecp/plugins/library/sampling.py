@@ -11,13 +11,13 @@ from slimecp.config import EvalDataset
 from slimecp.generation import http
 from slimecp.generation.metrics import Metrics
 from slimecp.generation.oversampling import Batch, DynamicFilterOutput, abort_groups
-from slimecp.generation.router import Router
+from slimecp.generation.generator import Router
 from slimecp.generation.sampler import Group
 from slimecp.generation.streamed_reply import post_streaming
-from slimecp.plugins.hooks import load_hook
-from slimecp.plugins.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, carried_over, evaluate_sets
-from slimecp.plugins.settings import load_eval_set
-from slimecp.plugins.state import GenerateState
+from slimecp.hooks.loading import load_hook
+from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, carried_over, evaluate_sets
+from slimecp.generation.settings import load_eval_set
+from slimecp.generation.state import GenerateState
 from slimecp.sample import Sample
 
 

@@ -1,3 +1,3 @@
-from slimecp.plugins.agent.harness import BaseHarness, ClaudeCodeHarness, CodexHarness, HarnessContext
+from slimecp.agents.harness import BaseHarness, ClaudeCodeHarness, CodexHarness, HarnessContext
 
 __all__ = ["BaseHarness", "ClaudeCodeHarness", "CodexHarness", "HarnessContext"]

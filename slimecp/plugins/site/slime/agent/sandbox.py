@@ -1,4 +1,4 @@
-from slimecp.plugins.agent.e2b_sandbox import E2BSandbox
-from slimecp.plugins.agent.sandbox import ExecResult, FileContent, Sandbox, ensure_agent_user, exec_and_wait
+from slimecp.agents.e2b_sandbox import E2BSandbox
+from slimecp.agents.sandbox import ExecResult, FileContent, Sandbox, ensure_agent_user, exec_and_wait
 
 __all__ = ["E2BSandbox", "ExecResult", "FileContent", "Sandbox", "ensure_agent_user", "exec_and_wait"]

@@ -1,3 +1,3 @@
-from slimecp.plugins.agent.trajectory import TrajectoryManager, TurnRecord
+from slimecp.agents.trajectory import TrajectoryManager, TurnRecord
 
 __all__ = ["TrajectoryManager", "TurnRecord"]

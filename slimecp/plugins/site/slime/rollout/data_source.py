@@ -1,3 +1,3 @@
-from slimecp.plugins.data_source import DataSource, RolloutDataSource, RolloutDataSourceWithBuffer, pop_first
+from slimecp.data.source import DataSource, RolloutDataSource, RolloutDataSourceWithBuffer, pop_first
 
 __all__ = ["DataSource", "RolloutDataSource", "RolloutDataSourceWithBuffer", "pop_first"]

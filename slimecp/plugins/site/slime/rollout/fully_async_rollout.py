@@ -1,3 +1,3 @@
-from slimecp.plugins.rollout_function import generate_rollout_fully_async
+from slimecp.generation.rollout_function import generate_rollout_fully_async
 
 __all__ = ["generate_rollout_fully_async"]

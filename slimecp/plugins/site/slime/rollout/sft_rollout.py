@@ -1,3 +1,3 @@
-from slimecp.plugins.sft import generate_rollout
+from slimecp.generation.sft import generate_rollout
 
 __all__ = ["generate_rollout"]

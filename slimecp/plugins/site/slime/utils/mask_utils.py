@@ -1,3 +1,3 @@
-from slimecp.generation.loss_masks import MultiTurnLossMaskGenerator
+from slimecp.data.loss_masks import MultiTurnLossMaskGenerator
 
 __all__ = ["MultiTurnLossMaskGenerator"]

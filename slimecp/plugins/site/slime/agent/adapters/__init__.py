@@ -1,3 +1,3 @@
-from slimecp.plugins.agent.adapters import AnthropicAdapter, BaseAdapter, OpenAIAdapter
+from slimecp.agents.adapters import AnthropicAdapter, BaseAdapter, OpenAIAdapter
 
 __all__ = ["AnthropicAdapter", "BaseAdapter", "OpenAIAdapter"]

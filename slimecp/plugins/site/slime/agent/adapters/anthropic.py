@@ -1,3 +1,3 @@
-from slimecp.plugins.agent.adapters import AnthropicAdapter
+from slimecp.agents.adapters import AnthropicAdapter
 
 __all__ = ["AnthropicAdapter"]

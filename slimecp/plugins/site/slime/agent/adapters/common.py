@@ -1,5 +1,5 @@
-from slimecp.plugins.agent.adapters import BaseAdapter
-from slimecp.plugins.agent.adapters.protocol import flatten_content
-from slimecp.plugins.agent.trajectory import TurnRecord
+from slimecp.agents.adapters import BaseAdapter
+from slimecp.agents.adapters.protocol import flatten_content
+from slimecp.agents.trajectory import TurnRecord
 
 __all__ = ["BaseAdapter", "TurnRecord", "flatten_content"]

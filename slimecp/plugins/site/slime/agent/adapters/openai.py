@@ -1,3 +1,3 @@
-from slimecp.plugins.agent.adapters import OpenAIAdapter
+from slimecp.agents.adapters import OpenAIAdapter
 
 __all__ = ["OpenAIAdapter"]

@@ -1,3 +1,3 @@
-from slimecp.plugins.rewards.gpqa import grade as compute_gpqa_reward
+from slimecp.graders.gpqa import grade as compute_gpqa_reward
 
 __all__ = ["compute_gpqa_reward"]

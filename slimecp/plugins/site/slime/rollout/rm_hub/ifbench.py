@@ -1,3 +1,3 @@
-from slimecp.plugins.rewards.ifbench import compute_ifbench_reward
+from slimecp.graders.ifbench import compute_ifbench_reward
 
 __all__ = ["compute_ifbench_reward"]

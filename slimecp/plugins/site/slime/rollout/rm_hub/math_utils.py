@@ -6,8 +6,8 @@ from slimecp.plugins.library.graders import (
     mathd_normalize_answer,
     remove_boxed,
 )
-from slimecp.plugins.rewards.math_answers import grade_boxed as grade_answer_verl
-from slimecp.plugins.rewards.math_answers import last_boxed as extract_answer
+from slimecp.graders.math.answers import grade_boxed as grade_answer_verl
+from slimecp.graders.math.answers import last_boxed as extract_answer
 
 __all__ = [
     "extract_answer",

@@ -1,0 +1,126 @@
+"""Supplies groups of samples to the rollout function. Users subclass these as they do slime's."""
+
+import abc
+import logging
+from argparse import Namespace
+from typing import Any
+
+from slimecp.errors import UsageError
+from slimecp.data.state import DataState, read_state, state_path, write_state
+from slimecp.data.prompt_stream import PromptStream
+from slimecp.data.prompts import Prompt
+from slimecp.generation.sampler import Group
+from slimecp.hooks.loading import configured_hook
+from slimecp.generation.settings import load_training_prompts
+
+logger = logging.getLogger(__name__)
+
+
+class DataSource(abc.ABC):
+    @abc.abstractmethod
+    def get_samples(self, num_samples: int) -> list[Group]:
+        """That many groups."""
+
+    @abc.abstractmethod
+    def add_samples(self, samples: list[Group]) -> None:
+        """Takes back unfinished groups."""
+
+    @abc.abstractmethod
+    def save(self, rollout_id: int) -> None: ...
+
+    @abc.abstractmethod
+    def load(self, rollout_id: int | None = None) -> None:
+        """Gets -1 on a fresh run."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """Prompts per epoch."""
+
+
+def _position_field(name: str) -> Any:
+    return property(
+        lambda source: getattr(source.stream.position, name),
+        lambda source, value: setattr(source.stream.position, name, value),
+    )
+
+
+class RolloutDataSource(DataSource):
+    """Serves --prompt-data."""
+
+    epoch_id = _position_field("epoch_id")
+    sample_offset = _position_field("sample_offset")
+    sample_group_index = _position_field("sample_group_index")
+    sample_index = _position_field("sample_index")
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.metadata: dict[str, Any] = {}
+        self.buffer: list[Group] = []
+        reads_prompts = args.rollout_global_dataset and args.prompt_data
+        prompts = load_training_prompts(args, "--prompt-data", args.prompt_data) if reads_prompts else []
+        self.stream = PromptStream(prompts, args.rollout_seed if args.rollout_shuffle else None)
+
+    def __len__(self) -> int:
+        return len(self.stream.prompts)
+
+    def get_samples(self, num_samples: int) -> list[Group]:
+        return [[*self.stream.next_group(self.args.n_samples_per_prompt)] for _ in range(num_samples)]
+
+    def add_samples(self, samples: list[Group]) -> None:
+        raise RuntimeError(f"{type(self).__name__} cannot take groups back; use RolloutDataSourceWithBuffer")
+
+    def hold_out(self, count: int) -> list[Prompt]:
+        """Removes the last `count` prompts from training, and returns them."""
+        prompts = list(self.stream.prompts)
+        if count >= len(prompts):
+            raise UsageError(f"--val-size holds out {count} of {len(prompts)} rows, which leaves none to train on")
+        self.stream.prompts = prompts[:-count]
+        return prompts[-count:]
+
+    def encode_state(self) -> bytes:
+        return DataState(self.stream.position, len(self.stream.prompts), self.metadata, self.buffer).encode()
+
+    def save(self, rollout_id: int) -> None:
+        write_state(state_path(self.args.save, rollout_id), self.encode_state())
+
+    def load(self, rollout_id: int | None = None) -> None:
+        if rollout_id is None or rollout_id < 0 or not self.args.load:
+            return
+        state = read_state(state_path(self.args.load, rollout_id))
+        if state.prompt_count != len(self.stream.prompts):
+            counts = state.prompt_count, len(self.stream.prompts)
+            logger.warning("The checkpoint was made with %d prompts and there are now %d: their order differs", *counts)
+        self.stream.position, self.metadata, self.buffer = state.position, state.metadata, state.buffer
+
+
+class RolloutDataSourceWithBuffer(RolloutDataSource):
+    """Serves the groups that were handed back first."""
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__(args)
+        self.buffer_filter = configured_hook(args, "buffer_filter_path") or pop_first
+
+    def get_samples(self, num_samples: int) -> list[Group]:
+        buffered = self.buffer_filter(self.args, None, self.buffer, num_samples) if self.buffer and num_samples else []
+        return [*buffered, *super().get_samples(num_samples - len(buffered))]
+
+    def add_samples(self, samples: list[Group]) -> None:
+        size = self.args.n_samples_per_prompt
+        if any(not isinstance(group, list) or len(group) != size for group in samples):
+            raise ValueError(f"add_samples takes a list of groups, each a list of {size} samples")
+        self.buffer += samples
+
+    def get_buffer_length(self) -> int:
+        return len(self.buffer)
+
+    def update_metadata(self, metadata: dict[str, Any]) -> None:
+        self.metadata.update(metadata)
+
+    def get_metadata(self) -> dict[str, Any]:
+        return self.metadata
+
+
+def pop_first(args: Namespace, rollout_id: int | None, buffer: list[Group], num_samples: int) -> list[Group]:
+    oldest = buffer[:num_samples]
+    del buffer[:num_samples]
+    return oldest

@@ -1,0 +1,33 @@
+"""The router's process: the job's own router with `--own`, else sglang-router with its flags."""
+
+import argparse
+import sys
+
+
+def _run_own(argv: list[str]) -> None:
+    from slimecp.engine.router.balancer import Balancer
+    from slimecp.engine.router.proxy import Proxy
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--host")
+    for flag in ("--port", "--request-timeout-secs", "--group-size", "--groups"):
+        parser.add_argument(flag, type=int)
+    args = parser.parse_args(argv)
+    Proxy(Balancer(args.group_size, args.groups), args.request_timeout_secs).serve(args.host, args.port)
+
+
+def _run_stock(argv: list[str]) -> None:
+    # Its own launcher also imports SGLang, which takes far longer than the router.
+    from sglang_router.router import Router
+    from sglang_router.router_args import RouterArgs
+
+    parser = argparse.ArgumentParser()
+    RouterArgs.add_cli_args(parser)
+    Router.from_args(RouterArgs.from_cli_args(parser.parse_args(argv))).start()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--own"]:
+        _run_own(sys.argv[2:])
+    else:
+        _run_stock(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The weight sync from the trainer to the engines."""

@@ -1,0 +1,87 @@
+"""The weight-sync protocol: every step that the driver takes, in order.
+
+1. The engines pause, and get back the memory of their weights but not that of their caches.
+2. A transport carries the tensors. Its other end, on the trainer's ranks, is `sender`.
+3. The job's first sync is proven complete.
+4. The engines get their caches back, empty them and go on. None does so before all have every tensor.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from slimecp.config import Config
+from slimecp.engine.sync.proof import check_names, prove_complete
+from slimecp.engine.server import Engine
+from slimecp.system.threads import for_each
+from slimecp.engine.sync.transport import DiskTransport, Receiver, StreamTransport, Transport
+from slimecp.errors import JobError
+
+logger = logging.getLogger(__name__)
+
+_VERSION_OF_ROLLOUT_2 = 3
+
+
+class TrainerStatus(Protocol):
+    rollouts_trained: int
+
+    def check_alive(self) -> None: ...
+
+
+class SendingTrainer(TrainerStatus, Protocol):
+    """All that a sync asks of the trainer's ranks."""
+
+    def send_weights(self, receivers: Sequence[Receiver], version: int) -> list[str]: ...
+
+    def save_hf(self, folder: str, exact: bool = False) -> None: ...
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    trainer: TrainerStatus
+    transport: Transport
+
+    @classmethod
+    def of(cls, config: Config, trainer: SendingTrainer) -> "WeightSource":
+        cluster = config.cluster
+        if cluster.update_weight_transport == "disk" and (folder := cluster.update_weight_disk_dir):
+            keep = cluster.update_weight_disk_keep_files
+            return cls(trainer, DiskTransport(Path(folder), lambda path: trainer.save_hf(str(path), exact=True), keep))
+        return cls(trainer, StreamTransport(trainer.send_weights))
+
+
+class WeightSync:
+    def __init__(self, config: Config, transport: Transport) -> None:
+        self._config, self._transport = config, transport
+        self._proven = False
+        self._crash_is_due = config.no_effect.use_fault_tolerance
+
+    def update(self, engines: Sequence[Engine], version: int) -> None:
+        """After a failure the engines stay paused, and the update can be repeated."""
+        for_each(engines, lambda engine: engine.prepare_for_weights())
+        receivers = [Receiver(engine.client, engine.gpu_count, engine.index * engine.gpu_count) for engine in engines]
+        if self._proven:
+            self._transport.send(receivers, version)
+        else:
+            clients, model_dir = [engine.client for engine in engines], self._config.model_dir
+            prove_complete(clients, lambda: check_names(self._transport.send(receivers, version), model_dir))
+            self._proven = True
+            logger.info("The engines have the trainer's weights, complete by checksum")
+        for_each(engines, lambda engine: engine.resume())
+        if self._config.self_checks.ci_test:
+            self._check(engines, version)
+
+    def _check(self, engines: Sequence[Engine], version: int) -> None:
+        for engine in engines:
+            if (served := engine.client.call("GET", "/model_info").get("weight_version")) != str(version):
+                raise JobError(f"--ci-test failed: {engine.client} serves weight version {served}, not {version}")
+        if self._crash_is_due and version >= _VERSION_OF_ROLLOUT_2:
+            self._crash_is_due = False
+            engines[0].crash()
+
+
+def send_deadline(config: Config) -> float:
+    """Seconds in which the trainer's ranks must have sent everything. NCCL's first use of a group has no deadline."""
+    return config.engine.engine_timeout_secs + 60 * config.cluster.distributed_timeout_minutes

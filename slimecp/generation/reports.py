@@ -1,0 +1,74 @@
+"""The metrics of a rollout and of an evaluation, unless the user's log function takes over."""
+
+import statistics
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from itertools import batched
+from typing import Any
+
+from slimecp.errors import JobError
+from slimecp.generation import metrics
+from slimecp.generation.checks import is_finite_number
+from slimecp.generation.metrics import Metrics, prefixed
+from slimecp.hooks.loading import configured_hook
+from slimecp.generation.rollout_function import RolloutFnEvalOutput
+from slimecp.sample import Sample
+
+
+def rollout_metrics(
+    args: Namespace, rollout_id: int, samples: list[Sample], extra: Mapping[str, Any] | None, seconds: float
+) -> Metrics:
+    log = configured_hook(args, "custom_rollout_log_function_path")
+    if log and log(rollout_id, args, samples, extra, seconds):
+        return {}
+    groups = _reward_groups(samples, args.reward_key)
+    report = dict(extra or {}) | prefixed("rollout/", _sample_metrics(args, samples, groups))
+    report |= prefixed("perf/", metrics.speed_metrics(samples, seconds, args.rollout_num_gpus))
+    if args.log_passrate and groups:
+        report |= prefixed("passrate/", metrics.pass_rates(groups, args.n_samples_per_prompt))
+    if args.log_multi_turn:
+        report |= prefixed("multi_turn/", metrics.multi_turn_metrics(samples))
+    return report
+
+
+def eval_metrics(args: Namespace, rollout_id: int, output: RolloutFnEvalOutput) -> Metrics:
+    log = configured_hook(args, "custom_eval_rollout_log_function_path")
+    if log and log(rollout_id, args, output.data, output.metrics):
+        return {}
+    report = dict(output.metrics or {})
+    for name, result in output.data.items():
+        report |= prefixed(f"eval/{name}", _eval_set_metrics(args, name, result))
+    return report
+
+
+def _eval_set_metrics(args: Namespace, name: str, result: Mapping[str, Any]) -> Metrics:
+    rewards = list(result.get("rewards", ())) if isinstance(result, Mapping) else []
+    if not rewards or not all(map(is_finite_number, rewards)):
+        raise JobError(f"--eval-function-path {args.eval_function_path}: set {name!r} needs 'rewards', finite numbers")
+    report = {"": statistics.fmean(rewards)}
+    if len(truncated := result.get("truncated", ())):
+        report["-truncated_ratio"] = statistics.fmean(truncated)
+    sizes = {dataset.name: dataset.n_samples_per_eval_prompt for dataset in args.eval_datasets}
+    group_size = sizes.get(name, args.n_samples_per_eval_prompt)
+    samples = result.get("samples") or []
+    groups: Sequence[Sequence[Any]] = list(batched(rewards, group_size))
+    if len(samples) == len(rewards) and all(sample.group_index is not None for sample in samples):
+        groups = metrics.rewards_by_group(samples, rewards)
+    if samples:
+        report |= prefixed("/", _sample_metrics(args, samples, groups))
+    if args.log_passrate:
+        report |= prefixed("-", metrics.pass_rates(groups, group_size))
+    return report
+
+
+def _sample_metrics(args: Namespace, samples: Sequence[Sample], groups: Sequence[Sequence[Any]]) -> Metrics:
+    report = metrics.sample_metrics(samples) | metrics.zero_std_counts(groups)
+    if args.log_reward_category:
+        report |= metrics.category_shares(samples, args.log_reward_category)
+    return report
+
+
+def _reward_groups(samples: Sequence[Sample], key: str | None) -> list[list[Any]]:
+    """Empty if the rewards are in a form that only the user's hooks can read."""
+    rewards = [metrics.reward_value(each, key) for each in samples]
+    return metrics.rewards_by_group(samples, rewards) if all(map(is_finite_number, rewards)) else []

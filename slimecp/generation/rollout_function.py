@@ -1,0 +1,129 @@
+"""The built-in rollout function, and its parts under the names that slime gives them."""
+
+import asyncio
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from slimecp.generation import event_loop
+from slimecp.generation.evaluation import EvalSet, evaluate
+from slimecp.generation.metrics import Metrics
+from slimecp.generation.oversampling import Batch, BatchFiller
+from slimecp.generation.sampler import Episode, Group, flatten, gather_or_cancel
+from slimecp.data.source import DataSource
+from slimecp.generation.filters import Judge
+from slimecp.hooks.loading import configured_hook
+from slimecp.generation.state import GenerateState
+from slimecp.generation.streaming import batch_plan, fetch_groups, open_stream
+from slimecp.sample import Sample, SampleStatus
+
+
+@dataclass
+class RolloutFnTrainOutput:
+    samples: list[Any]  # groups, or any nesting of samples
+    metrics: dict[str, Any] | None = None
+
+
+@dataclass
+class RolloutFnEvalOutput:
+    data: dict[str, dict[str, Any]]  # by set: "rewards", and optionally "truncated" and "samples"
+    metrics: dict[str, Any] | None = None
+
+
+async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
+    return await GenerateState(args).generate_through_router(sample, sampling_params)
+
+
+async def generate_and_rm(
+    args: Namespace, sample: Sample, sampling_params: dict[str, Any], evaluation: bool = False
+) -> Episode:
+    return await GenerateState(args).sampler.run_episode(sample, sampling_params, evaluation)
+
+
+async def generate_and_rm_group(
+    args: Namespace, group: Group, sampling_params: dict[str, Any], evaluation: bool = False
+) -> Group:
+    return await GenerateState(args).sampler.run_group(group, sampling_params, evaluation)
+
+
+def generate_rollout(
+    args: Namespace, rollout_id: int, data_source: DataSource, evaluation: bool = False
+) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
+    if evaluation:
+        return event_loop.run(evaluate_sets(args))
+    if getattr(args, "fully_async", False):
+        return generate_rollout_fully_async(args, rollout_id, data_source)
+    batch, metrics = event_loop.run(_fill(args, rollout_id, partial(fetch_groups, args, data_source)))
+    if batch.leftover:
+        data_source.add_samples(batch.leftover)
+    return _finish(args, batch, data_source.get_samples, metrics)
+
+
+async def generate_rollout_async(
+    args: Namespace, rollout_id: int, data_source: Callable[[int], list[Group]]
+) -> tuple[RolloutFnTrainOutput, list[Group]]:
+    """`data_source` is a source's `get_samples`. The second result is for its `add_samples`."""
+    batch, metrics = await _fill(args, rollout_id, data_source)
+    return await asyncio.to_thread(_finish, args, batch, data_source, metrics), batch.leftover
+
+
+async def _fill(args: Namespace, rollout_id: int, fetch: Callable[[int], list[Group]]) -> tuple[Batch, Metrics]:
+    state, judge, keep_dropped = GenerateState(args), Judge(args), bool(args.rollout_all_samples_process_path)
+    filler = BatchFiller(
+        batch_plan(args), state.sampler, state.sampling_params, fetch, judge, state.abort_engines, keep_dropped
+    )
+    batch = await filler.fill()
+    batch.leftover = carried_over(args, rollout_id, batch.leftover)
+    return batch, judge.take_metrics()
+
+
+def carried_over(args: Namespace, rollout_id: int, leftover: list[Group]) -> list[Group]:
+    if not args.partial_rollout:
+        return []
+    for sample in flatten(leftover):
+        if sample.response:
+            sample.metadata.setdefault("start_rollout_id", rollout_id)
+    return leftover
+
+
+def generate_rollout_fully_async(
+    args: Namespace, rollout_id: int, data_buffer: DataSource, evaluation: bool = False
+) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
+    if evaluation:
+        return event_loop.run(evaluate_sets(args))
+    stream = open_stream(args, data_buffer)
+    batch, metrics = event_loop.run(stream.take(rollout_id))
+
+    def get_samples(count: int) -> list[Group]:
+        with stream.lock:
+            return data_buffer.get_samples(count)
+
+    return _finish(args, batch, get_samples, metrics)
+
+
+def _finish(args: Namespace, batch: Batch, get_samples: Callable[[int], Any], metrics: Metrics) -> RolloutFnTrainOutput:
+    if sample_filter := configured_hook(args, "rollout_sample_filter_path"):
+        sample_filter(args, batch.kept)
+    if process_all := configured_hook(args, "rollout_all_samples_process_path"):
+        process_all(args, batch.judged, get_samples)
+    return RolloutFnTrainOutput(batch.kept, batch.drop_metrics() | metrics)
+
+
+async def evaluate_sets(args: Namespace, eval_sets: Sequence[EvalSet] | None = None) -> RolloutFnEvalOutput:
+    """By default, those that the flags name."""
+    state = GenerateState(args)
+    eval_sets = state.eval_sets if eval_sets is None else eval_sets
+    outcomes = await gather_or_cancel(evaluate(each, state.sampler, args.max_failed_group_share) for each in eval_sets)
+    data, metrics = {}, {}
+    key = args.eval_reward_key
+    for eval_set, outcome in zip(eval_sets, outcomes, strict=True):
+        data[eval_set.name] = {
+            "rewards": [sample.reward[key] if key else sample.reward for sample in outcome.samples],
+            "truncated": [sample.status is SampleStatus.TRUNCATED for sample in outcome.samples],
+            "samples": outcome.samples,
+        }
+        if outcome.failed_groups:
+            metrics[f"eval/{eval_set.name}/failed_groups"] = outcome.failed_groups
+    return RolloutFnEvalOutput(data, metrics)

@@ -1,0 +1,1 @@
+"""The built-in graders: text and a label in, a number out."""

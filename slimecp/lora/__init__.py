@@ -1,0 +1,1 @@
+"""LoRA's adapters: their modules, start, merge and PEFT files."""

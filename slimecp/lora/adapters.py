@@ -1,0 +1,128 @@
+"""A rank's LoRA adapters: where they start, how they are switched off, merged for the engines, and exported."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor, nn
+
+from slimecp.blocks.lora import A_SUFFIX, B_SUFFIX, adapter_table, plan_adapters
+from slimecp.blocks.table import Entry
+from slimecp.config import Config
+from slimecp.lora.modules import LowRank
+from slimecp.models.layer import DecoderLayer
+from slimecp.trainer.host_weights import ReferenceWeights
+from slimecp.lora.start import adapter_record
+from slimecp.lora.factors import base_fingerprint, fill, merged, starting_value
+from slimecp.weights.load import load_weights
+from slimecp.lora.peft_folder import PeftFolder, write_peft
+from slimecp.weights.shards import Gathering, Shard, WeightGatherer
+from slimecp.weights.start import StartPoint
+
+_IN_EVERY_LAYER = "input_layernorm.weight"
+
+
+class Adapters:
+    """Construction and `gathered` are collective."""
+
+    def __init__(
+        self,
+        config: Config,
+        start: StartPoint,
+        model: nn.Module,
+        table: Sequence[Entry],
+        base: Sequence[Shard],
+        groups: ProcessGroupCollection,
+    ) -> None:
+        """`base` is this rank's part of `table`."""
+        lora = config.lora.settings
+        assert lora is not None and start.base is not None
+        self._config, self._lora, self._planned = config, lora, plan_adapters(config.architecture, lora, table)
+        held = {(shard.entry.layer, shard.entry.parameter): shard for shard in base}
+        layers: dict[int | None, DecoderLayer] = {
+            layer.layer_number - 1: layer for layer in model.modules() if isinstance(layer, DecoderLayer)
+        }
+        self._modules: dict[Tensor, LowRank] = {}  # by the weight that each adapts
+        for adapter in self._planned:
+            if shard := held.get((adapter.base.layer, adapter.base.parameter)):
+                module = LowRank(adapter, shard, lora.scale, groups, config.parallel.sequence_parallel)
+                module.attach(layers[adapter.base.layer])
+                self._modules[shard.parameter] = module
+        self._table = adapter_table(self._planned)
+        self.shards = [shard for module in self._modules.values() for shard in module.shards]
+        self._load(start)
+        self._fingerprint = base_fingerprint(start.base, config.architecture)
+        self.record = adapter_record(lora, start.base, self._fingerprint)
+        self._device = base[0].parameter.device
+        self._base_table, self._markers = table, [shard for shard in base if shard.entry.parameter == _IN_EVERY_LAYER]
+        self._gatherer: WeightGatherer | None = None
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        try:
+            for module in self._modules.values():
+                module.enabled = False
+            yield
+        finally:
+            for module in self._modules.values():
+                module.enabled = True
+
+    def merged(self, parked: Mapping[Tensor, Tensor]) -> Mapping[Tensor, Tensor]:
+        """Stand-ins for a gatherer, each made when it is asked for. `parked` has the values that are on the host."""
+        return _Merged(self._modules, parked, self._device)
+
+    def gathered(self, parked: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+        """The whole factors, in the first rank's host memory. The other ranks get none."""
+        if self._gatherer is None:  # it tells stages apart by what they hold, and one may have no adapter
+            table = [*self._table, *(entry for entry in self._base_table if entry.parameter == _IN_EVERY_LAYER)]
+            self._gatherer = WeightGatherer(table, self.shards + self._markers, self._device)
+        tensors = self._gatherer.named_tensors(parked, Gathering(on_every_rank=False))
+        return {name: tensor.cpu() for name, tensor in tensors if name.endswith((A_SUFFIX, B_SUFFIX))}
+
+    def export(self, factors: Mapping[str, Tensor], folder: Path) -> None:
+        write_peft(folder, factors, self._config.architecture, self._lora, self._config.model_dir, self._fingerprint)
+
+    def _load(self, start: StartPoint) -> None:
+        config = self._config
+        if start.resumed:
+            load_weights(start.actor, config.architecture, self._table, self.shards)
+            return
+        path = config.lora.lora_adapter_path
+        stored = PeftFolder(Path(path), self._lora, self._planned) if path else None
+        new = partial(starting_value, seed=config.rollout.seed)
+        for shard in self.shards:
+            fill(shard, {each.name: stored.read(each.name) if stored else new(each) for each in shard.entry.tensors})
+
+
+class WithoutAdapters(ReferenceWeights):
+    """The base model, which needs no copy and no swap; or with `other`, those weights in its place."""
+
+    def __init__(self, adapters: Adapters, other: ReferenceWeights | None = None) -> None:
+        self._adapters, self._waiting = adapters, other.values() if other else {}
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        with self._adapters.off(), super().swapped_in():
+            yield
+
+
+class _Merged(Mapping[Tensor, Tensor]):
+    def __init__(
+        self, modules: Mapping[Tensor, LowRank], parked: Mapping[Tensor, Tensor], device: torch.device
+    ) -> None:
+        self._modules, self._parked, self._device = modules, parked, device
+
+    def __getitem__(self, weight: Tensor) -> Tensor:
+        if (module := self._modules.get(weight)) is None:
+            return self._parked[weight]
+        a, b = (self._parked.get(factor, factor).to(self._device) for factor in (module.a, module.b))
+        return merged(module.adapter, self._parked.get(weight, weight), a, b, module.scale, module.base.ranks)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter({*self._modules, *self._parked})
+
+    def __len__(self) -> int:
+        return len({*self._modules, *self._parked})

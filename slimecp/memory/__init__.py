@@ -1,1 +1,0 @@
-"""Memory: what a job will need, what it uses, and when caches are released."""

@@ -1,1 +1,0 @@
-"""Released names, served by `slimecp.blocks` and the modules in `slimecp.models`. Nothing new belongs here."""

@@ -1,0 +1,1 @@
+"""The context-parallel scheme that all linear recurrences share."""

@@ -1,0 +1,1 @@
+"""What a job will cost in memory and time. Imports without torch."""

@@ -1,0 +1,103 @@
+"""How an engine on GPUs divides its cache between keys and values and recurrent states, and what then fits in it.
+
+The sums follow SGLang's. Its `--mamba-full-memory-ratio` is the states' bytes over those of the keys and values.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from slimecp.config import Config
+from slimecp.config.passthrough import passthrough_attributes
+from slimecp.planner.estimate import engine_share
+from slimecp.planner.parameters import ParameterCounts
+from slimecp.planner.workload import implied_context
+
+_SGLANG_RATIO = 0.9
+_LEAST_RATIO, _MOST_RATIO = 0.05, 4.0  # either part keeps room for a sample, whatever was expected
+_DEFAULT_DRAFT_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class EngineCache:
+    """Bytes are those of one GPU."""
+
+    config: Config
+    token_bytes: int
+    state_bytes: int  # of all the recurrent states that a running request takes
+    replicas: int  # under data-parallel attention, each has samples of its own
+
+    @classmethod
+    def of(cls, config: Config) -> "EngineCache":
+        flags, shape, width = _flags(config), config.architecture, config.dtype_bytes
+        replicas = _number(flags, "dp_size", "data_parallel_size") if flags.get("enable_dp_attention") else None
+        ranks = max(1, config.cluster.rollout_num_gpus_per_engine // int(replicas or 1))
+        has_draft = "speculative_algorithm" in flags
+        kv_width = 1 if str(flags.get("kv_cache_dtype")).startswith("fp8") else width
+        kv_layers = shape.layer_types.count("full_attention") + has_draft
+        state = 0
+        if gdn := shape.gdn:
+            state_width = 2 if flags.get("mamba_ssm_dtype") in ("bfloat16", "float16") else 4
+            layer = state_width * gdn.value_heads * gdn.key_dim * gdn.value_dim
+            layer += width * sum(gdn.qkv_sizes) * (gdn.conv_width - 1)
+            drafts = has_draft * int(_number(flags, "speculative_num_draft_tokens") or _DEFAULT_DRAFT_TOKENS)
+            state = (_states_per_request(flags) + drafts) * shape.layer_types.count("linear_attention") * layer // ranks
+        token = kv_layers * 2 * max(1, shape.kv_heads // ranks) * shape.head_dim * kv_width
+        return cls(config, token, state, int(replicas or 1))
+
+    def derived_ratio(self) -> float | None:
+        """Makes both parts fill up together when running samples have half the longest length, as growing ones do.
+
+        None if the model has only one of the two parts, or if no flag gives a length.
+        """
+        rollout, evaluation = self.config.rollout, self.config.eval
+        if not (self.state_bytes and self.token_bytes):
+            return None
+        if not (rollout.rollout_max_context_len or rollout.rollout_max_response_len):
+            return None
+        length = implied_context(self.config).length
+        # Prompts of unknown length, or longer evaluations, need the room that SGLang would have left them.
+        bounded = bool(rollout.rollout_max_prompt_len) and length >= max(
+            evaluation.eval_max_context_len or 0, evaluation.eval_max_response_len or 0
+        )
+        ratio = self.state_bytes / (self.token_bytes * length / 2)
+        return round(max(_LEAST_RATIO, min(ratio, _MOST_RATIO if bounded else _SGLANG_RATIO)), 3)
+
+    @property
+    def ratio(self) -> float:
+        if not self.state_bytes:
+            return 0.0
+        return _number(_flags(self.config), "mamba_full_memory_ratio") or self.derived_ratio() or _SGLANG_RATIO
+
+    def samples(self, length: int, card: int) -> int:
+        """Of this length that run at once on cards of `card` bytes, if they share no prefix."""
+        config, flags = self.config, _flags(self.config)
+        weights = config.dtype_bytes * ParameterCounts(config.architecture).total
+        room = max(0, engine_share(config) * card - weights / config.cluster.rollout_num_gpus_per_engine)
+        for_states = room * self.ratio / (1 + self.ratio)
+        if slots := _number(flags, "max_mamba_cache_size"):
+            for_states = min(room, slots / self.replicas / _states_per_request(flags) * self.state_bytes)
+        tokens = (room - for_states) / max(1, self.token_bytes)
+        limits = [min(tokens, _number(flags, "max_total_tokens") or tokens) // length]
+        limits += [for_states // self.state_bytes] if self.state_bytes else []
+        held = self.replicas * min(limits)
+        return int(min(held, _number(flags, "max_running_requests") or held))
+
+
+def _states_per_request(flags: dict[str, Any]) -> int:
+    """SGLang keeps spare states for its prefix cache, and more to overlap scheduling."""
+    if flags.get("disable_radix_cache"):
+        return 1
+    overlaps = not flags.get("disable_overlap_schedule")
+    strategy = flags.get("mamba_radix_cache_strategy") or flags.get("mamba_scheduler_strategy")
+    spare = {"no_buffer": 0, "extra_buffer": 1 + overlaps, "extra_buffer_lazy": 1}
+    return 3 + spare.get(str(strategy), 2 * overlaps)
+
+
+def _flags(config: Config) -> dict[str, Any]:
+    given = passthrough_attributes(config.engine.server_args)
+    return {name.removeprefix("sglang_"): value for name, value in given.items()}
+
+
+def _number(flags: dict[str, Any], *names: str) -> float | None:
+    """SGLang's parser judges the values; the planner runs without it."""
+    return next((value for name in names if isinstance(value := flags.get(name), int | float) and value > 0), None)

@@ -1,0 +1,28 @@
+"""The activations of a layer and of the head, in bytes."""
+
+from slimecp.blocks import Cost
+from slimecp.planner.shapes import RankShape
+
+__all__ = ["Cost", "head_cost", "layer_cost"]
+
+
+def layer_cost(rank: RankShape, kind: str) -> Cost:
+    """Of the first layer with that kind of mixer. Its input is included; the gradient of its output is not."""
+    return rank.model.stack[rank.model.layer_types.index(kind)].memory(rank.share)
+
+
+def head_cost(rank: RankShape) -> Cost:
+    """The final norm and the output head, with every token scored."""
+    hidden = rank.gathered
+    gathered = hidden if rank.stream < hidden else 0
+    rows, columns = min(rank.head_tile[0], rank.tokens), min(rank.head_tile[1], rank.vocabulary)
+    # The fused kernels work in the product itself. torch needs float32 logits, and their exponentials beside them.
+    tile = rows * columns * (8 if rank.config.model.gdn_backend == "torch" else rank.width)
+    if rank.config.algorithm.loss_type == "custom_loss":
+        # The hook gets all the logits. Its own tensors are unknown: a log-softmax and two gradients are assumed.
+        saved, logits = 2 * rank.stream + gathered, 4 * rank.tokens * rank.vocabulary
+        return Cost(saved, saved + hidden + tile, saved + 4 * logits + rank.weights(rank.vocabulary))
+    saved = 2 * rank.stream + gathered + hidden
+    sums = 4 * rows * rank.model.hidden_size  # the rows' gradient, over the tiles
+    gradients = hidden + max(tile + sums, gathered)
+    return Cost(saved, saved - rank.stream + tile, saved - rank.stream - gathered + gradients)

@@ -1,0 +1,139 @@
+"""Whether a job fits in GPU memory, how long its step may take, and what to change. Imports without torch."""
+
+import logging
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from slimecp.config import Config
+from slimecp.planner.card import card_bytes
+from slimecp.planner.estimate import GIB, Estimator, StagePlan
+from slimecp.planner.hardware import GPUS, gpu_of
+from slimecp.planner.step_time import Clock, StepTime
+from slimecp.planner.suggestions import Suggestion, fastest_layout, suggest, suggest_lora
+from slimecp.planner.workload import Context, Workload, implied_context
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_CARD = 80 * GIB
+_CONTEXT_STEP = 1024
+_LONGEST_CONTEXT = 1 << 26
+_RELIEF = 0.85  # after a real failure, a change is worth naming if it takes the planned peak down to this share
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    capacity: int
+    context: Context
+    work: Workload
+    stages: list[StagePlan]
+    longest_context: int  # that fits if no micro-batch is larger than such samples make it; 0 if none does
+    suggestions: list[Suggestion]  # empty if the job fits
+
+    @property
+    def peak(self) -> int:
+        return max(stage.peak for stage in self.stages)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.capacity
+
+    @property
+    def worst(self) -> tuple[int, str]:
+        """The stage and the phase of the peak."""
+        places = ((index, phase) for index, stage in enumerate(self.stages) for phase in stage.phases)
+        return max(places, key=lambda place: self.stages[place[0]].phases[place[1]].total)
+
+    @cached_property
+    def time(self) -> StepTime:
+        return Clock(self.config, gpu_of(self.config)).step(self.config, self.context.length, self.stages)
+
+    @cached_property
+    def fastest(self) -> Suggestion | None:
+        """Of the layouts that fit on the job's GPUs."""
+        return fastest_layout(self.config, self.context.length, Estimator(self.config, self.capacity))
+
+
+def make_plan(config: Config, card: int = DEFAULT_CARD) -> Plan:
+    """--gpu-memory-gib, then --gpu-type, outrank `card`. A job that was parsed for a CPU is planned for bf16 GPUs."""
+    config = _on_gpus(config)
+    estimator, context = _estimator(config, card), implied_context(config)
+    work = Workload.of(config, context.length)
+    stages = estimator.stages(config, work)
+    fits = max(stage.peak for stage in stages) <= estimator.capacity
+    suggestions = []
+    if not fits:
+        suggestions += suggest(config, context.length, estimator, estimator.capacity)
+        suggestions += suggest_lora(config, context.length, estimator.capacity)
+    return Plan(config, estimator.capacity, context, work, stages, _longest_context(config, estimator), suggestions)
+
+
+def log_plan_summary(config: Config) -> None:
+    """For the start of a job, which an estimate must never stop."""
+    if config.debug.debug_rollout_only:
+        return
+    try:
+        plan = make_plan(config, _local_card(config))
+    except Exception as error:
+        logger.warning("No memory plan: %s", error)
+        return
+    summary = (
+        f"{plan.peak / GIB:.1f} of {plan.capacity / GIB:.0f} GiB per GPU, in {plan.worst[1].replace('_', ' ')}, "
+        f"at a context of {plan.context.length:,} tokens"
+    )
+    if config.device == "cpu":
+        logger.info("Memory plan (for bf16 GPUs, not for this CPU): %s", summary)
+    elif plan.fits:
+        logger.info("Memory plan: %s; up to %s fit", summary, f"{plan.longest_context:,}")
+    else:
+        logger.warning(
+            "THIS JOB WILL PROBABLY RUN OUT OF GPU MEMORY: it needs %s (%s). `slimecp plan` shows the terms.%s",
+            summary,
+            plan.context.source,
+            _listed(" Any one of these would fit:", plan.suggestions),
+        )
+
+
+def out_of_memory_advice(config: Config, micro_batch_tokens: int) -> str:
+    """Flag changes that lower the peak, whether or not the plan had expected the failure."""
+    card, config = _local_card(config), _on_gpus(config)
+    estimator, context_len = _estimator(config, card), implied_context(config).length
+    advice = ""
+    if micro_batch_tokens > (planned := Workload.of(config, context_len).micro_batch_tokens):
+        advice = f"The flags imply micro-batches of at most {planned:,} tokens, so a sample is longer than they say. "
+        samples = 1 if config.parallel.use_dynamic_batch_size else config.parallel.micro_batch_size
+        context_len = -(-micro_batch_tokens // samples)
+    peak = estimator.peak(config, context_len)
+    suggestions = suggest(config, context_len, estimator, min(estimator.capacity, int(_RELIEF * peak)))
+    advice += f"The planned peak is {peak / GIB:.1f} of {estimator.capacity / GIB:.0f} GiB per GPU."
+    if peak <= estimator.capacity:
+        advice += " Check that nothing else uses the GPU, and that PYTORCH_ALLOC_CONF has expandable_segments:True."
+    return advice + _listed(" Any one of these lowers it:", suggestions)
+
+
+def _listed(heading: str, suggestions: list[Suggestion]) -> str:
+    lines = "".join(f"\n  {each.flags}  ({each.peak / GIB:.1f} GiB){each.aside}" for each in suggestions)
+    return heading + lines if lines else " Only a shorter context or a smaller model would help."
+
+
+def _on_gpus(config: Config) -> Config:
+    if config.device == "cuda":
+        return config
+    return replace(config, device="cuda", model=replace(config.model, bf16=True, fp32=False))
+
+
+def _local_card(config: Config) -> int:
+    return (card_bytes() if config.device == "cuda" else None) or DEFAULT_CARD
+
+
+def _estimator(config: Config, card: int) -> Estimator:
+    cluster = config.cluster
+    given = cluster.gpu_memory_gib or (GPUS[cluster.gpu_type].memory_gib if cluster.gpu_type else None)
+    return Estimator(config, card if given is None else int(given * GIB))
+
+
+def _longest_context(config: Config, estimator: Estimator) -> int:
+    unpacked = replace(config, parallel=replace(config.parallel, max_tokens_per_gpu=1))
+    lengths = range(_CONTEXT_STEP, _LONGEST_CONTEXT + 1, _CONTEXT_STEP)
+    return _CONTEXT_STEP * bisect_right(lengths, estimator.capacity, key=lambda n: estimator.peak(unpacked, n))

@@ -1,0 +1,1 @@
+"""Threads, ports, child processes and durable writes."""

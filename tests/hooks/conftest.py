@@ -1,0 +1,3 @@
+from harness.rollout_job import job
+
+__all__ = ["job"]

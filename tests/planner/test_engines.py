@@ -1,0 +1,58 @@
+"""The planner's figures for engines, and the traced size of a weight sync."""
+
+import pytest
+
+from benchmarks.weight_sync import COLOCATED, SEPARATE, trace_sync
+from slimecp.planner.engine_cache import EngineCache
+from slimecp.planner.estimate import GIB
+from slimecp.planner.plan import make_plan
+from slimecp.planner.report import plan_json, plan_text
+from slimecp.planner.weight_sync import bucket_bytes
+
+# The 27B's, from its config.json: 16 layers of 4 KV heads of 256, and 48 layers of 48 states of 128 x 128.
+TOKEN = 16 * 2 * 4 * 256 * 2
+STATE = 48 * (48 * 128 * 128 * 4 + 10240 * 3 * 2)
+
+
+@pytest.mark.parametrize("job", [COLOCATED, SEPARATE], ids=["colocated", "separate"])
+def test_the_reference_job_syncs_in_100_collectives(config_for, job):
+    trace = trace_sync(config_for("27B", job))
+    assert trace.collectives <= 100
+    assert trace.tensors == 851
+    assert 8 * trace.bytes_between_stages < 1.15 * 53.8e9  # a node's eight ranks move each byte once between them
+
+
+def test_buckets_grow_into_free_memory_unless_their_size_is_given(config_for):
+    assert [bucket_bytes(config_for("27B"), free * GIB) / GIB for free in (1, 15, 70)] == [0.5, 1, 2]
+    assert bucket_bytes(config_for("27B", "--update-weight-buffer-size", GIB // 2), 70 * GIB) == GIB // 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "ratio"),
+    [
+        ("--rollout-max-context-len 131072", 5 * STATE / (65536 * TOKEN)),
+        ("--rollout-max-context-len 131072 --sglang-disable-overlap-schedule", 3 * STATE / (65536 * TOKEN)),
+        ("--rollout-max-context-len 16384", 5 * STATE / (8192 * TOKEN)),
+        ("--rollout-max-context-len 1048576", 0.05),
+        ("--rollout-max-context-len 512", 4),
+        ("--rollout-max-response-len 512", 0.9),  # the prompts may be long
+        ("", None),
+    ],
+)
+def test_the_states_share_of_the_cache_follows_the_length(config_for, flags, ratio):
+    assert EngineCache.of(config_for("27B", flags)).derived_ratio() == pytest.approx(ratio, abs=1e-3)
+
+
+def test_the_plan_says_how_many_samples_an_engine_holds_and_how_long_a_sync_takes(config_for):
+    def figures(flags=""):
+        return plan_json(make_plan(config_for("27B", COLOCATED, "--sglang-mem-fraction-static 0.8", flags)))
+
+    room = 4 * 0.8 * 80 * GIB - 53.8e9
+    assert (
+        figures("--sglang-mamba-full-memory-ratio 0.9")["engine_full_length_samples"] == room / 1.9 // 131072 // TOKEN
+    )
+    assert figures()["engine_full_length_samples"] == 21
+    assert figures("--sglang-max-running-requests 8")["engine_full_length_samples"] == 8
+    text = plan_text(make_plan(config_for("27B", COLOCATED)))
+    assert "full-length sample(s) at once on its 4 GPU(s)" in text and "Weight sync  an estimated" in text
+    assert "Engine  " not in plan_text(make_plan(config_for("27B", "--debug-train-only")))
