@@ -22,13 +22,13 @@ from safetensors.torch import load_file
 
 from harness.jobs import TRAIN, run, series
 from harness.models import load_reference
-from slimecp.config import parse_config
-from slimecp.engine.host import EngineHost
-from slimecp.system.network import LOOPBACK
-from slimecp.engine.server import EngineNode, ManagedEngine
 from slimecp.cli.quickstart.job import write_inputs
 from slimecp.cli.quickstart.model import byte_tokenizer
 from slimecp.cli.quickstart.task import split_prompts
+from slimecp.config import parse_config
+from slimecp.engine.host import EngineHost
+from slimecp.engine.server import EngineNode, ManagedEngine
+from slimecp.system.network import LOOPBACK
 from slimecp.weights.checkpoint_folder import LATEST_FILE
 
 _COMMON = """

@@ -29,19 +29,19 @@ from harness.shards import lone_gatherer
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
 from slimecp.engine.sync.buckets import into_buckets
+from slimecp.models import attention, common, dispatch
+from slimecp.models.build import build_model
+from slimecp.ops import SequenceLayout
+from slimecp.ops.attention.torch_kernels import TracedFlash
 from slimecp.planner.estimate import GIB
-from slimecp.trainer.meter import Meter
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.plan import DEFAULT_CARD
 from slimecp.planner.shapes import ROUTING_IMBALANCE, RankShape
 from slimecp.planner.weight_sync import sends_fused_experts
 from slimecp.planner.workload import Workload
-from slimecp.models import attention, common, dispatch
-from slimecp.models.build import build_model
-from slimecp.ops import SequenceLayout
-from slimecp.ops.attention.torch_kernels import TracedFlash
 from slimecp.trainer import heads, passes
 from slimecp.trainer import trainer as trainer_module
+from slimecp.trainer.meter import Meter
 from slimecp.trainer.recomputation import Recomputation
 from slimecp.weights import shards
 

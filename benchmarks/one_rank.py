@@ -31,9 +31,9 @@ from benchmarks.tables import table
 from harness.shapes import REFERENCE_JOB, SIZES, qwen35_shapes
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config, parse_config
-from slimecp.planner.flops import causal_pairs, training_flops
 from slimecp.planner.card import card_bytes
 from slimecp.planner.estimate import GIB, stage_stacks
+from slimecp.planner.flops import causal_pairs, training_flops
 from slimecp.planner.plan import DEFAULT_CARD, make_plan
 from slimecp.planner.shapes import RankShape
 from slimecp.planner.workload import Workload

@@ -11,9 +11,9 @@ import numpy as np
 
 from slimecp.batch import TrainSequence
 from slimecp.config import parse_config
+from slimecp.packing import pack_rollout, steps
 from slimecp.planner.flops import forward_flops
 from slimecp.planner.pipeline import run_in_order
-from slimecp.packing import pack_rollout, steps
 
 CONTEXT, CP, SEEDS = 131072, 8, 5
 

@@ -77,10 +77,10 @@ def traced(folder: Path) -> None:
     """Each stage's first rank, which holds answers and so also runs the head."""
     from benchmarks.memory import REFERENCE, configure
     from benchmarks.memory_trace import trace_stage
+    from slimecp.packing import pack_rollout
     from slimecp.planner.estimate import GIB
     from slimecp.planner.plan import make_plan
     from slimecp.planner.workload import Workload
-    from slimecp.packing import pack_rollout
 
     sequences = grouped_sequences([(TRACED_PROMPT, [TRACED_ANSWER] * SAMPLES)])
     job = f"""{REFERENCE} --rollout-max-context-len {TRACED_PROMPT + TRACED_ANSWER} --n-samples-per-prompt {SAMPLES}

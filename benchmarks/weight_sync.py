@@ -18,15 +18,15 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.memory import REFERENCE, configure
 from benchmarks.memory_device import META, CountingDevice
 from harness.shards import empty_shards, lone_gatherer
+from slimecp.blocks.model_table import weight_table
 from slimecp.config import Config
+from slimecp.engine.client import EngineClient
 from slimecp.engine.sync import sender
 from slimecp.engine.sync.buckets import IpcHandle
-from slimecp.engine.client import EngineClient
 from slimecp.engine.sync.transport import Receiver
 from slimecp.planner.engine_report import engine_json
 from slimecp.planner.estimate import GIB
 from slimecp.planner.plan import make_plan
-from slimecp.blocks.model_table import weight_table
 
 COLOCATED = f"{REFERENCE} --colocate --rollout-num-gpus-per-engine 4"
 SEPARATE = f"{REFERENCE} --rollout-num-gpus 32 --rollout-num-gpus-per-engine 4"

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from harness import retnet
-from slimecp.cpu.transformers import use_torch_kernels
 from slimecp.cli.quickstart.model import write_checkpoint
+from slimecp.cpu.transformers import use_torch_kernels
 
 _DENSE = {
     "hidden_size": 32,

@@ -9,8 +9,8 @@ import pytest
 
 from harness.scripted_engine import ScriptedEngine
 from slimecp.config import parse_config
-from slimecp.generation import http, watchdog
 from slimecp.data.tokenizer import checkpoint_tokenizer
+from slimecp.generation import http, watchdog
 from slimecp.generation.rollouts import Rollouts
 from slimecp.hooks.loading import load_hook
 

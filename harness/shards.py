@@ -3,8 +3,8 @@
 import torch
 
 from slimecp.blocks.model_table import EMBEDDING_PARAMETER
-from slimecp.weights.shards import Shard, WeightGatherer
 from slimecp.blocks.table import Split
+from slimecp.weights.shards import Shard, WeightGatherer
 
 
 def held_by(config, table, rank):

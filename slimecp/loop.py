@@ -7,9 +7,9 @@ from slimecp.batch import Shares
 from slimecp.cluster import Job, start_job
 from slimecp.config import Config
 from slimecp.generation.producer import Producer
-from slimecp.planner.plan import log_plan_summary
-from slimecp.packing import pack_rollout, pack_validation
 from slimecp.generation.rollouts import RolloutResult, Rollouts
+from slimecp.packing import pack_rollout, pack_validation
+from slimecp.planner.plan import log_plan_summary
 from slimecp.recovery import Restarts, Saves, is_due, stop_deferred
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress

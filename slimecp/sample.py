@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
 from typing import Any, ClassVar
 
+from slimecp.errors import JobError
 from slimecp.routed_experts import RoutingShape, with_reply
 
 
@@ -215,3 +216,18 @@ def _extended(values: Any, more: list[Any]) -> list[Any]:
 
 def _counters[Counters: (SpecInfo, PrefixCacheInfo)](kind: type[Counters], stored: Any) -> Counters:
     return kind(**{each.name: (stored or {}).get(each.name, 0) for each in fields(kind)})
+
+
+type Episode = Sample | list[Sample]  # a generator may return several siblings for one input
+type Group = list[Episode]
+
+
+class SampleError(JobError):
+    """One sample could not be generated or scored. Its group may be dropped, or the job stopped."""
+
+    def __init__(self, culprit: str, sample: Sample, problem: str) -> None:
+        super().__init__(f"{culprit} failed on {name_sample(sample)}: {problem}")
+
+
+def name_sample(sample: Sample) -> str:
+    return f"sample {sample.index} (prompt {sample.prompt!r:.80})"

@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx
 
-from slimecp.errors import UsageError
 from slimecp.agents.sandbox import ExecResult, FileContent
+from slimecp.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from slimecp.errors import UsageError
 from slimecp.agents.sandbox import AGENT_USER, Sandbox, ensure_agent_user, exec_and_wait
+from slimecp.errors import UsageError
 from slimecp.generation.state import SingletonMeta
 
 _HOME = f"/home/{AGENT_USER}"

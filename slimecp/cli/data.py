@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from slimecp.config import parse_config
 from slimecp.config.sections.generation import SFT_ROLLOUT
 from slimecp.data.prompts import Prompt
-from slimecp.hooks.args import flat_args
+from slimecp.data.settings import load_training_prompts
 from slimecp.generation import sft
-from slimecp.generation.settings import load_training_prompts
+from slimecp.hooks.args import flat_args
 
 _SHOWN_CHARACTERS = 400
 

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from slimecp.blocks.model_table import weight_table
 from slimecp.config.architecture import read_architecture
 from slimecp.config.hub import ALL_FILES, local_folder
 from slimecp.errors import UsageError
-from slimecp.blocks.model_table import weight_table
 from slimecp.weights.checkpoint_folder import read_manifest
 from slimecp.weights.start import Format, WeightSource, find_source
 

@@ -9,8 +9,8 @@ from slimecp.blocks.model_table import weight_table
 from slimecp.cli.export import check_output
 from slimecp.config.architecture import read_architecture
 from slimecp.config.hub import TOKENIZER_FILES, local_folder
-from slimecp.errors import JobError, UsageError
 from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
+from slimecp.errors import JobError, UsageError
 
 
 def main(argv: list[str]) -> int:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from slimecp.config import parse_config
+from slimecp.generation.preflight import check_plan_flags, check_plugins_and_engines
 from slimecp.planner.plan import make_plan
 from slimecp.planner.report import plan_json, plan_text
-from slimecp.generation.preflight import check_plan_flags, check_plugins_and_engines
 
 
 def main(argv: Sequence[str]) -> int:

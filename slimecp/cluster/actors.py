@@ -14,8 +14,8 @@ from slimecp.batch import TrainReport, TrainStep
 from slimecp.cluster.pulse import RankRegister, send_pulses
 from slimecp.config import Config
 from slimecp.engine.host import EngineHost
-from slimecp.system.network import collective_interfaces
 from slimecp.engine.sync.transport import Receiver
+from slimecp.system.network import collective_interfaces
 
 if TYPE_CHECKING:
     from slimecp.trainer import Trainer

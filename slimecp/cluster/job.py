@@ -18,8 +18,8 @@ from slimecp.engine import EngineFleet, plugin_attributes
 from slimecp.engine.router.handle import Router
 from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine, PauseMode
 from slimecp.engine.sync.protocol import WeightSource
-from slimecp.system.threads import concurrently
 from slimecp.errors import TrainerLost
+from slimecp.system.threads import concurrently
 
 logger = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from slimecp.cluster.actors import HostActor, NodeFacts
 from slimecp.cluster.remote import RemoteObject, start_actor
 from slimecp.config import Config
-from slimecp.system.network import LOOPBACK
 from slimecp.engine.server import EngineNode
-from slimecp.system.threads import for_each
 from slimecp.errors import JobError, UsageError
+from slimecp.system.network import LOOPBACK
+from slimecp.system.threads import for_each
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import os
 import secrets
 import time
 
+from slimecp.errors import JobError
 from slimecp.system.network import LOOPBACK, bypass_proxy
 from slimecp.system.process import ServerProcess
-from slimecp.errors import JobError
 
 _START_SECONDS = 300
 

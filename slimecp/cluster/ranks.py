@@ -12,8 +12,8 @@ from slimecp.cluster.placement import Placement, Slot, thread_count
 from slimecp.cluster.pulse import Pulse, Vigil
 from slimecp.cluster.remote import actor_of, as_job_error, start_actor
 from slimecp.config import Config
-from slimecp.system.threads import for_each
 from slimecp.errors import JobError, TrainerLost, UsageError
+from slimecp.system.threads import for_each
 
 _ROOT_CAUSE_SECONDS = 2
 _STRAGGLER_SECONDS = 10

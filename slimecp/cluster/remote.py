@@ -9,8 +9,8 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from slimecp.cluster.session import ray_calls
-from slimecp.system.process import added_import_paths
 from slimecp.errors import JobError, UsageError
+from slimecp.system.process import added_import_paths
 
 
 def start_actor(

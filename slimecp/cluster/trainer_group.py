@@ -14,9 +14,9 @@ from slimecp.cluster.ranks import Ranks
 from slimecp.cluster.session import ray_calls
 from slimecp.config import Config
 from slimecp.engine.sync.protocol import send_deadline
-from slimecp.system.threads import in_background
 from slimecp.engine.sync.transport import Receiver
 from slimecp.errors import TrainerLost
+from slimecp.system.threads import in_background
 
 if TYPE_CHECKING:
     from slimecp.trainer import Trainer

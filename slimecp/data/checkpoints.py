@@ -5,8 +5,8 @@ import threading
 from argparse import Namespace
 from pathlib import Path
 
-from slimecp.data.state import state_path, write_state
 from slimecp.data.source import DataSource, RolloutDataSource
+from slimecp.data.state import state_path, write_state
 from slimecp.hooks.loading import Hook
 from slimecp.weights.checkpoint_folder import saved_ids
 

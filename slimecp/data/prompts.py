@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from slimecp.errors import UsageError
 from slimecp.data.chat_template import ChatTemplate
 from slimecp.data.files import Row, read_rows
 from slimecp.data.files.literals import parse_structure
@@ -16,6 +15,7 @@ from slimecp.data.files.row import column_names
 from slimecp.data.lengths import longer_than
 from slimecp.data.messages import Messages, checked_text, clean_messages, clean_tools, messages_in_text
 from slimecp.data.tokenizer import Tokenizer
+from slimecp.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import logging
 from argparse import Namespace
 from typing import Any
 
-from slimecp.errors import UsageError
-from slimecp.data.state import DataState, read_state, state_path, write_state
 from slimecp.data.prompt_stream import PromptStream
 from slimecp.data.prompts import Prompt
-from slimecp.generation.sampler import Group
+from slimecp.data.settings import load_training_prompts
+from slimecp.data.state import DataState, read_state, state_path, write_state
+from slimecp.errors import UsageError
 from slimecp.hooks.loading import configured_hook
-from slimecp.generation.settings import load_training_prompts
+from slimecp.sample import Group
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,10 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from slimecp.system.durable import write_durably
-from slimecp.errors import JobError, UsageError
 from slimecp.data.prompt_stream import Position
-from slimecp.generation.sampler import Group
-from slimecp.sample import Sample
+from slimecp.errors import JobError, UsageError
+from slimecp.sample import Group, Sample
+from slimecp.system.durable import write_durably
 
 logger = logging.getLogger(__name__)
 

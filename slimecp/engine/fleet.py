@@ -10,8 +10,8 @@ from slimecp.engine.client import EngineDown
 from slimecp.engine.router.handle import Router
 from slimecp.engine.server import Engine, PauseMode
 from slimecp.engine.sync.protocol import TrainerStatus, WeightSource, WeightSync
-from slimecp.system.threads import for_each, in_background
 from slimecp.errors import JobError
+from slimecp.system.threads import for_each, in_background
 
 __all__ = ["EngineFleet", "TrainerStatus", "WeightSource"]
 

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from slimecp.system.network import PortReservation, bypass_proxy, collective_interfaces
-from slimecp.system.process import ServerProcess
 from slimecp.engine.toolchain import engine_path, missing_tools
 from slimecp.errors import UsageError
+from slimecp.system.network import PortReservation, bypass_proxy, collective_interfaces
+from slimecp.system.process import ServerProcess
 
 # HTTP, NCCL, the rendezvous, and the ports after it that SGLang takes for data-parallel attention.
 _PORTS_PER_SERVER = 17

@@ -15,11 +15,11 @@ from slimecp.config.rope_override import FLAG, Override
 from slimecp.engine.client import EngineClient, EngineDown
 from slimecp.engine.command import ServerAddress, server_arguments, server_environment
 from slimecp.engine.host import EngineHost
-from slimecp.system.network import host_and_port
 from slimecp.engine.options import engine_keys, model_override, server_options
 from slimecp.engine.server_main import API_KEY_VARIABLE, KEY_VARIABLE
-from slimecp.system.threads import for_each
 from slimecp.errors import JobError, UsageError
+from slimecp.system.network import host_and_port
+from slimecp.system.threads import for_each
 
 logger = logging.getLogger(__name__)
 

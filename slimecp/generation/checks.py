@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from slimecp.errors import JobError
 from slimecp.routed_experts import RoutingShape, checked_rows
-from slimecp.sample import PrefixCacheInfo, Sample, SampleStatus, SpecInfo
+from slimecp.sample import PrefixCacheInfo, Sample, SampleError, SampleStatus, SpecInfo
 
 _FIELD_TYPES: dict[str, tuple[Any, str]] = {
     "status": (SampleStatus, "a Sample.Status"),
@@ -26,13 +25,6 @@ _FIELD_TYPES: dict[str, tuple[Any, str]] = {
     "prefix_cache_info": (PrefixCacheInfo, "a PrefixCacheInfo"),
 }
 _PER_RESPONSE_TOKEN = ("loss_mask", "rollout_log_probs", "teacher_log_probs")
-
-
-class SampleError(JobError):
-    """One sample could not be generated or scored. Its group may be dropped, or the job stopped."""
-
-    def __init__(self, culprit: str, sample: Sample, problem: str) -> None:
-        super().__init__(f"{culprit} failed on {name_sample(sample)}: {problem}")
 
 
 @dataclass(frozen=True)
@@ -80,10 +72,6 @@ class SampleRules:
             check_reward(sample, "--eval-reward-key", self.eval_reward_key, culprit)
         elif not self.any_reward:
             check_reward(sample, "--reward-key", self.reward_key, culprit)
-
-
-def name_sample(sample: Sample) -> str:
-    return f"sample {sample.index} (prompt {sample.prompt!r:.80})"
 
 
 def check_fields(sample: Sample, culprit: str) -> None:

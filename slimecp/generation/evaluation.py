@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from slimecp.errors import JobError
-from slimecp.generation.checks import SampleError
-from slimecp.generation.oversampling import tolerate_failure
 from slimecp.data.prompt_stream import PromptStream
 from slimecp.data.prompts import Prompt
-from slimecp.generation.sampler import Group, Sampler, flatten, gather_or_cancel
-from slimecp.sample import Sample
+from slimecp.errors import JobError
+from slimecp.generation.oversampling import tolerate_failure
+from slimecp.generation.sampler import Sampler, flatten, gather_or_cancel
+from slimecp.sample import Group, Sample, SampleError
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from slimecp.generation.checks import SampleError, is_finite_number
+from slimecp.generation.checks import is_finite_number
 from slimecp.generation.metrics import Metrics, reward_name, reward_value
 from slimecp.generation.oversampling import DynamicFilterOutput
-from slimecp.generation.sampler import Group, flatten
+from slimecp.generation.sampler import flatten
 from slimecp.hooks.loading import configured_hook, describe_exception
+from slimecp.sample import Group, SampleError
 
 _SMALLEST_STD = 1e-6
 

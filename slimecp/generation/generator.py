@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from slimecp.data.tokenizer import Tokenizer
 from slimecp.errors import JobError
 from slimecp.generation import http
-from slimecp.data.tokenizer import Tokenizer
 from slimecp.routed_experts import RoutingShape
 from slimecp.sample import Sample, SampleStatus
 

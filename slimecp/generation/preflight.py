@@ -9,17 +9,17 @@ from slimecp.config import Config
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.config.sections.distillation import TASK_REWARD
 from slimecp.config.sections.generation import BUILT_IN_ROLLOUT
+from slimecp.data.prompts import Prompt
+from slimecp.data.settings import tokenizer_of
 from slimecp.engine import plugin_attributes
 from slimecp.errors import UsageError
 from slimecp.generation.evaluation import EvalSet
-from slimecp.data.prompts import Prompt
-from slimecp.generation.window import Window
-from slimecp.hooks.args import flat_args
 from slimecp.generation.filters import check_reward_nonzero_std
-from slimecp.hooks.loading import check_hooks, configured_hook, load_hook
 from slimecp.generation.rewards import check_label, grader_name, rm_type_of
 from slimecp.generation.sample_hooks import has_own_reward_format
-from slimecp.generation.settings import tokenizer_of
+from slimecp.generation.window import Window
+from slimecp.hooks.args import flat_args
+from slimecp.hooks.loading import check_hooks, configured_hook, load_hook
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Self
 
 from slimecp.config import Config
 from slimecp.engine.server import PauseMode
-from slimecp.system.threads import in_background
-from slimecp.generation import event_loop
 from slimecp.generation.driver import RolloutDriver, RolloutResult
+from slimecp.system import event_loop
+from slimecp.system.threads import in_background
 
 _STOP_SECONDS = 5.0  # a rollout function that never awaits cannot be cancelled, and is left behind
 

@@ -10,8 +10,8 @@ from slimecp.errors import JobError
 from slimecp.generation import metrics
 from slimecp.generation.checks import is_finite_number
 from slimecp.generation.metrics import Metrics, prefixed
-from slimecp.hooks.loading import configured_hook
 from slimecp.generation.rollout_function import RolloutFnEvalOutput
+from slimecp.hooks.loading import configured_hook
 from slimecp.sample import Sample
 
 

@@ -10,14 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from slimecp.errors import UsageError
+from slimecp.generation.remote_reward import remote_reward
 from slimecp.generation.sampler import gather_or_cancel
-from slimecp.hooks.loading import load_hook
 from slimecp.graders import dapo, gpqa, ifbench
-from slimecp.graders.math import answers as math_answers, checker as math_checker
 from slimecp.graders.f1 import f1_score
 from slimecp.graders.labels import accepted_answers
-from slimecp.generation.remote_reward import remote_reward
+from slimecp.graders.math import answers as math_answers
+from slimecp.graders.math import checker as math_checker
 from slimecp.graders.stop_tokens import graded_text
+from slimecp.hooks.loading import load_hook
 from slimecp.sample import Sample
 
 _BOXED = "boxed_"

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from slimecp.generation import event_loop
+from slimecp.data.source import DataSource
 from slimecp.generation.evaluation import EvalSet, evaluate
+from slimecp.generation.filters import Judge
 from slimecp.generation.metrics import Metrics
 from slimecp.generation.oversampling import Batch, BatchFiller
-from slimecp.generation.sampler import Episode, Group, flatten, gather_or_cancel
-from slimecp.data.source import DataSource
-from slimecp.generation.filters import Judge
-from slimecp.hooks.loading import configured_hook
+from slimecp.generation.sampler import flatten, gather_or_cancel
 from slimecp.generation.state import GenerateState
 from slimecp.generation.streaming import batch_plan, fetch_groups, open_stream
-from slimecp.sample import Sample, SampleStatus
+from slimecp.hooks.loading import configured_hook
+from slimecp.sample import Episode, Group, Sample, SampleStatus
+from slimecp.system import event_loop
 
 
 @dataclass

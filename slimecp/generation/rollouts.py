@@ -9,30 +9,29 @@ from typing import Any
 
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
+from slimecp.data.checkpoints import DataCheckpoints
+from slimecp.data.prompts import Prompt
+from slimecp.data.settings import load_training_prompts
+from slimecp.data.source import RolloutDataSource
+from slimecp.data.state import read_untrained, write_untrained
 from slimecp.engine import plugin_attributes
 from slimecp.errors import JobError, UsageError
-from slimecp.generation import dumps, http
-from slimecp.data.state import read_untrained, write_untrained
+from slimecp.generation import conversion, dumps, http, preflight, reports, sft
 from slimecp.generation.driver import RolloutCalls, RolloutDriver, RolloutResult
 from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.metrics import Metrics
 from slimecp.generation.producer import Producer
-from slimecp.data.prompts import Prompt
-from slimecp.generation.sampler import flatten
-from slimecp.generation.screening import without_bad_groups
-from slimecp.generation.watchdog import Engines
-from slimecp.generation import conversion, preflight, reports, sft
-from slimecp.hooks.args import flat_args
-from slimecp.data.checkpoints import DataCheckpoints
-from slimecp.data.source import RolloutDataSource
-from slimecp.hooks.loading import Hook, check_hooks, describe_exception, load_hook
-from slimecp.graders.math import checker as math_checker
 from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, generate_rollout
 from slimecp.generation.sample_hooks import sample_rules
-from slimecp.generation.settings import load_training_prompts
+from slimecp.generation.sampler import flatten
+from slimecp.generation.screening import without_bad_groups
 from slimecp.generation.state import GenerateState
 from slimecp.generation.streaming import open_stream
 from slimecp.generation.teacher_checks import check_teachers
+from slimecp.generation.watchdog import Engines
+from slimecp.graders.math import checker as math_checker
+from slimecp.hooks.args import flat_args
+from slimecp.hooks.loading import Hook, check_hooks, describe_exception, load_hook
 from slimecp.routed_experts import RoutingShape
 from slimecp.sample import Sample
 from slimecp.tracking.samples_file import append_samples

@@ -7,13 +7,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from slimecp.generation.checks import SampleRules
-from slimecp.generation.sampler import Episode
-from slimecp.hooks.stalls import StallWatch
-from slimecp.generation.steps import CheckedSteps, Step
-from slimecp.hooks.loading import load_hook
 from slimecp.generation.rewards import async_rm, batched_async_rm, reward_source
+from slimecp.generation.steps import CheckedSteps
+from slimecp.hooks.loading import load_hook
+from slimecp.hooks.stalls import StallWatch
+from slimecp.hooks.step import Step
 from slimecp.routed_experts import RoutingShape
-from slimecp.sample import Sample
+from slimecp.sample import Episode, Sample
 
 
 @dataclass

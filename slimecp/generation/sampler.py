@@ -7,10 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from slimecp.sample import Sample, SampleStatus
-
-type Episode = Sample | list[Sample]  # a generator may return several siblings for one input
-type Group = list[Episode]
+from slimecp.sample import Episode, Group, Sample, SampleStatus
 
 _UNFINISHED = (SampleStatus.PENDING, SampleStatus.ABORTED)
 

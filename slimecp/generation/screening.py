@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
-from slimecp.generation.checks import SampleError, SampleRules, check_fields
+from slimecp.generation.checks import SampleRules, check_fields
 from slimecp.generation.oversampling import tolerate_failure
-from slimecp.sample import Sample
+from slimecp.sample import Sample, SampleError
 
 
 def without_bad_groups(

@@ -5,38 +5,9 @@ from typing import Any
 
 from slimecp.config import EvalDataset
 from slimecp.config.sections.distillation import TASK_REWARD, TEACHER_REWARD
-from slimecp.config.sections.generation import SFT_ROLLOUT
-from slimecp.data.documents import cut_documents
+from slimecp.data.prompts import PromptFile, load_prompts
+from slimecp.data.settings import tokenizer_of
 from slimecp.generation.evaluation import EvalSet
-from slimecp.data.prompts import Prompt, PromptFile, is_plain_text, load_prompts
-from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
-
-_SUPERVISED = (SFT_ROLLOUT, "slimecp.generation.sft.generate_rollout")
-
-
-def tokenizer_of(args: Namespace) -> Tokenizer:
-    return checkpoint_tokenizer(args.hf_checkpoint, getattr(args, "trust_remote_code", False))
-
-
-def load_training_prompts(args: Namespace, flag: str, path: str) -> list[Prompt]:
-    file = PromptFile(
-        flag=flag,
-        path=path,
-        input_key=args.input_key,
-        label_key=args.label_key,
-        metadata_key=args.metadata_key,
-        tool_key=args.tool_key,
-        apply_chat_template=args.apply_chat_template,
-        template_kwargs=args.apply_chat_template_kwargs,
-        max_tokens=args.rollout_max_prompt_len,
-        documents=args.rollout_function_path in _SUPERVISED and not args.apply_chat_template,
-    )
-    prompts = load_prompts(file, lambda: tokenizer_of(args))
-    if file.documents and file.max_tokens and is_plain_text(prompts):
-        # Under a context limit, the prompt's leaves room for one generated token, which a document can use.
-        limit = file.max_tokens + bool(args.rollout_max_context_len)
-        return cut_documents(prompts, limit, tokenizer_of(args), f"{flag} {path}")
-    return prompts
 
 
 def rollout_sampling_params(args: Namespace) -> dict[str, Any]:

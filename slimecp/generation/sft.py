@@ -5,15 +5,15 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from slimecp.errors import UsageError
 from slimecp.data.documents import document_tokens
 from slimecp.data.loss_masks import LossMasker, loses_reasoning
 from slimecp.data.prompt_stream import PromptStream
 from slimecp.data.prompts import Messages, Prompt, is_plain_text
-from slimecp.generation.sampler import Group, flatten
+from slimecp.data.settings import tokenizer_of
 from slimecp.data.source import DataSource
-from slimecp.generation.settings import tokenizer_of
-from slimecp.sample import Sample, SampleStatus
+from slimecp.errors import UsageError
+from slimecp.generation.sampler import flatten
+from slimecp.sample import Group, Sample, SampleStatus
 
 logger = logging.getLogger(__name__)
 

@@ -9,17 +9,19 @@ from functools import cached_property
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
-from slimecp.generation import http, generator as router
-from slimecp.generation.evaluation import EvalSet
-from slimecp.generation.sampler import Group, Sampler
-from slimecp.generation.stream import GroupStream
+from slimecp.data.settings import tokenizer_of
 from slimecp.data.tokenizer import Tokenizer
+from slimecp.generation import generator as router
+from slimecp.generation import http
+from slimecp.generation.evaluation import EvalSet
+from slimecp.generation.sample_hooks import SampleHookCalls
+from slimecp.generation.sampler import Sampler
+from slimecp.generation.settings import load_eval_sets, rollout_sampling_params
+from slimecp.generation.stream import GroupStream
 from slimecp.generation.watchdog import Engines
 from slimecp.generation.window import Window
-from slimecp.generation.sample_hooks import SampleHookCalls
-from slimecp.generation.settings import load_eval_sets, rollout_sampling_params, tokenizer_of
 from slimecp.routed_experts import RoutingShape
-from slimecp.sample import Sample
+from slimecp.sample import Group, Sample
 
 
 class SingletonMeta(type):

@@ -1,35 +1,14 @@
 """Runs the steps of one sample (generator, sample hooks, reward), and checks what each gives back."""
 
-import asyncio
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from slimecp.generation.checks import SampleError, SampleRules, check_fields
-from slimecp.generation.sampler import Episode, SampleHooks
-from slimecp.hooks.stacks import describe_exception
+from slimecp.generation.checks import SampleRules, check_fields
+from slimecp.generation.sampler import SampleHooks
 from slimecp.hooks.stalls import StallWatch
-from slimecp.sample import Sample, SampleStatus
-
-
-@dataclass(frozen=True)
-class Step:
-    """A function with its arguments bound. It may be plain or asynchronous."""
-
-    culprit: str  # the flag and the path, for messages
-    call: Callable[[], Any]
-    may_take_long: bool = False  # it waits only for the engines, which have their own watchdog
-
-    async def run(self, sample: Sample) -> Any:
-        """A failure is charged to `sample`."""
-        try:
-            result = self.call()
-            return await result if inspect.isawaitable(result) else result
-        except (SampleError, asyncio.CancelledError, GeneratorExit):
-            raise
-        except BaseException as error:  # SystemExit would end the event loop
-            raise SampleError(self.culprit, sample, describe_exception(error)) from error
+from slimecp.hooks.step import Step
+from slimecp.sample import Episode, Sample, SampleError, SampleStatus
 
 
 class Steps(Protocol):

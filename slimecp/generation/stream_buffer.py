@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from slimecp.errors import JobError
-from slimecp.generation.sampler import Group, flatten
+from slimecp.generation.sampler import flatten
 from slimecp.generation.stream import Entry, GroupStream, StreamCalls, StreamPlan
+from slimecp.sample import Group
 
 
 @dataclass

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from slimecp.data.source import DataSource
 from slimecp.errors import JobError, UsageError
+from slimecp.generation.filters import Judge
 from slimecp.generation.oversampling import BatchPlan
 from slimecp.generation.pacing import Pace
-from slimecp.generation.sampler import Group
+from slimecp.generation.state import GenerateState
 from slimecp.generation.stream import GroupStream, StreamCalls, StreamPlan
 from slimecp.generation.stream_buffer import BufferedStream, BufferItem
-from slimecp.data.source import DataSource
-from slimecp.generation.filters import Judge
 from slimecp.hooks.loading import Hook, configured_hook, describe_exception
-from slimecp.generation.state import GenerateState
+from slimecp.sample import Group
 
 
 def batch_plan(args: Namespace) -> BatchPlan:

@@ -8,14 +8,14 @@ from typing import Any
 
 import aiohttp
 
+from slimecp.blocks.model_table import weight_table
 from slimecp.config import Config
 from slimecp.config.sections.distillation import TEACHER_POST_PROCESS, TEACHER_REWARD
+from slimecp.data.settings import tokenizer_of
+from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
 from slimecp.errors import UsageError
 from slimecp.generation import http
-from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
-from slimecp.blocks.model_table import weight_table
 from slimecp.generation.distillation import scoring_request, teacher_urls
-from slimecp.generation.settings import tokenizer_of
 from slimecp.weights.check import check_source
 from slimecp.weights.teacher import check_same_architecture, find_teacher, model_folder
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from slimecp.errors import JobError
-from slimecp.generation import event_loop, http
+from slimecp.generation import http
+from slimecp.system import event_loop
 
 POLL_SECONDS = 1.0
 

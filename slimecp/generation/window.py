@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slimecp.errors import UsageError
 from slimecp.data.prompts import Prompt
 from slimecp.data.tokenizer import Tokenizer
+from slimecp.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

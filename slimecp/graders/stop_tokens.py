@@ -4,8 +4,8 @@ import functools
 import re
 from argparse import Namespace
 
-from slimecp.errors import UsageError
 from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
+from slimecp.errors import UsageError
 from slimecp.sample import Sample, SampleStatus
 
 # For callers that have the text alone. DeepSeek's bars are full-width.

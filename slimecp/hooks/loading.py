@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from slimecp.errors import JobError, UsageError
-from slimecp.hooks.stacks import describe_exception
-from slimecp.generation.steps import Step
 from slimecp.hooks.imports import load_function
+from slimecp.hooks.stacks import describe_exception
+from slimecp.hooks.step import Step
 from slimecp.sample import Sample
 
 

@@ -17,10 +17,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slimecp.errors import JobError
-from slimecp.generation import event_loop
-from slimecp.generation.checks import SampleError, name_sample
 from slimecp.hooks.stacks import task_stack, thread_stack
-from slimecp.sample import Sample
+from slimecp.sample import Sample, SampleError, name_sample
+from slimecp.system import event_loop
 
 logger = logging.getLogger(__name__)
 

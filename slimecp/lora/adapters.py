@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from slimecp.blocks.lora import A_SUFFIX, B_SUFFIX, adapter_table, plan_adapters
 from slimecp.blocks.table import Entry
 from slimecp.config import Config
-from slimecp.lora.modules import LowRank
-from slimecp.models.layer import DecoderLayer
-from slimecp.trainer.host_weights import ReferenceWeights
-from slimecp.lora.start import adapter_record
 from slimecp.lora.factors import base_fingerprint, fill, merged, starting_value
-from slimecp.weights.load import load_weights
+from slimecp.lora.modules import LowRank
 from slimecp.lora.peft_folder import PeftFolder, write_peft
+from slimecp.lora.start import adapter_record
+from slimecp.models.layer import DecoderLayer
+from slimecp.weights.load import load_weights
 from slimecp.weights.shards import Gathering, Shard, WeightGatherer
 from slimecp.weights.start import StartPoint
 
@@ -95,18 +94,6 @@ class Adapters:
         new = partial(starting_value, seed=config.rollout.seed)
         for shard in self.shards:
             fill(shard, {each.name: stored.read(each.name) if stored else new(each) for each in shard.entry.tensors})
-
-
-class WithoutAdapters(ReferenceWeights):
-    """The base model, which needs no copy and no swap; or with `other`, those weights in its place."""
-
-    def __init__(self, adapters: Adapters, other: ReferenceWeights | None = None) -> None:
-        self._adapters, self._waiting = adapters, other.values() if other else {}
-
-    @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        with self._adapters.off(), super().swapped_in():
-            yield
 
 
 class _Merged(Mapping[Tensor, Tensor]):

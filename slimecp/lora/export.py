@@ -12,14 +12,14 @@ from slimecp.blocks.lora import Adapter, Lora, adapter_table, plan_adapters
 from slimecp.blocks.model_table import weight_table
 from slimecp.blocks.table import Entry, Split, matrix_shape, table_tensors
 from slimecp.errors import JobError, UsageError
+from slimecp.lora.factors import base_fingerprint
+from slimecp.lora.peft_folder import write_peft
 from slimecp.lora.start import check_base
 from slimecp.weights.check import locate_tiles
 from slimecp.weights.dcp_load import read_tiles
-from slimecp.lora.factors import base_fingerprint
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.hf_folder import locate_tensors
 from slimecp.weights.hf_load import mapped_matrix
-from slimecp.lora.peft_folder import write_peft
 from slimecp.weights.start import Format, WeightSource, find_source
 
 

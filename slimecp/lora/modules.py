@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from slimecp.blocks.lora import Adapter
 from slimecp.blocks.table import Entry, Split
+from slimecp.lora.factors import factor_shape, spread
 from slimecp.models.common import marked, new_parameter
 from slimecp.models.experts import grouped_product
-from slimecp.lora.factors import factor_shape, spread
 from slimecp.weights.shards import Shard
 
 _ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes, and other products are faster with them

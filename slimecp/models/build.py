@@ -11,13 +11,13 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec
 
+from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, padded_vocab_size
+from slimecp.blocks.table import Entry, Split
 from slimecp.config import Config
 from slimecp.models.common import ModelConfig, RMSNorm
 from slimecp.models.layer import DecoderLayer
 from slimecp.models.stack import Stack
-from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, padded_vocab_size
 from slimecp.weights.shards import Shard
-from slimecp.blocks.table import Entry, Split
 
 
 def build_model(config: Config, groups: ProcessGroupCollection) -> HybridModel:

@@ -6,11 +6,11 @@ from itertools import pairwise
 
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
-from slimecp.planner.flops import forward_flops
 from slimecp.config.sharing import may_share, worth_sharing
-from slimecp.planner.workload import token_budget
 from slimecp.packing.bins import first_fit, spread_evenly, total
 from slimecp.packing.prefixes import Prefix, Prefixes
+from slimecp.planner.flops import forward_flops
+from slimecp.planner.workload import token_budget
 
 # A branch holds a recurrent state in every layer, about as large as this many tokens' activations. Very short ones
 # count as that long, but only so far as to keep a micro-batch to a few hundred of them.

@@ -7,14 +7,14 @@ import numpy as np
 
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
-from slimecp.planner.pipeline import busiest_order
 from slimecp.errors import JobError
-from slimecp.planner.pieces import token_multiple
-from slimecp.planner.workload import token_budget
 from slimecp.packing.balance import balanced_order
 from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, spread_evenly, total
 from slimecp.packing.bundles import Bundle, Bundler
 from slimecp.packing.sequences import SiblingSequence
+from slimecp.planner.pieces import token_multiple
+from slimecp.planner.pipeline import busiest_order
+from slimecp.planner.workload import token_budget
 
 logger = logging.getLogger(__name__)
 

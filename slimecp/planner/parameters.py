@@ -9,10 +9,10 @@ from slimecp.blocks import Architecture, Layer
 from slimecp.blocks.lora import adapter_table, plan_adapters
 from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, weight_table
 from slimecp.blocks.patterns import ParameterKey
+from slimecp.blocks.table import Entry, Split
 from slimecp.config import Config
 from slimecp.config.freezing import frozen_parameters
 from slimecp.planner.shapes import RankShape
-from slimecp.blocks.table import Entry, Split
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from functools import cache
 from slimecp.blocks import Exchange
 from slimecp.blocks.recomputation import Run, StageShare, by_run
 from slimecp.config import Config
-from slimecp.planner.flops import forward_flops, training_flops
-from slimecp.planner.pipeline import simulate_pipeline
 from slimecp.planner.estimate import StagePlan, stage_stacks
+from slimecp.planner.flops import forward_flops, training_flops
 from slimecp.planner.hardware import Gpu
 from slimecp.planner.links import Links
 from slimecp.planner.parameters import ParameterCounts, StageParameters
+from slimecp.planner.pipeline import simulate_pipeline
 from slimecp.planner.shapes import RankShape
 from slimecp.planner.workload import Workload
 

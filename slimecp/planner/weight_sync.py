@@ -2,11 +2,11 @@
 
 import math
 
+from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.table import Split
 from slimecp.config import Config
 from slimecp.planner.hardware import Gpu
 from slimecp.planner.parameters import ParameterCounts
-from slimecp.blocks.model_table import weight_table
-from slimecp.blocks.table import Split
 
 LARGEST_BUCKET = 2 << 30  # an engine on other GPUs must find room for one too
 _BUCKETS_OF_ROOM = 10  # four are alive at once, beside the largest tensor and its packed copy

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slimecp.config import Config
-from slimecp.planner.flops import causal_pairs, forward_flops
 from slimecp.config.sharing import may_share, worth_sharing
+from slimecp.planner.flops import causal_pairs, forward_flops
 
 _ASSUMED_PROMPT = 2048
 _HOW_TO_SAY = "give --rollout-max-context-len if you know better"

@@ -8,13 +8,12 @@ from typing import Any
 
 from aiohttp import web
 
-from slimecp.config.job import SECTIONS, Config
-from slimecp.system.network import LOOPBACK
-from slimecp.generation.sampler import Episode
 from slimecp.agents.serving import run_app_in_thread
-from slimecp.hooks.imports import prepare_imports
+from slimecp.config.job import SECTIONS, Config
 from slimecp.generation.state import GenerateState
-from slimecp.sample import Sample
+from slimecp.hooks.imports import prepare_imports
+from slimecp.sample import Episode, Sample
+from slimecp.system.network import LOOPBACK
 
 prepare_imports()
 

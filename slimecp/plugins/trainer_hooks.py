@@ -14,11 +14,11 @@ from torch import Tensor
 
 from slimecp.config import Config
 from slimecp.errors import JobError
+from slimecp.hooks.args import flat_args
+from slimecp.hooks.loading import Hook, configured_hook
 from slimecp.losses.advantages import reward_side_kl
 from slimecp.losses.hooks import LossHooks, Metrics
 from slimecp.losses.responses import Response, ResponseBatch
-from slimecp.hooks.args import flat_args
-from slimecp.hooks.loading import Hook, configured_hook
 
 # slime's key for each per-token field of a Response.
 _FIELDS = {

@@ -11,11 +11,11 @@ from torch import nn
 from slimecp.config import Config
 from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import JobError
+from slimecp.lora.adapters import Adapters
 from slimecp.models.build import build_model, local_shards
 from slimecp.models.layer import MODULES
-from slimecp.lora.adapters import Adapters, WithoutAdapters
 from slimecp.trainer.heads import ModelHead
-from slimecp.trainer.host_weights import ReferenceWeights
+from slimecp.trainer.host_weights import ReferenceWeights, WithoutAdapters
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import Shard
 from slimecp.weights.start import StartPoint, WeightSource

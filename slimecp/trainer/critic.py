@@ -10,20 +10,20 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp.batch import VALUES
+from slimecp.blocks.table import Entry
 from slimecp.config import Config
 from slimecp.losses.advantages import assign_advantages
 from slimecp.losses.hooks import LossHooks, Metrics
 from slimecp.losses.responses import Response, ResponseBatch
 from slimecp.losses.value import value_loss
-from slimecp.trainer.meter import Meter
 from slimecp.trainer.heads import whole_responses
 from slimecp.trainer.inputs import LocalInputs
+from slimecp.trainer.meter import Meter
 from slimecp.trainer.objective import MicroBatches, carries_column
 from slimecp.trainer.passes import Passes
 from slimecp.trainer.roles import Role
 from slimecp.weights.critic import critic_table, stored_table
 from slimecp.weights.start import WeightSource
-from slimecp.blocks.table import Entry
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
+from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.table import Entry
 from slimecp.config import Config
 from slimecp.losses.head import Head
 from slimecp.losses.responses import Response
 from slimecp.planner.pieces import head_tile
-from slimecp.blocks.model_table import weight_table
 from slimecp.trainer.inputs import LocalInputs
 from slimecp.weights.start import WeightSource
-from slimecp.blocks.table import Entry
 
 
 class ModelHead[Out](Protocol):

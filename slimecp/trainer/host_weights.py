@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor, nn
 
+from slimecp.lora.adapters import Adapters
 from slimecp.trainer.pinned import copies_on_host, copy_all, wait_for_copies
 
 
@@ -67,3 +68,15 @@ class ParkedModel:
     def _free(self) -> None:
         for storage, _ in self._sizes:
             storage.resize_(0)
+
+
+class WithoutAdapters(ReferenceWeights):
+    """The base model, which needs no copy and no swap; or with `other`, those weights in its place."""
+
+    def __init__(self, adapters: Adapters, other: ReferenceWeights | None = None) -> None:
+        self._adapters, self._waiting = adapters, other.values() if other else {}
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        with self._adapters.off(), super().swapped_in():
+            yield

@@ -13,8 +13,8 @@ import torch
 from slimecp.config import Config
 from slimecp.errors import JobError
 from slimecp.planner.estimate import GIB
-from slimecp.trainer.peak import peak_flops
 from slimecp.planner.plan import out_of_memory_advice
+from slimecp.trainer.peak import peak_flops
 
 
 @dataclass

@@ -21,9 +21,9 @@ from slimecp.losses.advantages import (
 from slimecp.losses.hooks import LossHooks, Metrics
 from slimecp.losses.policy import policy_loss, sft_loss
 from slimecp.losses.responses import Response, ResponseBatch
-from slimecp.trainer.meter import Meter
 from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ReferenceWeights
+from slimecp.trainer.meter import Meter
 from slimecp.trainer.passes import Passes
 from slimecp.trainer.ranks import from_all_ranks
 from slimecp.trainer.routing import RoutingReplay

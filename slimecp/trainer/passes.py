@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from slimecp.batch import MicroBatch
 from slimecp.config import Config
 from slimecp.losses.responses import Response
-from slimecp.planner.pieces import token_multiple
-from slimecp.planner.workload import Workload
 from slimecp.models.common import Pack
 from slimecp.models.rotary import Rotary
 from slimecp.ops import SequenceLayout
+from slimecp.planner.pieces import token_multiple
+from slimecp.planner.workload import Workload
 from slimecp.trainer.heads import LanguageHead, ModelHead, Output
 from slimecp.trainer.inputs import local_inputs
 from slimecp.trainer.recomputation import Recomputation

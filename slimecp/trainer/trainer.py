@@ -19,14 +19,14 @@ from slimecp.config import Config
 from slimecp.errors import JobError
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.responses import Response, ResponseBatch
-from slimecp.trainer.cache import release_cache, release_cache_if_due
-from slimecp.trainer.meter import Meter, reading_metrics
 from slimecp.trainer.assembly import assemble, check_kernels
+from slimecp.trainer.cache import release_cache, release_cache_if_due
 from slimecp.trainer.checkpoints import Checkpoints, checksum
 from slimecp.trainer.communicators import open_communicators
 from slimecp.trainer.diagnostics import dump_responses, traced
 from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ParkedModel
+from slimecp.trainer.meter import Meter, reading_metrics
 from slimecp.trainer.objective import MicroBatches
 from slimecp.trainer.optimizer import Optimizer, with_gradient_buffers
 from slimecp.trainer.passes import Passes

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slimecp.blocks.lora import A_SUFFIX
 from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.table import Entry, HfTensor, matrix_shape, table_tensors
 from slimecp.config import Architecture, Config
 from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import UsageError
@@ -14,7 +15,6 @@ from slimecp.weights.dcp_folder import Tile, check_files, read_metadata
 from slimecp.weights.hf_folder import locate_tensors, refuse_mismatches
 from slimecp.weights.slime_folder import locate_slime_tensors
 from slimecp.weights.start import Format, StartPoint, WeightSource
-from slimecp.blocks.table import Entry, HfTensor, matrix_shape, table_tensors
 
 
 def check_start(config: Config, start: StartPoint) -> None:

@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from slimecp.system.durable import write_durably
 from slimecp.errors import UsageError
+from slimecp.system.durable import write_durably
 
 FORMAT_VERSION = 2
 LATEST_FILE = "latest_checkpointed_iteration.txt"

@@ -8,12 +8,12 @@ is never read to resume.
 from pathlib import Path
 
 from slimecp.blocks import Architecture
+from slimecp.blocks.model_table import OUTPUT_PARAMETER, weight_table
 from slimecp.blocks.table import Entry, HfTensor, Split
 from slimecp.config import Config
 from slimecp.config.critic import critic_config
 from slimecp.config.sections.critic import default_critic_folder
 from slimecp.errors import UsageError
-from slimecp.blocks.model_table import OUTPUT_PARAMETER, weight_table
 from slimecp.weights.check import check_source
 from slimecp.weights.checkpoint_folder import MANIFEST_FILE, Manifest, iteration_folder, latest_folder, read_manifest
 from slimecp.weights.dcp_folder import read_metadata

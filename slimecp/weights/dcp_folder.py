@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slimecp.errors import UsageError
 from slimecp.blocks.table import matrix_shape
+from slimecp.errors import UsageError
 
 METADATA_FILE = ".metadata"
 _TRAINABLE_DTYPES = ("float32", "bfloat16", "float16")

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.utils import _create_file_view
 
+from slimecp.blocks.table import matrix_shape
 from slimecp.errors import UsageError
 from slimecp.weights.dcp_folder import Chunk, Tile
-from slimecp.blocks.table import matrix_shape
 
 
 def read_tiles(tiles: Iterable[Tile], target: torch.Tensor, row: int = 0, column: int = 0) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from slimecp.errors import UsageError
 from slimecp.blocks.table import HfTensor
+from slimecp.errors import UsageError
 
 INDEX_FILE = "model.safetensors.index.json"
 ITEM_SIZES = {"F32": 4, "BF16": 2, "F16": 2}

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 from slimecp.weights.hf_folder import StoredTensor, locate_tensors
 from slimecp.weights.shards import Shard
-from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 
 TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from slimecp.blocks.table import Entry
 from slimecp.config import Architecture
 from slimecp.weights.check import locate_tiles
 from slimecp.weights.dcp_load import read_tiles
 from slimecp.weights.hf_load import load_hf_weights
 from slimecp.weights.shards import Shard
 from slimecp.weights.start import Format, WeightSource
-from slimecp.blocks.table import Entry
 
 
 def load_weights(source: WeightSource, shape: Architecture, table: Sequence[Entry], shards: Sequence[Shard]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 from slimecp.config import Architecture
 from slimecp.errors import JobError
 from slimecp.weights.check import locate_tiles
@@ -15,7 +16,6 @@ from slimecp.weights.hf_folder import locate_tensors
 from slimecp.weights.hf_load import TORCH_DTYPES
 from slimecp.weights.slime_folder import untrained_keys
 from slimecp.weights.start import Format, WeightSource
-from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 
 logger = logging.getLogger(__name__)
 

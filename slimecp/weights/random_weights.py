@@ -11,10 +11,10 @@ import torch
 
 from slimecp.blocks import Architecture
 from slimecp.blocks.initial import Constant, Initial, Normal, Uniform
+from slimecp.blocks.table import Entry, HfTensor
 from slimecp.errors import UsageError
 from slimecp.weights.hf_export import create_files, declare_dtype, staged, write_index_and_companions, write_values
 from slimecp.weights.hf_folder import StoredTensor, stored_size
-from slimecp.blocks.table import Entry, HfTensor
 
 DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _PIECE = 1 << 22  # elements

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
+from slimecp.blocks.table import matrix_shape
 from slimecp.errors import UsageError
 from slimecp.weights.dcp_folder import read_metadata
 from slimecp.weights.dcp_load import read_tiles
 from slimecp.weights.shards import Shard
-from slimecp.blocks.table import matrix_shape
 
 
 def rectangles(prefix: str, shard: Shard, values: torch.Tensor, start: int = 0) -> Iterator[ShardedTensor]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from slimecp.weights.rounds import Cut, Piece, Round, Teams, plan_rounds, with_fused_experts
 from slimecp.blocks.table import Block, Entry, matrix_shape
+from slimecp.weights.rounds import Cut, Piece, Round, Teams, plan_rounds, with_fused_experts
 
 
 @dataclass(frozen=True)

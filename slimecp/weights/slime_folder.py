@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from slimecp.blocks.table import HfTensor
 from slimecp.config.architecture import Architecture
 from slimecp.weights.dcp_folder import ChunkedTensor, Tile, read_metadata
 from slimecp.weights.hf_folder import EMBEDDING, OUTPUT, refuse_mismatches
-from slimecp.blocks.table import HfTensor
 
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)*optimizer\.|.*\._extra_state")
 _UNTRAINED = re.compile(r"mtp\.|(model\.)?visual\.|vision_model\.")

@@ -13,10 +13,10 @@ import openai
 import pytest
 
 from harness.scripted_engine import Reply
-from slimecp.data.tokenizer import checkpoint_tokenizer
 from slimecp.agents.adapters import AnthropicAdapter, OpenAIAdapter
 from slimecp.agents.parsing import parse_model_output
 from slimecp.agents.serving import run_app_in_thread
+from slimecp.data.tokenizer import checkpoint_tokenizer
 from slimecp.sample import Sample
 
 END = "<|im_end|>"

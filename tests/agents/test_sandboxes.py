@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from slimecp.errors import UsageError
 from slimecp.agents import e2b_sandbox, sandbox
 from slimecp.agents.e2b_sandbox import E2BSandbox
 from slimecp.agents.harness import ClaudeCodeHarness, CodexHarness
+from slimecp.errors import UsageError
 
 
 class Remote:

@@ -6,10 +6,10 @@ import pytest
 
 from harness.shapes import qwen35_shapes
 from slimecp.blocks import Attention, GatedDeltaNet, Layer, Mlp, Moe
+from slimecp.blocks.model_table import weight_table
 from slimecp.config.architecture import Architecture, GdnShape, read_architecture
 from slimecp.planner.flops import forward_flops
 from slimecp.planner.parameters import ParameterCounts
-from slimecp.blocks.model_table import weight_table
 
 FLAT = {
     "family": "qwen3_5",

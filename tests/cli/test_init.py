@@ -7,13 +7,13 @@ import torch
 
 from harness.models import SHAPES, load_reference
 from harness.retnet import write_config
+from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.table import table_tensors
 from slimecp.cli import main
 from slimecp.config.architecture import read_architecture
 from slimecp.data.tokenizer import load_tokenizer
-from slimecp.blocks.model_table import weight_table
 from slimecp.weights import random_weights
 from slimecp.weights.hf_folder import locate_tensors, read_headers
-from slimecp.blocks.table import table_tensors
 from tests.weights.folders import assert_same_bits, read_tensors
 
 

@@ -9,10 +9,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from slimecp.errors import UsageError
 from slimecp.data.loss_masks import LossMasker
 from slimecp.data.prompts import PromptFile, load_prompts
 from slimecp.data.tokenizer import checkpoint_tokenizer
+from slimecp.errors import UsageError
 
 RELEASED = Path(__file__).parents[3] / "shared" / "cases" / "files"
 # Like Qwen's: results in a row share a turn, only strings are content, and other roles vanish.

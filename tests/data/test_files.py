@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimecp.errors import UsageError
 from slimecp.data.files import json_rows, read_rows, row
+from slimecp.errors import UsageError
 
 ROWS = [{"input": "a\u2028b, é;\nc", "label": "012"}, {"input": 'say "hi"', "label": "1.50"}]
 LINES = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in ROWS)

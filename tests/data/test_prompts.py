@@ -5,11 +5,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from slimecp.errors import UsageError
 from slimecp.data.lengths import longer_than
 from slimecp.data.prompt_stream import PromptStream
 from slimecp.data.prompts import Prompt, PromptFile, load_prompts
 from slimecp.data.tokenizer import checkpoint_tokenizer
+from slimecp.errors import UsageError
 
 USER = {"role": "user", "content": "hi"}
 

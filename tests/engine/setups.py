@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from slimecp.config import parse_config
 from slimecp.engine.fleet import WeightSource
 from slimecp.engine.host import EngineHost
-from slimecp.system.network import LOOPBACK
 from slimecp.engine.server import EngineNode, ManagedEngine
+from slimecp.system.network import LOOPBACK
 
 
 def job_flags(model, *flags):

@@ -17,17 +17,17 @@ import torch
 
 from harness.ranks import run_ranks
 from slimecp.engine import EngineFleet, host
-from slimecp.engine.sync.buckets import IpcHandle
 from slimecp.engine.client import Endpoint, EngineDown
-from slimecp.system.network import LOOPBACK, PortReservation
-from slimecp.system.process import ServerProcess
 from slimecp.engine.router.handle import Router
-from slimecp.engine.sync.sender import WeightSender
 from slimecp.engine.server import ExternalEngine
 from slimecp.engine.server_main import API_KEY_VARIABLE, KEY_VARIABLE
+from slimecp.engine.sync.buckets import IpcHandle
+from slimecp.engine.sync.sender import WeightSender
 from slimecp.engine.sync.transport import DiskTransport, Receiver, StreamTransport
 from slimecp.errors import JobError, TrainerLost, UsageError
 from slimecp.generation.stock_router import dropped_fields
+from slimecp.system.network import LOOPBACK, PortReservation
+from slimecp.system.process import ServerProcess
 from tests.engine.setups import job_config, local_engine, shapes_only, weight_source
 
 UPDATE = "/update_weights_from_disk"

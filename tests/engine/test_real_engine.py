@@ -17,13 +17,13 @@ from harness.ranks import run_ranks
 from slimecp.config import Config, parse_config
 from slimecp.engine import EngineFleet
 from slimecp.engine.client import Endpoint
-from slimecp.system.network import LOOPBACK
 from slimecp.engine.router.handle import Router
-from slimecp.engine.sync.sender import WeightSender
 from slimecp.engine.server import ExternalEngine, ManagedEngine
-from slimecp.system.threads import for_each, in_background
+from slimecp.engine.sync.sender import WeightSender
 from slimecp.engine.sync.transport import DiskTransport, StreamTransport
 from slimecp.errors import JobError, UsageError
+from slimecp.system.network import LOOPBACK
+from slimecp.system.threads import for_each, in_background
 from tests.engine.setups import job_config, job_flags, local_engine, weight_source
 
 KEY = "key-of-this-job"

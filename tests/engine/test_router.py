@@ -11,8 +11,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from slimecp.engine.router.balancer import Balancer
 from slimecp.engine.options import uses_stock_router
+from slimecp.engine.router.balancer import Balancer
 from slimecp.engine.router.proxy import Proxy
 from tests.engine.setups import job_config, shapes_only
 

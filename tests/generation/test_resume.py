@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from harness.scripted_engine import Reply
-from slimecp.errors import JobError, UsageError
-from slimecp.data.state import DataState, read_state, state_path
 from slimecp.data.prompt_stream import Position
+from slimecp.data.state import DataState, read_state, state_path
+from slimecp.errors import JobError, UsageError
 from slimecp.sample import Sample
 
 FLAGS = "--rollout-shuffle --over-sampling-batch-size 3 --rollout-batch-size 3 --save run --load run"

@@ -7,12 +7,11 @@ from collections import Counter
 
 import pytest
 
-from slimecp.generation.checks import SampleError
 from slimecp.generation.oversampling import BatchPlan, DynamicFilterOutput
 from slimecp.generation.pacing import Pace
 from slimecp.generation.sampler import SampleHooks, Sampler
 from slimecp.generation.stream import GroupStream, StreamCalls, StreamPlan
-from slimecp.sample import Sample, SampleStatus
+from slimecp.sample import Sample, SampleError, SampleStatus
 
 ROLLOUTS = 14
 

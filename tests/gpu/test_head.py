@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from slimecp.losses.head import Head
-from slimecp.planner.pieces import HEAD_TILES
 from slimecp.ops.backend import relative_error
+from slimecp.planner.pieces import HEAD_TILES
 from tests.gpu.sizes import DEVICE, ON_GPU
 
 # More than a tile each way, and an odd vocabulary, whose last tile cannot be read in wide loads.

@@ -12,8 +12,8 @@ from harness.ops.compiler import (
     run_layer_ops,
 )
 from slimecp.losses.head import Head
-from slimecp.planner.pieces import HEAD_TILES
 from slimecp.ops import SequenceLayout
+from slimecp.planner.pieces import HEAD_TILES
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 MAX_SPILLED_BYTES = {80: 768, 90: 256, 100: 256}

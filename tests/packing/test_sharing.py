@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from harness.training import grouped_sequences
 from slimecp.batch import ROUTED_EXPERTS, TrainSequence
+from slimecp.packing import pack_rollout
 from slimecp.planner.flops import forward_flops
 from slimecp.planner.workload import Workload
-from slimecp.packing import pack_rollout
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

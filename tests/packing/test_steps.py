@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from harness.shapes import qwen35_shapes
 from slimecp.batch import TrainSequence
-from slimecp.planner.flops import forward_flops
-from slimecp.planner.pipeline import run_in_order, simulate_pipeline
 from slimecp.errors import JobError
 from slimecp.ops import SequenceLayout
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.packing.balance import balanced_order
 from slimecp.packing.bins import first_fit, partition_equal_counts
+from slimecp.planner.flops import forward_flops
+from slimecp.planner.pipeline import run_in_order, simulate_pipeline
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 sizes = st.lists(st.integers(2, 150), max_size=60)

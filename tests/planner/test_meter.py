@@ -7,9 +7,9 @@ import torch
 
 from slimecp.config import parse_config
 from slimecp.errors import JobError
+from slimecp.planner.plan import make_plan
 from slimecp.trainer import cache
 from slimecp.trainer.meter import Meter, reading_metrics
-from slimecp.planner.plan import make_plan
 
 JOB = ("9B", "--tensor-model-parallel-size 2 --rollout-max-context-len 8192")
 

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
+from slimecp.blocks.model_table import weight_table
 from slimecp.config.architecture import read_architecture
 from slimecp.errors import UsageError
-from slimecp.blocks.model_table import weight_table
 from slimecp.weights.check import check_source
 from slimecp.weights.start import find_source
 from tests.weights.folders import INDEX, rewritten, with_fused_experts, with_separate_experts

@@ -8,10 +8,10 @@ import torch.distributed.checkpoint as dcp
 
 from harness.ranks import run_ranks
 from harness.training import layout_flags, trainer_config
+from slimecp.blocks.model_table import weight_table
 from slimecp.cli import main
 from slimecp.config.architecture import read_architecture
 from slimecp.errors import UsageError
-from slimecp.blocks.model_table import weight_table
 from slimecp.trainer import Trainer
 from slimecp.weights.check import check_source
 from slimecp.weights.start import Format, find_source, find_start

@@ -8,7 +8,15 @@ from typing import Any
 from aiohttp import web
 
 from slimecp.agents.adapters.base import BaseAdapter
-from slimecp.agents.adapters.protocol import Call, Completion, assistant_message, bearer_token, event, flatten_content, function_schema
+from slimecp.agents.adapters.protocol import (
+    Call,
+    Completion,
+    assistant_message,
+    bearer_token,
+    event,
+    flatten_content,
+    function_schema,
+)
 from slimecp.agents.parsing import ParsedModelOutput, parse_arguments
 from slimecp.agents.trajectory import Message
 

@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 
 from aiohttp import web
 
-from slimecp.generation import http
-from slimecp.data.tokenizer import Tokenizer
 from slimecp.agents.adapters.protocol import DEFAULT_SESSION, Call, Completion, Refusal
 from slimecp.agents.experts import CallExperts
 from slimecp.agents.parsing import ParsedModelOutput, parse_model_output
 from slimecp.agents.trajectory import Message, TrajectoryManager, TurnRecord, sibling_of
+from slimecp.data.tokenizer import Tokenizer
+from slimecp.generation import http
 from slimecp.graders.stop_tokens import without_end_marks
 from slimecp.sample import Sample, SampleStatus
 

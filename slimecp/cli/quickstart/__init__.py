@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slimecp.cli import train
+from slimecp.cli.quickstart.job import job_flags, write_inputs
 from slimecp.config import parse_config
 from slimecp.config.parser import read_arguments
 from slimecp.errors import UsageError
-from slimecp.cli.quickstart.job import job_flags, write_inputs
 from slimecp.tracking.report import write_report
 
 logger = logging.getLogger(__name__)

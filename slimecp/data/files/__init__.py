@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from slimecp.errors import UsageError
 from slimecp.data.files.json_rows import read_json, read_json_lines
 from slimecp.data.files.parquet_rows import read_parquet
 from slimecp.data.files.row import Row
 from slimecp.data.files.table_rows import read_table
+from slimecp.errors import UsageError
 
 __all__ = ["Row", "read_rows"]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from slimecp.errors import UsageError
 from slimecp.data.files.row import Row
+from slimecp.errors import UsageError
 
 _BATCH_ROWS = 32  # a row may be megabytes long, and the sizes in a file's footer do not show it
 _BUFFER_BYTES = 2**20

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from slimecp.errors import UsageError
 from slimecp.data.files import row
 from slimecp.data.files.row import Row, column_names, row_error
 from slimecp.data.files.text import read_lines
+from slimecp.errors import UsageError
 
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 50

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from slimecp.errors import UsageError
 from slimecp.data.files import row
+from slimecp.errors import UsageError
 
 _HOW_TO_SAVE = 'save the file as UTF-8 (in Excel, as "CSV UTF-8"), or convert it with iconv'
 

@@ -13,10 +13,10 @@ from typing import Any
 from slimecp.config import Config
 from slimecp.engine.client import Endpoint, EngineClient, EngineDown
 from slimecp.engine.command import flag_list
-from slimecp.system.network import LOOPBACK, PortReservation, host_and_port
 from slimecp.engine.options import router_options, uses_stock_router
-from slimecp.system.process import ServerProcess
 from slimecp.errors import JobError, UsageError
+from slimecp.system.network import LOOPBACK, PortReservation, host_and_port
+from slimecp.system.process import ServerProcess
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from torch.distributed import distributed_c10d
 
 from slimecp.engine.client import EngineDown
 from slimecp.engine.rendezvous import open_store
-from slimecp.system.threads import concurrently
 from slimecp.engine.sync.transport import Receiver
+from slimecp.system.threads import concurrently
 
 
 class BroadcastGroup:

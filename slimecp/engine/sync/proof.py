@@ -8,8 +8,8 @@ from typing import Any
 from safetensors import safe_open
 
 from slimecp.engine.client import EngineClient
-from slimecp.system.threads import for_each
 from slimecp.errors import JobError
+from slimecp.system.threads import for_each
 
 # The rest of an engine's state is rotary tables, scales and the vision tower, none of which the trainer holds.
 _TRAINED = re.compile(r"(?!(.*\.)?visual\.).*([._]weight|\.bias|\.A_log|\.dt_bias)")

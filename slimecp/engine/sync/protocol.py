@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Protocol
 
 from slimecp.config import Config
-from slimecp.engine.sync.proof import check_names, prove_complete
 from slimecp.engine.server import Engine
-from slimecp.system.threads import for_each
+from slimecp.engine.sync.proof import check_names, prove_complete
 from slimecp.engine.sync.transport import DiskTransport, Receiver, StreamTransport, Transport
 from slimecp.errors import JobError
+from slimecp.system.threads import for_each
 
 logger = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from torch import Tensor
 from slimecp.config import Config
 from slimecp.engine.sync.broadcast import BroadcastGroup
 from slimecp.engine.sync.buckets import Bucket, IpcHandle, into_buckets, shareable_allocations
-from slimecp.system.threads import for_each, in_background
 from slimecp.engine.sync.transport import Receiver
 from slimecp.errors import JobError
 from slimecp.planner.weight_sync import bucket_bytes, sends_fused_experts
+from slimecp.system.threads import for_each, in_background
 from slimecp.weights.shards import Gathering
 
 _MESSAGE_BYTES = 2048  # a pickled handle takes about 500

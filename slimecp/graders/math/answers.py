@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from slimecp.graders.math import checker as math_checker
 from slimecp.graders.labels import accepted_answers
+from slimecp.graders.math import checker as math_checker
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")  # an escaped brace is matched whole, and so not counted

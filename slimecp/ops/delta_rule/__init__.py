@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from slimecp.ops.backend import resolve_backend
-from slimecp.ops.scan.driver import ScanFunction
 from slimecp.ops.delta_rule.scan import Inputs
-from slimecp.ops.scan.spans import plan_spans
 from slimecp.ops.delta_rule.torch_scan import TorchScan
 from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.scan.driver import ScanFunction
+from slimecp.ops.scan.spans import plan_spans
 
 
 def gated_delta_rule(

@@ -13,8 +13,8 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor
 
 from slimecp.ops.delta_rule.scan import Inputs, Scan
-from slimecp.ops.scan.spans import Span, SpanPlan
 from slimecp.ops.layout import upload
+from slimecp.ops.scan.spans import Span, SpanPlan
 
 
 def fla_delta_rule(inputs: Inputs, plan: SpanPlan, incoming: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -10,13 +10,13 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from slimecp.ops.delta_rule.scan import Inputs, Scan
-from slimecp.ops.scan.spans import SpanPlan, plan_spans
 from slimecp.ops.kernels import tiles
 from slimecp.ops.kernels.delta_gradients import gradients_kernel
 from slimecp.ops.kernels.delta_prepare import prepare_kernel
 from slimecp.ops.kernels.delta_scans import OUTPUTS, STATES, SUMMARY, merge_kernel, scan_bwd_kernel, scan_fwd_kernel
 from slimecp.ops.kernels.launch import card_of, dense_rows, launch, tile_size
 from slimecp.ops.layout import SequenceLayout, upload
+from slimecp.ops.scan.spans import SpanPlan, plan_spans
 
 CHUNK = tiles.CHUNK.value
 MAX_HEAD_DIM = 128

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from slimecp.ops.backend import resolve_backend
-from slimecp.ops.scan.driver import ScanFunction
-from slimecp.ops.scan.spans import plan_spans
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.retention.torch_scan import TorchRetention
+from slimecp.ops.scan.driver import ScanFunction
+from slimecp.ops.scan.spans import plan_spans
 
 
 def causal_retention(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from slimecp.ops.backend import accumulator_dtype
-from slimecp.ops.scan.spans import Span
 from slimecp.ops.retention.scan import Read, RetentionScan, Sweep
+from slimecp.ops.scan.spans import Span
 
 CHUNK = 128
 

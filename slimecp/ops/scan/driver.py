@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from slimecp.ops.backend import accumulator_dtype
-from slimecp.ops.scan.spans import SpanPlan
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.replay import remembered
+from slimecp.ops.scan.spans import SpanPlan
 
 
 class SpanScan[Inputs: tuple[Tensor, ...]](ABC):

@@ -12,8 +12,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from slimecp.ops.scan.wiring import Fork, Pool, wire
 from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.scan.wiring import Fork, Pool, wire
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from slimecp.errors import UsageError
 from slimecp.data.files import read_rows
 from slimecp.data.prompts import PromptFile, load_prompts
 from slimecp.data.tokenizer import Tokenizer
+from slimecp.errors import UsageError
 from slimecp.sample import Sample
 
 

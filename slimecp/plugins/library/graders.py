@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from slimecp.graders.math import answers as math_answers, checker as math_checker
 from slimecp.graders.dapo import normalize_final_answer
+from slimecp.graders.math import answers as math_answers
+from slimecp.graders.math import checker as math_checker
 from slimecp.graders.math.spelling import compact, respell
 
 _OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")

@@ -9,16 +9,15 @@ from typing import Any
 
 from slimecp.config import EvalDataset
 from slimecp.generation import http
+from slimecp.generation.generator import Router
 from slimecp.generation.metrics import Metrics
 from slimecp.generation.oversampling import Batch, DynamicFilterOutput, abort_groups
-from slimecp.generation.generator import Router
-from slimecp.generation.sampler import Group
-from slimecp.generation.streamed_reply import post_streaming
-from slimecp.hooks.loading import load_hook
 from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, carried_over, evaluate_sets
 from slimecp.generation.settings import load_eval_set
 from slimecp.generation.state import GenerateState
-from slimecp.sample import Sample
+from slimecp.generation.streamed_reply import post_streaming
+from slimecp.hooks.loading import load_hook
+from slimecp.sample import Group, Sample
 
 
 def call_rollout_fn(

@@ -1,3 +1,3 @@
-from slimecp.generation.event_loop import AsyncLoopThread, get_async_loop, run
+from slimecp.system.event_loop import AsyncLoopThread, get_async_loop, run
 
 __all__ = ["AsyncLoopThread", "get_async_loop", "run"]

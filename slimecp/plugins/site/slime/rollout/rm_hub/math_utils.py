@@ -1,3 +1,5 @@
+from slimecp.graders.math.answers import grade_boxed as grade_answer_verl
+from slimecp.graders.math.answers import last_boxed as extract_answer
 from slimecp.plugins.library.graders import (
     extract_boxed_answer,
     grade_answer_mathd,
@@ -6,8 +8,6 @@ from slimecp.plugins.library.graders import (
     mathd_normalize_answer,
     remove_boxed,
 )
-from slimecp.graders.math.answers import grade_boxed as grade_answer_verl
-from slimecp.graders.math.answers import last_boxed as extract_answer
 
 __all__ = [
     "extract_answer",
