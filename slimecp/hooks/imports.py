@@ -1,4 +1,4 @@
-"""Imports plugins, with `slime` standing for the re-export files in site/."""
+"""Imports plugins, with `slime` standing for the re-export files in plugins/site/."""
 
 import importlib
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 from slimecp.errors import UsageError
 
-_SITE = Path(__file__).parent / "site"
+_SITE = Path(__file__).parents[1] / "plugins" / "site"
 
 
 def prepare_imports() -> None:

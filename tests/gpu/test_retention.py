@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ops.cases import retention_case
 from harness.ranks import run_ranks
 from slimecp import ops
 from tests.gpu.sizes import DEVICE, ON_GPU, START_METHOD, TOLERANCES
 from tests.gpu.test_ops import check, needs_gpu
-from tests.ops.cases import retention_case
 
 HEADS = (3, 256, 428) if ON_GPU else (1, 16, 24)
 LENGTHS = [1, 3, 127, 129, 900, 130] if ON_GPU else [30, 2]  # the definition keeps a state per token

@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ops.cases import fused_view, retention_case
+from harness.ops.compiler import SHARED_BYTES, TENSOR_MEMORY_COLUMNS, compiling, one_rank_of
 from harness.ranks import run_ranks
 from slimecp import ops
 from slimecp.ops.replay import Tape
 from slimecp.ops.retention.torch_scan import TorchRetention
-from tests.ops.cases import fused_view, retention_case
-from tests.ops.compiler import SHARED_BYTES, TENSOR_MEMORY_COLUMNS, compiling, one_rank_of
 from tests.ops.test_compile import MAX_SPILLED_BYTES, TENSOR_CORES
 from tests.ops.test_parity import AROUND_AN_EDGE, RAGGED, SHORTER_THAN_THE_HALO, check_all
 
