@@ -27,7 +27,7 @@ from benchmarks.gather_baseline import GatheredGatedDeltaNet
 from harness.ops.compiler import one_rank_of
 from harness.ops.meters import Dispatches, saved_bytes
 from harness.ranks import run_ranks
-from slimecp.models.common import ModelConfig, Pack, RMSNorm
+from slimecp.models.common import MegatronConfig, Pack, RMSNorm
 from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.ops import SequenceLayout
 
@@ -47,7 +47,7 @@ def build(name, shape, tokens, dtype=torch.float32, backend="torch", device="cpu
         )
     groups = ProcessGroupCollection.use_mpu_process_groups()
     gdn = SimpleNamespace(key_heads=key_heads, value_heads=value_heads, key_dim=DIM, value_dim=DIM, conv_width=4)
-    config = ModelConfig(
+    config = MegatronConfig(
         architecture=SimpleNamespace(gdn=gdn), gdn_backend=backend, num_layers=1, hidden_size=hidden,
         num_attention_heads=8, context_parallel_size=groups.cp.size(), params_dtype=dtype, activation_func=F.silu,
         perform_initialization=False, deterministic_mode=True, gdn_kernel_backend="torch", linear_conv_kernel_dim=4,

@@ -16,13 +16,13 @@ from torch import Tensor
 from slimecp import blocks
 from slimecp.losses.head import Head
 from slimecp.models import layer
-from slimecp.models.common import ModelConfig, Pack
+from slimecp.models.common import MegatronConfig, Pack
 from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.ops import SequenceLayout
 
 
 class ReplicatedDeltaNet(GatedDeltaNet):
-    def __init__(self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.GatedDeltaNet) -> None:
+    def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.GatedDeltaNet) -> None:
         unsplit, alone = copy.copy(config), copy.copy(groups)
         unsplit.sequence_parallel, alone.tp = False, dist.new_group([dist.get_rank()])
         super().__init__(unsplit, alone, spec)

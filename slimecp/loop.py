@@ -8,6 +8,7 @@ from slimecp.cluster import Job, start_job
 from slimecp.config import Config
 from slimecp.generation.producer import Producer
 from slimecp.generation.rollouts import RolloutResult, Rollouts
+from slimecp.lora.check import check_stored_adapters
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.planner.plan import log_plan_summary
 from slimecp.recovery import Restarts, Saves, is_due, stop_deferred
@@ -25,6 +26,7 @@ def run(config: Config, asynchronous: bool = False) -> None:
     asynchronous = asynchronous or config.rollout.fully_async
     start = find_start(config)
     check_start(config, start)
+    check_stored_adapters(config, start)
     for notice in start.notices:
         logger.info(notice)
     if config.algorithm.use_critic:

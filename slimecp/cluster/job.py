@@ -17,7 +17,7 @@ from slimecp.config import Config
 from slimecp.engine import EngineFleet, plugin_attributes
 from slimecp.engine.router.handle import Router
 from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine, PauseMode
-from slimecp.engine.sync.protocol import WeightSource
+from slimecp.engine.sync.protocol import SyncSource
 from slimecp.errors import TrainerLost
 from slimecp.system.threads import concurrently
 
@@ -107,7 +107,7 @@ def _engine_fleet(config: Config, placement: Placement, trainer: TrainerGroup | 
         *(ManagedEngine(index, config, nodes, logs, key) for index, nodes in enumerate(placement.engines)),
         *(ExternalEngine(i, config, url) for i, url in enumerate(config.cluster.rollout_external_engine_addrs or ())),
     ]
-    source = WeightSource.of(config, trainer) if trainer else None
+    source = SyncSource.of(config, trainer) if trainer else None
     return EngineFleet(config, engines, Router(config, logs), source)
 
 

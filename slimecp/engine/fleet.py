@@ -9,11 +9,9 @@ from slimecp.config import Config
 from slimecp.engine.client import EngineDown
 from slimecp.engine.router.handle import Router
 from slimecp.engine.server import Engine, PauseMode
-from slimecp.engine.sync.protocol import TrainerStatus, WeightSource, WeightSync
+from slimecp.engine.sync.protocol import SyncSource, WeightSync
 from slimecp.errors import JobError
 from slimecp.system.threads import for_each, in_background
-
-__all__ = ["EngineFleet", "TrainerStatus", "WeightSource"]
 
 _PROBE_INTERVAL_SECONDS = 20
 
@@ -21,7 +19,7 @@ _PROBE_INTERVAL_SECONDS = 20
 class EngineFleet:
     """Thread-safe. `source` is None when there is no trainer and the engines keep the checkpoint's weights."""
 
-    def __init__(self, config: Config, engines: Sequence[Engine], router: Router, source: WeightSource | None) -> None:
+    def __init__(self, config: Config, engines: Sequence[Engine], router: Router, source: SyncSource | None) -> None:
         self.router_ip, self.router_port = router.ip, router.port
         self.engine_count = len(engines)
         self.weight_version = 0

@@ -8,14 +8,14 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp import blocks
-from slimecp.models.common import ModelConfig, Pack, RMSNorm, column_linear, row_linear, run_core
+from slimecp.models.common import MegatronConfig, Pack, RMSNorm, column_linear, row_linear, run_core
 from slimecp.models.rotary import rotate
 from slimecp.ops import causal_attention
 
 
 class Attention(nn.Module):
     def __init__(
-        self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.Attention | None = None
+        self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Attention | None = None
     ) -> None:
         super().__init__()
         self.config, self.tp_group = config, groups.tp

@@ -14,7 +14,7 @@ from megatron.core.transformer import ModuleSpec
 from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, padded_vocab_size
 from slimecp.blocks.table import Entry, Split
 from slimecp.config import Config
-from slimecp.models.common import ModelConfig, RMSNorm
+from slimecp.models.common import MegatronConfig, RMSNorm
 from slimecp.models.layer import DecoderLayer
 from slimecp.models.stack import Stack
 from slimecp.weights.shards import Shard
@@ -23,7 +23,7 @@ from slimecp.weights.shards import Shard
 def build_model(config: Config, groups: ProcessGroupCollection) -> HybridModel:
     """Its parameters are uninitialised until weights are loaded."""
     model_config = _model_config(config)
-    layer_config = ModelConfig.from_config(model_config)
+    layer_config = MegatronConfig.from_config(model_config)
     layer_config.layer_type = DecoderLayer
     layers = [entry for count in config.stage_layers for entry in (*[layer_config] * count, PipelineSplit)][:-1]
     shape = config.architecture
@@ -60,10 +60,10 @@ def local_shards(model: HybridModel, table: Sequence[Entry], groups: ProcessGrou
     return shards
 
 
-def _model_config(config: Config) -> ModelConfig:
+def _model_config(config: Config) -> MegatronConfig:
     shape, parallel = config.architecture, config.parallel
     dtype = getattr(torch, config.dtype)
-    return ModelConfig(
+    return MegatronConfig(
         architecture=shape,
         gdn_backend=config.model.gdn_backend,
         num_layers=shape.layers,

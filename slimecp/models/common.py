@@ -20,7 +20,7 @@ from slimecp.ops import SequenceLayout
 
 
 @dataclass
-class ModelConfig(TransformerConfig):
+class MegatronConfig(TransformerConfig):
     architecture: Architecture = field(kw_only=True)
     gdn_backend: str = "auto"
     layer_type: type | None = None  # where Megatron's HybridModel looks for a custom layer class
@@ -50,7 +50,7 @@ def marked(parameter: nn.Parameter, **attributes: object) -> nn.Parameter:
 
 
 def column_linear(
-    config: ModelConfig, groups: ProcessGroupCollection, outputs: int, bias: bool = False, result: str = "mixer_in"
+    config: MegatronConfig, groups: ProcessGroupCollection, outputs: int, bias: bool = False, result: str = "mixer_in"
 ) -> ColumnLinear:
     return ColumnLinear(
         config.hidden_size,
@@ -64,14 +64,14 @@ def column_linear(
 
 
 def row_linear(
-    config: ModelConfig, groups: ProcessGroupCollection, inputs: int, result: str = "mixer_out"
+    config: MegatronConfig, groups: ProcessGroupCollection, inputs: int, result: str = "mixer_out"
 ) -> RowLinear:
     return RowLinear(
         inputs, config.hidden_size, result, config=config, init_method=config.init_method, tp_group=groups.tp
     )
 
 
-def run_core(config: ModelConfig, core: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
+def run_core(config: MegatronConfig, core: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
     """Runs the part of a mixer between its projections, which is what selective recomputation drops."""
     if config.recompute_granularity == "selective" and torch.is_grad_enabled():
         return tensor_parallel.checkpoint(core, False, projected)
@@ -109,7 +109,7 @@ class _Norm(torch.autograd.Function):
 class RMSNorm(nn.Module):
     """Megatron's own norm needs Transformer Engine for zero-centred weights and for sequence parallelism."""
 
-    def __init__(self, config: ModelConfig, hidden_size: int, eps: float, per_head: bool = False) -> None:
+    def __init__(self, config: MegatronConfig, hidden_size: int, eps: float, per_head: bool = False) -> None:
         super().__init__()
         self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
         # A rank that sees only some heads or some tokens has only a part of the gradient.

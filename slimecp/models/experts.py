@@ -8,12 +8,12 @@ from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from slimecp.models.common import ModelConfig, marked, new_parameter
+from slimecp.models.common import MegatronConfig, marked, new_parameter
 from slimecp.ops.replay import is_unread, remembered
 
 
 class GroupedExperts(nn.Module):
-    def __init__(self, local_experts: int, config: ModelConfig, **_: Any) -> None:
+    def __init__(self, local_experts: int, config: MegatronConfig, **_: Any) -> None:
         super().__init__()
         hidden, size, dtype = config.hidden_size, config.moe_ffn_hidden_size, config.params_dtype
         # allreduce=False sums the gradient over the ranks that hold the same experts, not over DP x CP.

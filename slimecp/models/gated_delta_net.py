@@ -8,13 +8,13 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp import blocks
-from slimecp.models.common import ModelConfig, Pack, column_linear, marked, new_parameter, row_linear, run_core
+from slimecp.models.common import MegatronConfig, Pack, column_linear, marked, new_parameter, row_linear, run_core
 from slimecp.ops import causal_conv1d, check_backend, gated_delta_rule, gated_rms_norm
 
 
 class GatedDeltaNet(nn.Module):
     def __init__(
-        self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.GatedDeltaNet | None = None
+        self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.GatedDeltaNet | None = None
     ) -> None:
         super().__init__()
         self.config, self.shape = config, (spec or config.architecture.only(blocks.GatedDeltaNet)).shape

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from slimecp import blocks
 from slimecp.models.attention import Attention
-from slimecp.models.common import ModelConfig, Pack, RMSNorm
+from slimecp.models.common import MegatronConfig, Pack, RMSNorm
 from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.models.mlp import Mlp
 from slimecp.models.moe import Moe
@@ -26,7 +26,9 @@ MODULES: dict[type[blocks.Spec], Callable[..., nn.Module]] = {
 
 
 class DecoderLayer(MegatronModule):
-    def __init__(self, config: ModelConfig, pg_collection: ProcessGroupCollection, layer_number: int, **_: Any) -> None:
+    def __init__(
+        self, config: MegatronConfig, pg_collection: ProcessGroupCollection, layer_number: int, **_: Any
+    ) -> None:
         super().__init__(config)
         self.layer_number, self.tp_group = layer_number, pg_collection.tp  # counted from 1
         shape = config.architecture

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from slimecp import blocks
-from slimecp.models.common import ModelConfig, Pack, column_linear, row_linear
+from slimecp.models.common import MegatronConfig, Pack, column_linear, row_linear
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.Mlp) -> None:
+    def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Mlp) -> None:
         super().__init__()
         self.activation = spec.activation
         self.linear_fc1 = column_linear(config, groups, 2 * spec.size, result="mlp_in")

@@ -7,7 +7,7 @@ from megatron.core.transformer.moe.moe_utils import router_gating_linear
 from torch import Tensor, nn
 
 from slimecp import blocks
-from slimecp.models.common import ModelConfig, Pack, marked, new_parameter
+from slimecp.models.common import MegatronConfig, Pack, marked, new_parameter
 from slimecp.models.dispatch import Route
 from slimecp.models.experts import GroupedExperts
 from slimecp.models.mlp import Mlp
@@ -15,7 +15,7 @@ from slimecp.ops.replay import remembered
 
 
 class Moe(nn.Module):
-    def __init__(self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.Moe) -> None:
+    def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Moe) -> None:
         super().__init__()
         self.shape, self.expert_group = spec.shape, groups.ep
         self.router = _Router(config, spec.shape.experts)
@@ -48,7 +48,7 @@ class Moe(nn.Module):
 
 
 class _Router(nn.Module):
-    def __init__(self, config: ModelConfig, experts: int) -> None:
+    def __init__(self, config: MegatronConfig, experts: int) -> None:
         super().__init__()
         self.weight = _token_wise_weight(config, experts)
 
@@ -57,7 +57,7 @@ class _Router(nn.Module):
 
 
 class _SharedExpert(Mlp):
-    def __init__(self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.Mlp) -> None:
+    def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Mlp) -> None:
         super().__init__(config, groups, spec)
         self.gate_weight = _token_wise_weight(config, 1)
 
@@ -65,7 +65,7 @@ class _SharedExpert(Mlp):
         return super().forward(hidden, pack) * F.linear(hidden, self.gate_weight).sigmoid()
 
 
-def _token_wise_weight(config: ModelConfig, rows: int) -> nn.Parameter:
+def _token_wise_weight(config: MegatronConfig, rows: int) -> nn.Parameter:
     """Whole on every TP rank, each of which has the gradient of its own tokens."""
     weight = new_parameter(rows, config.hidden_size, dtype=config.params_dtype)
     return marked(weight, sum_gradients_across_tp_domain=config.sequence_parallel)

@@ -7,12 +7,12 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp import blocks
-from slimecp.models.common import ModelConfig, Pack, column_linear, row_linear, run_core
+from slimecp.models.common import MegatronConfig, Pack, column_linear, row_linear, run_core
 from slimecp.ops import SequenceLayout, causal_retention, check_retention_backend, gated_rms_norm, rotate_pairs
 
 
 class Retention(nn.Module):
-    def __init__(self, config: ModelConfig, groups: ProcessGroupCollection, spec: blocks.Retention) -> None:
+    def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Retention) -> None:
         super().__init__()
         self.config, self.spec, self.heads = config, spec, spec.heads // groups.tp.size()
         self.input_sizes = [size // groups.tp.size() for size in spec.input_sizes.values()]

@@ -18,14 +18,10 @@ from slimecp.weights.start import Format, StartPoint, WeightSource
 
 
 def check_start(config: Config, start: StartPoint) -> None:
-    """Everything that the trainers will read."""
+    """Everything that the trainers will read, but for adapters: see `lora.check`."""
     for source in {start.base or start.actor, start.reference or start.base or start.actor}:
         check_source(source, config.architecture, weight_table(config.architecture))
     check_optimizer_state(config, start)
-    if start.base and (start.resumed or config.lora.lora_adapter_path):
-        from slimecp.lora.start import check_adapters  # imports torch, to compare the base's values
-
-        check_adapters(config, start)
 
 
 def check_source(source: WeightSource, shape: Architecture, table: Sequence[Entry]) -> None:

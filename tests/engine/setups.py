@@ -4,9 +4,9 @@ import json
 from types import SimpleNamespace
 
 from slimecp.config import parse_config
-from slimecp.engine.fleet import WeightSource
 from slimecp.engine.host import EngineHost
 from slimecp.engine.server import EngineNode, ManagedEngine
+from slimecp.engine.sync.protocol import SyncSource
 from slimecp.system.network import LOOPBACK
 
 
@@ -30,7 +30,7 @@ def shapes_only(folder):
 
 
 def weight_source(transport):
-    return WeightSource(SimpleNamespace(rollouts_trained=0, check_alive=lambda: None), transport)
+    return SyncSource(SimpleNamespace(rollouts_trained=0, check_alive=lambda: None), transport)
 
 
 def local_engine(config, logs, index=0, key=None):

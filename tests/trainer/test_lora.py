@@ -13,6 +13,7 @@ from harness.ranks import run_ranks
 from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.cli import main
 from slimecp.errors import UsageError
+from slimecp.lora.check import check_stored_adapters
 from slimecp.packing import pack_validation
 from slimecp.trainer import Trainer
 from slimecp.weights.check import check_start
@@ -166,7 +167,8 @@ def test_adapters_that_do_not_belong_are_refused_before_anything_starts(saved, c
 
     def check(base, *words):
         config = trainer_config(base, *words)
-        check_start(config, find_start(config))
+        check_start(config, start := find_start(config))
+        check_stored_adapters(config, start)
 
     def refusal(base, *words):
         with pytest.raises(UsageError) as raised:

@@ -39,12 +39,12 @@ class SendingTrainer(TrainerStatus, Protocol):
 
 
 @dataclass(frozen=True)
-class WeightSource:
+class SyncSource:
     trainer: TrainerStatus
     transport: Transport
 
     @classmethod
-    def of(cls, config: Config, trainer: SendingTrainer) -> "WeightSource":
+    def of(cls, config: Config, trainer: SendingTrainer) -> "SyncSource":
         cluster = config.cluster
         if cluster.update_weight_transport == "disk" and (folder := cluster.update_weight_disk_dir):
             keep = cluster.update_weight_disk_keep_files

@@ -6,10 +6,6 @@ from torch import Tensor
 
 from slimecp.ops.scan.driver import SpanScan
 
-NORM_EPS = 1e-6
-# exp(-30) is below fp32 resolution, and a floor keeps the differences of summed log-decays accurate.
-MIN_LOG_DECAY = -30.0
-
 
 class Inputs(NamedTuple):
     """The op's arguments, or their gradients."""

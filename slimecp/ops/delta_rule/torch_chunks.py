@@ -15,7 +15,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from slimecp.ops.delta_rule.scan import MIN_LOG_DECAY, NORM_EPS
+from slimecp.ops.constants import MIN_LOG_DECAY, NORM_EPS
 
 
 def _decay(log: Tensor) -> Tensor:

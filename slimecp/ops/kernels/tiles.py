@@ -4,11 +4,11 @@
 import triton
 import triton.language as tl
 
-from slimecp.ops.delta_rule import scan
+from slimecp.ops import constants
 
 CHUNK = tl.constexpr(64)
-NORM_EPS = tl.constexpr(scan.NORM_EPS)
-MIN_LOG_DECAY = tl.constexpr(scan.MIN_LOG_DECAY)
+NORM_EPS = tl.constexpr(constants.NORM_EPS)
+MIN_LOG_DECAY = tl.constexpr(constants.MIN_LOG_DECAY)
 
 # Per chunk and value head, fp32 rows of one number per token. The first three multiply products of the raw q and k,
 # so normalised copies never exist, and they are zero past a short chunk's end.
