@@ -19,6 +19,7 @@ from slimecp.engine.options import engine_keys, model_override, server_options
 from slimecp.engine.server_main import API_KEY_VARIABLE, KEY_VARIABLE
 from slimecp.errors import JobError, UsageError
 from slimecp.system.network import host_and_port
+from slimecp.system.restart_limit import RestartLimit
 from slimecp.system.threads import for_each
 
 logger = logging.getLogger(__name__)
@@ -196,7 +197,7 @@ class ManagedEngine(Engine):
         for flag, unguarded in _WITHOUT_KEYS.items():
             if (job_key or any(engine_keys(config))) and unguarded(given):
                 raise UsageError(f"{flag} cannot be used with a key, such as the one that guards a multi-node job")
-        self._restart_times: list[float] = []
+        self._restarts = RestartLimit(_MAX_RESTARTS_PER_HOUR)
         if config.device == "cuda":  # now, since a colocated engine starts only after the trainer has loaded
             for node in nodes:
                 node.host.check_toolchain(node.address)
@@ -210,7 +211,7 @@ class ManagedEngine(Engine):
             self.client.request("POST", "/freeze_gc")  # keeps start-up's objects out of later garbage collections
         except EngineDown as error:
             # Once it has run, its options are known to work, and another try may succeed.
-            if self._restart_times:
+            if self._restarts.total:
                 raise
             raise JobError(f"while starting, {error}. {self._log_tail()}") from None
 
@@ -227,10 +228,8 @@ class ManagedEngine(Engine):
             time.sleep(0.25)
 
     def retire(self, cause: EngineDown) -> None:
-        now = time.monotonic()
-        if sum(now - moment < 3600 for moment in self._restart_times) >= _MAX_RESTARTS_PER_HOUR:
+        if not self._restarts.take():
             raise JobError(f"{cause}, after {_MAX_RESTARTS_PER_HOUR} restarts within an hour. {self._log_tail()}")
-        self._restart_times.append(now)
         logger.warning("%s, and will be restarted. %s", cause, self._log_tail())
         self.stop()
         self._paused, self._released = None, set()
@@ -256,7 +255,7 @@ class ManagedEngine(Engine):
         self._connect(f"http://{host_and_port(self._nodes[0].address, ports[0])}", self._job_key)
         rendezvous = host_and_port(self._nodes[0].address, ports[0] + 2)
         # A restarted engine must not replay the random numbers it has already used.
-        seed = self._config.rollout.seed + self.index + 10007 * len(self._restart_times)
+        seed = self._config.rollout.seed + self.index + 10007 * self._restarts.total
         for rank, (node, port) in enumerate(zip(self._nodes, ports, strict=True)):
             address = ServerAddress(node.address, port, port + 1, rendezvous)
             arguments = server_arguments(self._config, address, len(self._nodes), rank, seed)

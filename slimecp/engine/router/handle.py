@@ -17,6 +17,7 @@ from slimecp.engine.options import router_options, uses_stock_router
 from slimecp.errors import JobError, UsageError
 from slimecp.system.network import LOOPBACK, PortReservation, host_and_port
 from slimecp.system.process import ServerProcess
+from slimecp.system.restart_limit import RestartLimit
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Router:
         self._reserved: list[PortReservation] = []
         self._added: dict[str, EngineClient] = {}
         self._lock = threading.RLock()
-        self._restart_times: list[float] = []
+        self._restarts = RestartLimit(_MAX_RESTARTS_PER_HOUR)
         self._probed = time.monotonic()
         self._stopped = self._has_answered = False
         if config.engine.sglang_router_ip and config.engine.sglang_router_port:
@@ -90,7 +91,7 @@ class Router:
 
     @property
     def restarts(self) -> int:
-        return len(self._restart_times)
+        return self._restarts.total
 
     def add(self, engine: EngineClient) -> None:
         """Returns once the router sends requests to the engine."""
@@ -118,13 +119,11 @@ class Router:
 
     def _count_restart(self, cause: EngineDown) -> None:
         """Raises JobError where there can be none. EngineDown would have an engine restarted."""
-        now = time.monotonic()
         refused_its_flags = self._process and not self._has_answered and 0 <= (self._process.exit_status() or -1) < 128
         if self._process is None or self._stopped or refused_its_flags:
             raise JobError(str(cause)) from None
-        if sum(now - moment < 3600 for moment in self._restart_times) >= _MAX_RESTARTS_PER_HOUR:
+        if not self._restarts.take():
             raise JobError(f"after {_MAX_RESTARTS_PER_HOUR} restarts within an hour, {cause}") from None
-        self._restart_times.append(now)
         logger.warning("Restarting the router, because %s", cause)
 
     def _probe(self) -> None:
