@@ -73,6 +73,21 @@ def levers(config: Config, context_len: int) -> Iterator[list[Change]]:
         yield [Change(0.3, {"update_weight_buffer_size": usual})]
 
 
+def wider_engines(config: Config) -> Iterator[Change]:
+    """The engines as they are, and then on ever more GPUs each. Separate engines get the GPUs that one needs."""
+    yield Change()
+    cluster = config.cluster
+    for size in (2, 4, 8, 16, 32):
+        whole_nodes = size <= cluster.num_gpus_per_node or size % cluster.num_gpus_per_node == 0
+        if size <= cluster.rollout_num_gpus_per_engine or config.architecture.heads % size or not whole_nodes:
+            continue
+        values: dict[str, Any] = {"rollout_num_gpus_per_engine": size}
+        if missing := -cluster.rollout_num_gpus % size:
+            values["rollout_num_gpus"] = cluster.rollout_num_gpus + missing
+        if not (missing and cluster.colocate):
+            yield Change(0, values)
+
+
 def _smaller_micro_batches(config: Config, context_len: int) -> Iterator[Change]:
     parallel = config.parallel
     if token_budget(config):

@@ -15,6 +15,7 @@ from slimecp.planner.workload import implied_context
 _SGLANG_RATIO = 0.9
 _LEAST_RATIO, _MOST_RATIO = 0.05, 4.0  # either part keeps room for a sample, whatever was expected
 _DEFAULT_DRAFT_TOKENS = 4
+_ENGINE_FLAGS = {"colocate", "rollout_num_gpus", "rollout_num_gpus_per_engine"}
 
 
 @dataclass(frozen=True)
@@ -101,3 +102,9 @@ def _flags(config: Config) -> dict[str, Any]:
 def _number(flags: dict[str, Any], *names: str) -> float | None:
     """SGLang's parser judges the values; the planner runs without it."""
     return next((value for name in names if isinstance(value := flags.get(name), int | float) and value > 0), None)
+
+
+def engines_hold_a_sample(config: Config, length: int, card: int) -> bool:
+    """True also if the job starts no engines, or if its flags leave them out, as those of a plan may."""
+    described = config.engine.server_args or config.given & _ENGINE_FLAGS
+    return not (config.cluster.rollout_num_gpus and described) or EngineCache.of(config).samples(length, card) > 0

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from slimecp.config import Config
 from slimecp.planner.card import card_bytes
+from slimecp.planner.engine_cache import engines_hold_a_sample
 from slimecp.planner.estimate import GIB, Estimator, StagePlan
 from slimecp.planner.hardware import GPUS, gpu_of
 from slimecp.planner.step_time import Clock, StepTime
@@ -36,8 +37,16 @@ class Plan:
         return max(stage.peak for stage in self.stages)
 
     @property
-    def fits(self) -> bool:
+    def trainer_fits(self) -> bool:
         return self.peak <= self.capacity
+
+    @property
+    def engines_fit(self) -> bool:
+        return engines_hold_a_sample(self.config, self.context.length, self.capacity)
+
+    @property
+    def fits(self) -> bool:
+        return self.trainer_fits and self.engines_fit
 
     @property
     def worst(self) -> tuple[int, str]:
@@ -61,12 +70,12 @@ def make_plan(config: Config, card: int = DEFAULT_CARD) -> Plan:
     estimator, context = _estimator(config, card), implied_context(config)
     work = Workload.of(config, context.length)
     stages = estimator.stages(config, work)
-    fits = max(stage.peak for stage in stages) <= estimator.capacity
-    suggestions = []
-    if not fits:
-        suggestions += suggest(config, context.length, estimator, estimator.capacity)
-        suggestions += suggest_lora(config, context.length, estimator.capacity)
-    return Plan(config, estimator.capacity, context, work, stages, _longest_context(config, estimator), suggestions)
+    plan = Plan(config, estimator.capacity, context, work, stages, _longest_context(config, estimator), [])
+    if not plan.fits:
+        plan.suggestions.extend(suggest(config, context.length, estimator, estimator.capacity))
+    if not plan.trainer_fits:
+        plan.suggestions.extend(suggest_lora(config, context.length, estimator.capacity))
+    return plan
 
 
 def log_plan_summary(config: Config) -> None:
@@ -86,6 +95,15 @@ def log_plan_summary(config: Config) -> None:
         logger.info("Memory plan (for bf16 GPUs, not for this CPU): %s", summary)
     elif plan.fits:
         logger.info("Memory plan: %s; up to %s fit", summary, f"{plan.longest_context:,}")
+    elif plan.trainer_fits:
+        logger.warning(
+            "AN ENGINE PROBABLY CANNOT HOLD ONE SAMPLE of %s tokens (%s).%s",
+            *(
+                f"{plan.context.length:,}",
+                plan.context.source,
+                _listed(" Any one of these would fit:", plan.suggestions),
+            ),
+        )
     else:
         logger.warning(
             "THIS JOB WILL PROBABLY RUN OUT OF GPU MEMORY: it needs %s (%s). `slimecp plan` shows the terms.%s",
@@ -136,4 +154,10 @@ def _estimator(config: Config, card: int) -> Estimator:
 def _longest_context(config: Config, estimator: Estimator) -> int:
     unpacked = replace(config, parallel=replace(config.parallel, max_tokens_per_gpu=1))
     lengths = range(_CONTEXT_STEP, _LONGEST_CONTEXT + 1, _CONTEXT_STEP)
-    return _CONTEXT_STEP * bisect_right(lengths, estimator.capacity, key=lambda n: estimator.peak(unpacked, n))
+    trained = bisect_right(lengths, estimator.capacity, key=lambda n: estimator.peak(unpacked, n))
+
+    def is_too_long_for_engines(length: int) -> bool:
+        job = replace(config, rollout=replace(config.rollout, rollout_max_context_len=length))  # it divides their cache
+        return not engines_hold_a_sample(job, length, estimator.capacity)
+
+    return _CONTEXT_STEP * bisect_right(lengths[:trained], False, key=is_too_long_for_engines)

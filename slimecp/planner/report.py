@@ -130,7 +130,7 @@ def _assumptions(plan: Plan) -> list[str]:
             f"--sglang-mem-fraction-static of the card ({estimate.ENGINE_SHARE} if not given)."
         )
     elif not config.debug.debug_train_only:
-        lines.append("Engines have GPUs of their own, which this plan does not cover.")
+        lines.append("Engines have GPUs of their own, which the table does not cover.")
     return lines
 
 
@@ -155,7 +155,13 @@ def _verdict(plan: Plan) -> list[str]:
         return [f"Fits: the peak is {peak} of {capacity}, in {place}.", reach, *fastest_lines(plan)]
     terms = sorted(asdict(plan.stages[stage].phases[phase]).items(), key=lambda item: -item[1])
     largest = ", ".join(f"{term} {size / GIB:.1f}" for term, size in terms[:3])
-    lines = [f"Does not fit: {place} needs {peak} of {capacity}. The largest terms: {largest}.", reach]
+    lines = [f"Does not fit: {place} needs {peak} of {capacity}. The largest terms: {largest}."] * (
+        not plan.trainer_fits
+    )
+    lines += [f"Does not fit: an engine cannot hold one sample of {plan.context.length:,} tokens."] * (
+        not plan.engines_fit
+    )
+    lines.append(reach)
     if not plan.suggestions:
         return [*lines, "No change of layout or settings makes this context fit."]
     lines.append("Append any one of these, the fastest by estimate first:")

@@ -1,6 +1,6 @@
 """Searches for the fastest flags that keep a job's peak under a limit. None of them shortens the context."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import Any
@@ -9,7 +9,8 @@ from slimecp.config import Config
 from slimecp.config.checks import training_problems
 from slimecp.config.layout_checks import layout_problems
 from slimecp.config.lora import lora_problems
-from slimecp.planner.changes import AUTO_RECOMPUTE, Change, keeping_the_batch, layouts, levers
+from slimecp.planner.changes import AUTO_RECOMPUTE, Change, keeping_the_batch, layouts, levers, wider_engines
+from slimecp.planner.engine_cache import engines_hold_a_sample
 from slimecp.planner.estimate import Estimator, StagePlan
 from slimecp.planner.hardware import gpu_of
 from slimecp.planner.step_time import Clock, batch_is_given
@@ -36,6 +37,22 @@ class Suggestion:
 
 def suggest(config: Config, context_len: int, estimator: Estimator, limit: int) -> list[Suggestion]:
     """Fastest first, and each enough by itself. Some keep the layout, if any can. More GPUs are the last resort."""
+    return _with_engines(
+        config, context_len, estimator.capacity, lambda job: _for_trainer(job, context_len, estimator, limit)
+    )
+
+
+def _with_engines(
+    config: Config, context_len: int, card: int, for_trainer: Callable[[Config], list[Suggestion]]
+) -> list[Suggestion]:
+    """Each begins with the narrowest engines that hold a sample."""
+    for engines in wider_engines(config):
+        if engines_hold_a_sample(job := engines.applied_to(config), context_len, card):
+            return [replace(each, flags=f"{engines.flags} {each.flags}".strip()) for each in for_trainer(job)]
+    return []
+
+
+def _for_trainer(config: Config, context_len: int, estimator: Estimator, limit: int) -> list[Suggestion]:
     search = _Search(config, context_len, estimator, limit)
     own = sorted(islice(search.enough(Change()), _MOST_SUGGESTIONS), key=lambda each: each.seconds)
     for doublings in range(_MOST_DOUBLINGS + 1):
@@ -50,8 +67,12 @@ def suggest_lora(config: Config, context_len: int, capacity: int) -> list[Sugges
     adapted = _LORA.applied_to(config)
     if config.lora.lora_rank or any(lora_problems(adapted)):
         return []
-    search = _Search(adapted, context_len, Estimator(adapted, capacity), capacity)
-    found = [*islice(search.enough(Change()), 1)] or search.fastest(layouts(adapted, 0), 1)
+
+    def for_trainer(job: Config) -> list[Suggestion]:
+        search = _Search(job, context_len, Estimator(job, capacity), capacity)
+        return [*islice(search.enough(Change()), 1)] or search.fastest(layouts(job, 0), 1)
+
+    found = _with_engines(adapted, context_len, capacity, for_trainer)
     caveat = "changes what is trained: only low-rank adapters, on a frozen model"
     return [replace(each, flags=f"{_LORA.flags} {each.flags}".strip(), caveat=caveat) for each in found]
 

@@ -56,3 +56,17 @@ def test_the_plan_says_how_many_samples_an_engine_holds_and_how_long_a_sync_take
     text = plan_text(make_plan(config_for("27B", COLOCATED)))
     assert "full-length sample(s) at once on its 4 GPU(s)" in text and "Weight sync  an estimated" in text
     assert "Engine  " not in plan_text(make_plan(config_for("27B", "--debug-train-only")))
+
+
+@pytest.mark.parametrize("engines", ["--colocate", "--rollout-num-gpus 3"])
+def test_a_job_does_not_fit_while_an_engine_cannot_hold_one_sample(config_for, engines):
+    layout = "--actor-num-nodes 8 --tensor-model-parallel-size 4 --context-parallel-size 8 --sequence-parallel"
+    job = ("27B", layout, "--recompute-granularity full --rollout-max-context-len 131072")
+    assert make_plan(config_for(*job)).fits  # which says nothing of engines
+    job += (engines, "--sglang-mem-fraction-static 0.7")
+    plan = make_plan(config_for(*job))
+    assert (plan.trainer_fits, plan_json(plan)["fits"]) == (True, False)
+    assert "an engine cannot hold one sample of 131,072" in plan_text(plan) and "Fits" not in plan_text(plan)
+    assert plan.suggestions[0].flags.startswith("--rollout-num-gpus-per-engine 2")
+    assert all(make_plan(config_for(*job, each.flags)).fits for each in plan.suggestions)
+    assert make_plan(config_for(*job, "--rollout-max-context-len", plan.longest_context)).fits
