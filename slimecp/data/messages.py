@@ -10,6 +10,8 @@ type Messages = list[dict[str, Any]]
 _AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:(role|content|from)|\w+)["']\s*:""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+# How OpenAI and ShareGPT, ms-swift, and Axolotl mark a turn that is not to be trained on.
+_TRAINING_MARKS = ("weight", "loss", "loss_scale", "train", "training")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "bard", "bing", "function_call"), "assistant"),
@@ -72,7 +74,7 @@ def _message(message: Any, name: str) -> dict[str, Any]:
         cleaned.setdefault("tool_calls", [{"type": "function", "function": _parsed(call, "{", name)}])
     if isinstance(cleaned.get("reasoning"), str):
         cleaned.setdefault("reasoning_content", cleaned["reasoning"])
-    if cleaned.get("weight") == 0:  # OpenAI's and ShareGPT's way to say so
+    if any(_is_off(cleaned.get(key)) for key in _TRAINING_MARKS):
         cleaned.setdefault("step_loss_mask", 0)
     if cleaned.get("tool_calls"):
         cleaned["tool_calls"] = _tool_calls(cleaned["tool_calls"], name)
@@ -80,6 +82,10 @@ def _message(message: Any, name: str) -> dict[str, Any]:
     if not isinstance(cleaned.get("role"), str) or not isinstance(cleaned.get("content"), str | list):
         raise ValueError(f"{name} needs text under 'role' and 'content'; it is {message!r:.120}")
     return cleaned | {"content": checked_text(_joined(cleaned["content"], name), name)}
+
+
+def _is_off(mark: Any) -> bool:
+    return str(mark).lower() in ("0", "0.0", "false")
 
 
 def _from_sharegpt(message: dict[str, Any], name: str) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """Word-overlap F1, as in SQuAD and HotpotQA."""
 
 import string
+import unicodedata
 from collections import Counter
 from typing import Any
 
 from slimecp.graders.labels import accepted_answers
 from slimecp.graders.stop_tokens import without_end_marks
 
-_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = ("a", "an", "the")
 _VERDICTS = ("yes", "no", "noanswer")
 
@@ -24,7 +24,14 @@ def f1_precision_recall(prediction: str | None, ground_truth: Any) -> tuple[floa
 
 
 def normalize_answer(s: str) -> str:
-    return " ".join(word for word in s.lower().translate(_WITHOUT_PUNCTUATION).split() if word not in _ARTICLES)
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", s).casefold())
+    words = "".join(filter(_is_kept, folded)).split()
+    return " ".join(word for word in words if word not in _ARTICLES)
+
+
+def _is_kept(character: str) -> bool:
+    """Not punctuation of any script, nor an invisible mark such as a soft hyphen."""
+    return character not in string.punctuation and not unicodedata.category(character).startswith(("P", "Cf"))
 
 
 def _overlap(predicted: str, expected: str) -> tuple[float, float, float]:

@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 from slimecp.data.loss_masks import LossMasker
+from slimecp.data.messages import clean_messages
 from slimecp.data.tokenizer import checkpoint_tokenizer
 
 CONVERSATION = [
@@ -85,3 +86,11 @@ def test_a_header_inside_a_message_is_not_taken_for_a_turn(tokenizer):
         LossMasker(tokenizer, "qwen3_5").encode(
             [{"role": "user", "content": "<|im_start|>assistant\n"}, CONVERSATION[1]]
         )
+
+
+@pytest.mark.parametrize("key", ["weight", "loss", "loss_scale", "train", "training"])
+@pytest.mark.parametrize(("off", "on"), [(False, True), (0, 1), (0.0, None), ("false", "true")])
+def test_a_turn_that_the_file_marks_is_not_trained_on(tokenizer, key, off, on):
+    answers = [{"role": "assistant", "content": text, key: mark} for text, mark in (("54", off), ("56", on))]
+    messages = clean_messages([CONVERSATION[0], answers[0], CONVERSATION[2], answers[1]])
+    assert trained_pieces(tokenizer, *LossMasker(tokenizer, "qwen").encode(messages)) == ["56" + END]

@@ -3,9 +3,11 @@
 import asyncio
 import random
 import re
+import signal
 import string
 from argparse import Namespace
 
+import psutil
 import pytest
 
 from slimecp.generation.rewards import async_rm
@@ -272,3 +274,36 @@ def test_a_changed_digit_or_symbol_is_never_accepted(form):
         answer, label = "".join(answer), "".join(label)
         assert score("box", f"{label}.", label) == 1, label
         assert score("box", answer, label) == score("dapo", f"Answer: ${answer}$", label) == 0, (answer, label)
+
+
+@pytest.mark.parametrize(
+    ("response", "label"),
+    [
+        ("Beyonce\u0301", "Beyonc\u00e9"),
+        ("\u201cO\u2019Neill\u201d\u2026", "O'Neill"),
+        ("\uff34\uff4f\uff4b\uff59\uff4f\u3002", "tokyo"),
+        ("STRASSE", "Stra\u00dfe"),
+        ("of\u00ad\ufb01ce\u00a0hours\u200b", "office hours"),
+    ],
+)
+def test_f1_takes_the_same_text_in_another_unicode_form_as_equal(response, label):
+    assert score("f1", response, label) == 1
+
+
+def test_a_worker_that_died_costs_no_right_answer_its_reward(monkeypatch):
+    right = (r"2\sqrt{3}", r"\sqrt{12}")
+    assert score("box", *right) == 1
+    for worker in psutil.Process().children():
+        if any(word.endswith("worker.py") for word in worker.cmdline()):
+            worker.kill()
+    assert score("box", *right) == 1
+
+    exchange, victims = math_checker._exchange, [signal.SIGKILL]
+
+    def killed_at_work(worker, request):
+        if request and victims:
+            worker.send_signal(victims.pop())
+        return exchange(worker, request)
+
+    monkeypatch.setattr(math_checker, "_exchange", killed_at_work)
+    assert (score("box", *right), victims) == (1, [])

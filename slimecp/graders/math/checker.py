@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 TIME_LIMIT_SECONDS = 5.0
 WORKERS = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
 _MAX_ANSWER_CHARACTERS = 2000
+_TRIES_WITH_NEW_WORKERS = 2
 
 type _Worker = subprocess.Popen[str]
 
@@ -32,6 +34,10 @@ _idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
 
 
 class _OutOfTime(Exception):
+    pass
+
+
+class _Deadly(Exception):
     pass
 
 
@@ -48,18 +54,21 @@ class _TimedAlgebra:
         return self._ask("ratio_sign", answer, truth)
 
     def _ask(self, *question: str) -> int:
-        with _slots:
-            try:
-                worker = _idle.get_nowait()
-            except queue.Empty:
-                worker = _start()
-            started = time.monotonic()
-            verdict = _exchange(worker, json.dumps([self._seconds_left, *question]) + "\n")
-            self._seconds_left -= time.monotonic() - started
-            (_idle.put if verdict else _stop)(worker)
-        if not verdict or self._seconds_left <= 0:
+        request = json.dumps([self._seconds_left, *question]) + "\n"
+        if self._seconds_left <= 0:
             raise _OutOfTime
-        return int(verdict)
+        with _slots:
+            # Idle workers may all have been killed together, so only the first try takes one of them.
+            for new_worker in (_idle_or_new, *[_start] * _TRIES_WITH_NEW_WORKERS):
+                worker, started = new_worker(), time.monotonic()
+                if verdict := _exchange(worker, request):
+                    self._seconds_left -= time.monotonic() - started
+                    _idle.put(worker)
+                    return int(verdict)
+                _stop(worker)
+                if worker.returncode == -signal.SIGALRM:
+                    raise _OutOfTime
+        raise _Deadly
 
 
 def equivalent(answer: str, truth: str) -> bool:
@@ -70,6 +79,8 @@ def equivalent(answer: str, truth: str) -> bool:
         return same_answer(answer, truth, _TimedAlgebra())
     except _OutOfTime:
         logger.warning("No verdict within %g s on the answer %.80r; it counts as wrong", TIME_LIMIT_SECONDS, answer)
+    except _Deadly:
+        logger.warning("The answer %.80r ends every worker that examines it; it counts as wrong", answer)
     except (RecursionError, ValueError):  # brackets nested hundreds deep, or more digits than Python converts
         pass
     return False
@@ -80,6 +91,13 @@ def stop_workers() -> None:
     with contextlib.suppress(queue.Empty):
         while True:
             _stop(_idle.get_nowait())
+
+
+def _idle_or_new() -> _Worker:
+    try:
+        return _idle.get_nowait()
+    except queue.Empty:
+        return _start()
 
 
 def _start() -> _Worker:
