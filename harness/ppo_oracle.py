@@ -17,23 +17,24 @@ class CriticOutcome:
     advantages: list[torch.Tensor]
 
 
-def gae(rewards, values, gamma, lambd):
-    advantages, following, next_value = [], 0.0, 0.0
-    for reward, value in zip(rewards.tolist()[::-1], values.tolist()[::-1], strict=True):
-        following = reward + gamma * next_value - value + gamma * lambd * following
-        advantages.append(following)
-        next_value = value
-    return torch.tensor(advantages[::-1])
+def gae(rewards, values, gamma, lambd, mask=None):
+    """A masked token is no step."""
+    advantages, following, next_value = torch.zeros(len(rewards)), 0.0, 0.0
+    for t, (reward, value) in reversed(list(enumerate(zip(rewards.tolist(), values.tolist(), strict=True)))):
+        if mask is None or mask[t]:
+            advantages[t] = following = reward + gamma * next_value - value + gamma * lambd * following
+            next_value = value
+    return advantages
 
 
 def token_rewards(folder, reference, sequences, kl_coef):
-    """The k1 penalty on every scored token, and the sample's reward on its last."""
+    """The k1 penalty on every scored token, and the sample's reward on the last of them."""
     rewards = []
     for each, old, ref in zip(
         sequences, *(oracle.log_probs_of(f, sequences) for f in (folder, reference)), strict=True
     ):
         rewards.append(-kl_coef * (old - ref) * torch.tensor(each.loss_mask))
-        rewards[-1][-1] += each.reward
+        rewards[-1][each.loss_mask.nonzero()[0][-1:]] += each.reward
     return rewards
 
 
@@ -50,7 +51,8 @@ def train_critic(folder, head, steps, rewards, *, lr, gamma, lambd, clip):
 
     with torch.no_grad():
         old = [values_of(sequence) for step in steps for sequence in step]
-    advantages = [gae(each, values, gamma, lambd) for each, values in zip(rewards, old, strict=True)]
+    masks = [sequence.loss_mask for step in steps for sequence in step]
+    advantages = [gae(each, values, gamma, lambd, mask) for each, values, mask in zip(rewards, old, masks, strict=True)]
     outcome = CriticOutcome([], [], {}, old, advantages)
     for step in steps:
         losses = []

@@ -77,6 +77,7 @@ class _Loop:
             sequences = self._rollouts.to_sequences(rollout.samples)
             shares = pack_rollout(sequences, self._config)
         self._progress.generated(rollout.samples, sequences, rollout.metrics)
+        self._progress.packed(shares)
         return shares
 
     def _train(self, rollout_id: int, shares: Shares) -> None:

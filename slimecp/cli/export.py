@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     from slimecp.weights.offline_export import export_checkpoint
 
     if source.format is Format.OURS and (adapters := read_manifest(source.folder).adapters):
-        export_adapters(source, adapters, shape, origin, args.output, args.fp32)
+        export_adapters(source, adapters, shape, origin, args.output)
     else:
         export_checkpoint(source, shape, weight_table(shape), origin, args.output, args.fp32)
     print(f"Exported {source.folder} to {args.output}")

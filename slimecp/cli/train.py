@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str], asynchronous: bool = False) -> int:
-    config = parse_config(argv)
+    config = parse_config(argv, asynchronous=asynchronous)
     asynchronous = asynchronous or config.rollout.fully_async
     if asynchronous and config.cluster.colocate:
         raise UsageError("train_async.py generates while it trains, so it cannot share GPUs: remove --colocate")

@@ -49,7 +49,7 @@ def training_problems(config: Config) -> Iterator[str]:
                 "logits in slime's per-sample token layout, and tokens are split differently here"
             )
     yield from distillation_problems(config)
-    if config.routing.use_routing_replay and config.architecture.moe is None:
+    if config.routing.use_routing_replay and config.known_architecture and config.architecture.moe is None:
         yield "--use-routing-replay and --use-rollout-routing-replay need a model with experts"
     if optimizer.min_lr > optimizer.lr:
         yield f"--min-lr {optimizer.min_lr} exceeds --lr {optimizer.lr}"

@@ -25,7 +25,9 @@ _FALLBACKS = {
 }
 
 
-def with_defaults(given: dict[str, Any], device: str, architecture: Architecture | None) -> dict[str, Any]:
+def with_defaults(
+    given: dict[str, Any], device: str, architecture: Architecture | None, asynchronous: bool = False
+) -> dict[str, Any]:
     """A value for every flag. Contradictions are left in place for the checks to name."""
     flags = SimpleNamespace(
         **{key: item.convert({}) if item.default == {} else item.default for key, item in FLAGS.items()}
@@ -40,6 +42,7 @@ def with_defaults(given: dict[str, Any], device: str, architecture: Architecture
     _parallelism(flags)
     _batch(flags)
     _streaming(flags)
+    _staleness(flags, asynchronous)
     for key, fallback in _FALLBACKS.items():
         _fill(flags, key, getattr(flags, fallback))
     return vars(flags)
@@ -117,6 +120,16 @@ def _streaming(flags: SimpleNamespace) -> None:
     if flags.eval_function_path == FULLY_ASYNC_ROLLOUT:
         flags.eval_function_path = BUILT_IN_ROLLOUT
     _fill(flags, "async_max_concurrent_samples", flags.rollout_batch_size * flags.n_samples_per_prompt)
+
+
+def _staleness(flags: SimpleNamespace, asynchronous: bool) -> None:
+    if flags.fully_async:
+        is_stale = flags.max_weight_staleness != 0 or flags.update_weights_interval > 1
+    else:
+        is_stale = asynchronous or (flags.partial_rollout and not flags.mask_offpolicy_in_partial_rollout)
+    _fill(flags, "correct_staleness", is_stale and not flags.debug_train_only)
+    if flags.use_tis or flags.use_rollout_logprobs or flags.get_mismatch_metrics or flags.loss_type != "policy_loss":
+        flags.correct_staleness = False
 
 
 def _batch(flags: SimpleNamespace) -> None:

@@ -9,7 +9,7 @@ from slimecp.errors import UsageError
 _EXCLUDED = {
     "freeze_params_name_list": "the whole model is frozen already; --exclude-modules leaves projections out",
     "only_train_params_name_list": "only adapters are trained; --target-modules chooses them",
-    "ref_update_interval": "the reference model is the base, with the adapters off",
+    "ref_update_interval": "the reference model is the policy that the run started from",
 }
 
 

@@ -32,6 +32,11 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
         )
     algorithm = config.algorithm
     centred = algorithm.rewards_normalization and algorithm.advantage_estimator not in _UNCENTRED
+    if algorithm.correct_staleness and "correct_staleness" not in given:
+        yield (
+            "Samples can come from older weights, so the loss corrects for that by truncated importance sampling; "
+            "--no-correct-staleness turns it off"
+        )
     hooks = config.hooks
     replaced = (
         hooks.custom_reward_post_process_path or hooks.custom_advantage_function_path or config.distillation.use_opd
@@ -96,7 +101,10 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
         (estimator not in _UNCENTRED, f"{estimator} does not discount", "gamma"),
         (not algorithm.use_critic, "without --advantage-estimator ppo", critic),
         (not algorithm.needs_reference, "there is no reference model", "ref_update_interval"),
-        (not corrects, "without --use-tis", "tis_clip tis_clip_low custom_tis_function_path"),
+        (not corrects, "without --use-tis", "custom_tis_function_path"),
+        (not (corrects or algorithm.correct_staleness), "without --use-tis", "tis_clip tis_clip_low"),
+        (corrects or algorithm.use_rollout_logprobs, "another flag chose the correction", "correct_staleness"),
+        (algorithm.loss_type != "policy_loss", "only the policy loss is corrected", "correct_staleness"),
         (algorithm.loss_type != "custom_loss", "without --loss-type custom_loss", "custom_loss_function_path"),
         (config.optimizer.lr_decay_style != "WSD", "without --lr-decay-style WSD", "lr_wsd_decay_iters"),
         (config.cluster.update_weight_transport != "disk", "without the disk transport", "update_weight_disk_dir"),

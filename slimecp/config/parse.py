@@ -34,11 +34,12 @@ from slimecp.config.yaml_files import apply_custom_config
 from slimecp.errors import UsageError
 
 
-def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
+def parse_config(argv: Sequence[str], purpose: Purpose = "train", asynchronous: bool = False) -> Config:
     """Parses and checks the flags, raising one UsageError that lists the problems.
 
     "plan" assumes GPUs, opens only config.json and needs no data, reward or engine flags.
     "data" needs only the data flags, and the model only if its tokenizer is used.
+    `asynchronous` is for train_async.py.
     """
     arguments = read_arguments(argv, f"slimecp {purpose}")
     problems = arguments.problems
@@ -64,7 +65,8 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train") -> Config:
     if architecture is not None:
         with _collecting(problems):
             problems += shape_problems(arguments.values, architecture)
-    config = with_critic(_assemble(arguments, _device(arguments, purpose), architecture), given_for_critic)
+    config = _assemble(arguments, _device(arguments, purpose), architecture, asynchronous)
+    config = with_critic(config, given_for_critic)
     if purpose == "data":
         problems += [*data_problems(config), *length_problems(config)]
     else:
@@ -129,8 +131,10 @@ def _device(arguments: Arguments, purpose: Purpose) -> Literal["cuda", "cpu"]:
     return detect_device() if device == "auto" else device
 
 
-def _assemble(arguments: Arguments, device: Literal["cuda", "cpu"], architecture: Architecture | None) -> Config:
-    values = with_defaults(arguments.values, device, architecture)
+def _assemble(
+    arguments: Arguments, device: Literal["cuda", "cpu"], architecture: Architecture | None, asynchronous: bool
+) -> Config:
+    values = with_defaults(arguments.values, device, architecture, asynchronous)
     sections = {
         name: section(**{item.key: values[item.key] for item in flags_of(section)})
         for name, section in SECTIONS.items()

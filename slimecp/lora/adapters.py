@@ -1,6 +1,6 @@
 """A rank's LoRA adapters: where they start, how they are switched off, merged for the engines, and exported."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from slimecp.blocks.lora import A_SUFFIX, B_SUFFIX, adapter_table, plan_adapters
 from slimecp.blocks.table import Entry
 from slimecp.config import Config
-from slimecp.lora.factors import base_fingerprint, fill, merged, starting_value
+from slimecp.lora.factors import fill, merged, starting_value, with_updates
 from slimecp.lora.modules import LowRank
 from slimecp.lora.peft_folder import PeftFolder, write_peft
 from slimecp.lora.start import adapter_record
@@ -36,7 +36,7 @@ class Adapters:
         base: Sequence[Shard],
         groups: ProcessGroupCollection,
     ) -> None:
-        """`base` is this rank's part of `table`."""
+        """`base` is this rank's part of `table`. The factors have no values until `load`."""
         lora = config.lora.settings
         assert lora is not None and start.base is not None
         self._config, self._lora, self._planned = config, lora, plan_adapters(config.architecture, lora, table)
@@ -52,9 +52,7 @@ class Adapters:
                 self._modules[shard.parameter] = module
         self._table = adapter_table(self._planned)
         self.shards = [shard for module in self._modules.values() for shard in module.shards]
-        self._load(start)
-        self._fingerprint = base_fingerprint(start.base, config.architecture)
-        self.record = adapter_record(lora, start.base, self._fingerprint)
+        self.record = adapter_record(config, start.base)
         self._device = base[0].parameter.device
         self._base_table, self._markers = table, [shard for shard in base if shard.entry.parameter == _IN_EVERY_LAYER]
         self._gatherer: WeightGatherer | None = None
@@ -81,14 +79,22 @@ class Adapters:
         tensors = self._gatherer.named_tensors(parked, Gathering(on_every_rank=False))
         return {name: tensor.cpu() for name, tensor in tensors if name.endswith((A_SUFFIX, B_SUFFIX))}
 
-    def export(self, factors: Mapping[str, Tensor], folder: Path) -> None:
-        write_peft(folder, factors, self._config.architecture, self._lora, self._config.model_dir, self._fingerprint)
+    def merged_whole(
+        self, base: Iterable[tuple[str, Tensor]], factors: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, Tensor]]:
+        return with_updates(base, self._planned, factors, self._lora.scale)
 
-    def _load(self, start: StartPoint) -> None:
-        config = self._config
+    def export(self, factors: Mapping[str, Tensor], folder: Path) -> None:
+        write_peft(folder, factors, self._config.architecture, self._config.model_dir, self.record)
+
+    def load(self, start: StartPoint) -> None:
         if start.resumed:
-            load_weights(start.actor, config.architecture, self._table, self.shards)
-            return
+            load_weights(start.actor, self._config.architecture, self._table, self.shards)
+        else:
+            self.load_starting_values()
+
+    def load_starting_values(self) -> None:
+        config = self._config
         path = config.lora.lora_adapter_path
         stored = PeftFolder(Path(path), self._lora, self._planned) if path else None
         new = partial(starting_value, seed=config.rollout.seed)

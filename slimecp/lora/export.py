@@ -1,6 +1,6 @@
 """Turns a checkpoint of adapters into a merged Hugging Face folder with a PEFT adapter, one tensor at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from slimecp.blocks import Architecture
-from slimecp.blocks.lora import Adapter, Lora, adapter_table, plan_adapters
+from slimecp.blocks.lora import Lora, adapter_table, plan_adapters
 from slimecp.blocks.model_table import weight_table
-from slimecp.blocks.table import Entry, Split, matrix_shape, table_tensors
+from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 from slimecp.errors import JobError, UsageError
-from slimecp.lora.factors import base_fingerprint
+from slimecp.lora.factors import base_fingerprint, with_updates
 from slimecp.lora.peft_folder import write_peft
 from slimecp.lora.start import check_base
 from slimecp.weights.check import locate_tiles
@@ -24,7 +24,7 @@ from slimecp.weights.start import Format, WeightSource, find_source
 
 
 def export_adapters(
-    source: WeightSource, record: Mapping[str, Any], shape: Architecture, origin: Path, folder: Path, float32: bool
+    source: WeightSource, record: Mapping[str, Any], shape: Architecture, origin: Path, folder: Path
 ) -> None:
     """The base is the one that the job used if that is still there, and else `origin`."""
     lora, recorded = Lora(**record["settings"]), Path(record["base"])
@@ -37,15 +37,10 @@ def export_adapters(
     locate_tensors(origin, table_tensors(table))
     read_base, read_factor = _reader(base, shape, table), _reader(source, shape, adapter_table(adapters))
     factors = {name: read_factor(name) for name in table_tensors(adapter_table(adapters))}
-    updates = dict(_updates(adapters, factors))
-
-    def read(name: str) -> Tensor:
-        return read_base(name).addmm_(*updates[name], alpha=lora.scale) if name in updates else read_base(name)
-
+    tensors = with_updates(((name, read_base(name)) for name in table_tensors(table)), adapters, factors, lora.scale)
     try:
-        tensors = ((name, read(name)) for name in table_tensors(table))
-        export_hf(tensors, origin, folder, tied=shape.tied_embeddings, float32=float32)
-        write_peft(folder, factors, shape, lora, origin, fingerprint)
+        export_hf(tensors, origin, folder, tied=shape.tied_embeddings, float32=True)
+        write_peft(folder, factors, shape, origin, record)
     except OSError as error:
         raise JobError(f"cannot export the model to {folder}: {error}") from None
 
@@ -63,16 +58,3 @@ def _reader(source: WeightSource, shape: Architecture, table: Sequence[Entry]) -
         return matrix
 
     return read
-
-
-def _updates(adapters: Sequence[Adapter], factors: Mapping[str, Tensor]) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
-    """Each adapted tensor's name, with its B and its A."""
-    for adapter in adapters:
-        a_tensors, b_tensors = adapter.a.tensors, adapter.b.tensors
-        if adapter.base.split is Split.EXPERTS:
-            a, b = factors[a_tensors[0].name].view(a_tensors[0].shape), factors[b_tensors[0].name]
-            for block in adapter.base.blocks(0, 1):
-                yield block.tensor.name, (b[block.in_parameter], a[block.local_row // b_tensors[0].shape[1]])
-        else:
-            for module, a_tensor, b_tensor in adapter.pairs:
-                yield f"{module}.weight", (factors[b_tensor.name], factors[a_tensor.name])

@@ -1,7 +1,7 @@
 """An adapter's two factors as tensors: their starting values, their product, and the base that they belong to."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -72,3 +72,28 @@ def base_fingerprint(source: WeightSource, shape: Architecture) -> str:
     load_weights(source, shape, table, samples)
     values = torch.cat([each.parameter for each in samples], dim=1).bfloat16()
     return f"{zlib.crc32(values.view(torch.uint8).numpy().tobytes()):08x}"
+
+
+def with_updates(
+    base: Iterable[tuple[str, Tensor]], adapters: Sequence[Adapter], factors: Mapping[str, Tensor], scale: float
+) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors, the adapted ones in float32: most of an update is smaller than a step of bf16."""
+    updates = dict(_updates(adapters, factors))
+    for name, tensor in base:
+        if name in updates:
+            matrix = tensor.to("cpu", torch.float32, copy=True).view(matrix_shape(tuple(tensor.shape)))
+            tensor = matrix.addmm_(*updates[name], alpha=scale)
+        yield name, tensor
+
+
+def _updates(adapters: Sequence[Adapter], factors: Mapping[str, Tensor]) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+    """Each adapted tensor's name, with its B and its A."""
+    for adapter in adapters:
+        a_tensors, b_tensors = adapter.a.tensors, adapter.b.tensors
+        if adapter.base.split is Split.EXPERTS:
+            a, b = factors[a_tensors[0].name].view(a_tensors[0].shape), factors[b_tensors[0].name].flatten(0, -2)
+            for block in adapter.base.blocks(0, 1):
+                yield block.tensor.name, (b[block.in_parameter], a[block.local_row // b_tensors[0].shape[1]])
+        else:
+            for module, a_tensor, b_tensor in adapter.pairs:
+                yield f"{module}.weight", (factors[b_tensor.name], factors[a_tensor.name])

@@ -1,6 +1,7 @@
 """Writes and reads adapters as PEFT stores them."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from slimecp.blocks import Architecture
@@ -22,17 +23,25 @@ FOLDER = "adapter"  # inside an exported model
 CONFIG_FILE, TENSORS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _FORMAT_VERSION = "1"  # of our own keys in the tensor file's metadata
 _WRAPPER, _MULTIMODAL = "base_model.model.", "model.language_model."
-_VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
+_NOT_RUN = re.compile(r"(^|\.)(visual|mtp)\.")
+_VARIANTS = (
+    *("use_rslora", "use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "modules_to_save"),
+    *("lora_bias", "alora_invocation_tokens", "layer_replication", "trainable_token_indices", "arrow_config"),
+    *("kasa_config", "monteclora_config"),
+)
+# With the others, such as PiSSA and OLoRA, PEFT changes the base's own weights as it loads the adapter.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def write_peft(
-    model_folder: Path, tensors: Mapping[str, Tensor], shape: Architecture, lora: Lora, origin: Path, fingerprint: str
+    model_folder: Path, tensors: Mapping[str, Tensor], shape: Architecture, origin: Path, record: Mapping[str, Any]
 ) -> None:
-    """Into the `adapter` folder of an exported model. `origin` is the base's own folder.
+    """Into the `adapter` folder of an exported model. `origin` is the base's folder, and `record` the manifest's.
 
     transformers loads a base that has a vision tower as either of two classes, whose modules have different paths.
     PEFT only warns if the keys are the other's, and leaves the model unadapted, so such an adapter has both.
     """
+    lora, fingerprint = Lora(**record["settings"]), record["base_fingerprint"]
     adapters = plan_adapters(shape, lora)
     prefixes = ["model.", *[_MULTIMODAL] * any(name.startswith(_MULTIMODAL) for name in read_headers(origin))]
     stored = {
@@ -43,7 +52,7 @@ def write_peft(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(origin),
+        "base_model_name_or_path": record.get("base_name", str(origin)),
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,
         "lora_dropout": 0.0,
@@ -54,10 +63,7 @@ def write_peft(
     staging = model_folder / f".{FOLDER}.partial"
     staging.mkdir(exist_ok=True)
     metadata = {"format": "pt", "slimecp_format_version": _FORMAT_VERSION, "base_fingerprint": fingerprint}
-    try:
-        save_file(stored, staging / TENSORS_FILE, metadata)
-    except SafetensorError as error:
-        raise OSError(error) from None
+    (staging / TENSORS_FILE).write_bytes(save(stored, metadata))  # `save_file`'s is readable by its owner alone
     (staging / CONFIG_FILE).write_text(json.dumps(config, indent=2))
     shutil.rmtree(model_folder / FOLDER, ignore_errors=True)
     staging.rename(model_folder / FOLDER)
@@ -90,7 +96,12 @@ class PeftFolder:
                 self._file.get_tensor(first), self._file.get_tensor(name)
             ):
                 problems.append(f"{key} differs from {tensor.name}, and --lora-type lora gives them one value")
-        problems += [f"{key} is not among the projections that --target-modules names in this model" for key in stored]
+        self.unused = [key for key in stored if _NOT_RUN.search(key)]
+        problems += [
+            f"{key} is not among the projections that --target-modules names in this model"
+            for key in stored
+            if not _NOT_RUN.search(key)
+        ]
         refuse_mismatches(folder, problems, unknown=[])
 
     def read(self, name: str) -> Tensor:
@@ -103,6 +114,11 @@ class PeftFolder:
 
 def _check_settings(folder: Path, config: dict[str, Any], lora: Lora) -> None:
     variants = [key for key in _VARIANTS if config.get(key)]
+    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+        raise UsageError(
+            f"--lora-adapter-path {folder} sets init_lora_weights to {start!r}, so it belongs to a changed base. Merge "
+            "it with PEFT, or save it as plain LoRA with PEFT's `path_initial_model_for_weight_conversion`"
+        )
     if config.get("peft_type") != "LORA" or variants:
         what = ", ".join(variants) or f"peft_type {config.get('peft_type')}"
         raise UsageError(f"--lora-adapter-path {folder} is not plain LoRA: its {CONFIG_FILE} sets {what}")

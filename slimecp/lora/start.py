@@ -1,5 +1,6 @@
 """What a checkpoint of adapters records of them and of their base, and the checks before a job goes on from one."""
 
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,21 @@ from slimecp.config import Config
 from slimecp.errors import UsageError
 from slimecp.lora.factors import base_fingerprint
 from slimecp.lora.peft_folder import PeftFolder
-from slimecp.weights.start import StartPoint, WeightSource
+from slimecp.weights.start import Format, StartPoint, WeightSource
+
+logger = logging.getLogger(__name__)
 
 
-def adapter_record(lora: Lora, base: WeightSource, fingerprint: str) -> dict[str, Any]:
-    """For `Manifest.adapters`."""
-    return {"settings": asdict(lora), "base": str(base.folder), "base_fingerprint": fingerprint}
+def adapter_record(config: Config, base: WeightSource) -> dict[str, Any]:
+    """For `Manifest.adapters`. Checkpoints of manifest version 2 have no `base_name`."""
+    lora, options = config.lora.settings, config.checkpoint
+    assert lora is not None
+    return {
+        "settings": asdict(lora),
+        "base": str(base.folder),
+        "base_name": (base.format is Format.HUGGING_FACE and options.ref_load) or options.hf_checkpoint,
+        "base_fingerprint": base_fingerprint(base, config.architecture),
+    }
 
 
 def check_adapters(config: Config, start: StartPoint) -> None:
@@ -28,8 +38,15 @@ def check_adapters(config: Config, start: StartPoint) -> None:
         same_modules = [each.modules for each in plan_adapters(shape, stored)] == [each.modules for each in adapters]
         if not same_modules or (stored.rank, stored.alpha, stored.fused) != (lora.rank, lora.alpha, lora.fused):
             raise UsageError(f"the adapters in {folder} are not those of these flags. They need {_flags(stored)}")
-    elif path := config.lora.lora_adapter_path:
+    is_reference = config.algorithm.needs_reference and not (start.resumed and start.resumed.has_reference)
+    if (path := config.lora.lora_adapter_path) and (is_reference or not start.resumed):
         peft = PeftFolder(Path(path), lora, adapters)
+        if peft.unused:
+            logger.warning(
+                "--lora-adapter-path: %d factors, such as %s, adapt parts of the model that this job does not run. "
+                "Its checkpoints and exports leave them out",
+                *(len(peft.unused), peft.unused[0]),
+            )
         check_base(peft.folder, peft.fingerprint, start.base, base_fingerprint(start.base, shape))
 
 

@@ -22,21 +22,27 @@ def assign_advantages(responses: Sequence[Response], algorithm: AlgorithmConfig)
     for response in responses:
         reward = response.sequence.reward
         penalty = algorithm.kl_coef * reward_side_kl(response, algorithm.kl_coef, algorithm.kl_loss_type)
-        if algorithm.use_critic:
-            assert response.values is not None
-            token_rewards = -penalty
-            token_rewards[-1:] += reward
-            advantages = generalized_advantages(token_rewards, response.values, algorithm.gamma, algorithm.lambd)
-        elif algorithm.advantage_estimator == "reinforce_plus_plus":
-            token_rewards = -penalty
-            token_rewards[response.mask.nonzero()[-1:]] += reward
-            advantages = _discounted_sums(token_rewards, algorithm.gamma)
+        if algorithm.use_critic or algorithm.advantage_estimator == "reinforce_plus_plus":
+            advantages = _credit(response, penalty, algorithm)
         elif algorithm.advantage_estimator == "reinforce_plus_plus_baseline":
             advantages = reward - penalty
         else:
             advantages = torch.tensor([float(reward)]).expand(len(response.mask))
         response.advantages = advantages
         response.returns = advantages if response.values is None else advantages + response.values
+
+
+def _credit(response: Response, penalty: Tensor, algorithm: AlgorithmConfig) -> Tensor:
+    """Only the policy's own tokens are steps, so credit does not decay over a tool's output."""
+    rewards, advantages = -penalty[response.mask], torch.zeros(len(response.mask))
+    rewards[-1:] += response.sequence.reward
+    if algorithm.use_critic:
+        assert response.values is not None
+        values = response.values[response.mask]
+        advantages[response.mask] = generalized_advantages(rewards, values, algorithm.gamma, algorithm.lambd)
+    else:
+        advantages[response.mask] = _discounted_sums(rewards, algorithm.gamma)
+    return advantages
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lambd: float) -> Tensor:

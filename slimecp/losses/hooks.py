@@ -30,3 +30,7 @@ class LossHooks:
     before_scoring: Callable[[nn.Module, str], None] | None = field(default=None, compare=False)
     # (rollout id, step within it, the model, Megatron's optimizer and its schedule)
     before_step: Callable[[int, int, nn.Module, Any, Any], None] | None = field(default=None, compare=False)
+
+    @property
+    def edit_responses(self) -> bool:
+        return bool(self.advantages or self.postprocess)

@@ -38,12 +38,17 @@ def policy_loss(
     engine, mask = batch.joined("rollout_log_probs"), batch.mask
     trainer = batch.joined("trainer_log_probs") if algorithm.use_rollout_logprobs else old
     trainer = log_probs.detach() if trainer is None else trainer
-    if algorithm.use_tis or algorithm.get_mismatch_metrics:
-        assert engine is not None
-        if hooks.mismatch:
+    mismatch = None
+    if engine is not None:
+        known = batch.spread([response.rollout_log_probs is not None for response in batch.responses])
+        mismatch = (trainer - engine) * known
+        per_token[LOG_PROB_GAP] = mismatch.abs()
+    if algorithm.use_tis or algorithm.get_mismatch_metrics or algorithm.correct_staleness:
+        if hooks.mismatch and not algorithm.correct_staleness:
             losses, mask, mismatch_metrics = hooks.mismatch(batch, losses, trainer)
         else:
-            losses, mismatch_metrics = _truncated_importance_sampling(losses, trainer - engine, algorithm)
+            mismatch = torch.zeros_like(trainer) if mismatch is None else mismatch
+            losses, mismatch_metrics = _truncated_importance_sampling(losses, mismatch, algorithm)
         corrections |= mismatch_metrics | {"ois": surrogate_log_ratio.exp()}
 
     pg_loss = hooks.reduce_policy_loss(batch, losses, mask) if hooks.reduce_policy_loss else batch.total(losses, mask)
@@ -58,9 +63,6 @@ def policy_loss(
         metrics["kl_loss"] = batch.total(estimate_kl(log_probs, reference, algorithm.kl_loss_type, ratio), mask)
         if algorithm.kl_loss_coef:
             loss = loss + algorithm.kl_loss_coef * metrics["kl_loss"]
-    if engine is not None:
-        known = batch.spread([response.rollout_log_probs is not None for response in batch.responses])
-        per_token[LOG_PROB_GAP] = (trainer - engine).abs() * known
     metrics |= {name: batch.total(values.detach().float(), mask) for name, values in per_token.items()}
     metrics |= {name: batch.total(values.detach().float()) for name, values in corrections.items()}
     return loss, {"loss": loss} | metrics

@@ -29,6 +29,8 @@ class Response:
     trainer_log_probs: Tensor | None = None  # from before the rollout's updates, when the old ones are the engine's
     teacher_log_probs: Tensor | None = None
     values: Tensor | None = None  # the critic's, before it trained on this rollout
+    hook_mask_total: float | None = None  # a hook's, in place of the sequence's
+    has_hook_returns: bool = False
 
     @classmethod
     def of(cls, sequence: TrainSequence) -> "Response":
@@ -38,8 +40,12 @@ class Response:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             return cls(sequence, **{name: torch.from_numpy(each) for name, each in columns.items() if each is not None})
 
+    @property
+    def mask_total(self) -> float:
+        return self.sequence.mask_total if self.hook_mask_total is None else self.hook_mask_total
+
     def masked_mean(self, values: Tensor) -> float:
-        return float(values[self.mask].sum(dtype=torch.float64)) / max(1, self.sequence.mask_total)
+        return float(values[self.mask].sum(dtype=torch.float64)) / max(1, self.mask_total)
 
 
 class ResponseBatch:
@@ -77,4 +83,4 @@ class ResponseBatch:
 
     @cached_property
     def _mask_totals(self) -> Tensor:
-        return self.spread([max(1, response.sequence.mask_total) for response in self.responses])
+        return self.spread([max(1, response.mask_total) for response in self.responses])

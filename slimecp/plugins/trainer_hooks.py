@@ -3,6 +3,7 @@
 Hooks always get whole responses, as they do in slime at CP 1, whatever the CP size here.
 """
 
+import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -134,7 +135,7 @@ def _rollout_data(args: Namespace, responses: Sequence[Response], device: torch.
         "raw_reward": [sequence.raw_reward for sequence in sequences],
         "truncated": [int(sequence.truncated) for sequence in sequences],
         "sample_indices": [sequence.index for sequence in sequences],
-        "rollout_mask_sums": torch.tensor([float(sequence.mask_total) for sequence in sequences], device=device),
+        "rollout_mask_sums": torch.tensor([float(response.mask_total) for response in responses], device=device),
         "kl": [reward_side_kl(response, args.kl_coef, args.kl_loss_type).to(device) for response in responses],
     }
     for key, field in _FIELDS.items():
@@ -146,6 +147,7 @@ def _rollout_data(args: Namespace, responses: Sequence[Response], device: torch.
 
 
 def _write_back(hook: Hook, data: Mapping[str, Any], responses: Sequence[Response]) -> None:
+    returns_before = [response.returns for response in responses]
     for key, field in _FIELDS.items():
         if data.get(key) is None:
             continue
@@ -154,3 +156,17 @@ def _write_back(hook: Hook, data: Mapping[str, Any], responses: Sequence[Respons
         for response, value in zip(responses, data[key], strict=True):
             dtype = torch.bool if key == "loss_masks" else torch.float32
             setattr(response, field, torch.as_tensor(value).detach().to("cpu", dtype))
+    for response, before, total in zip(responses, returns_before, _mask_totals(hook, data, responses), strict=True):
+        response.hook_mask_total = total
+        if response.returns is not None and (before is None or not torch.equal(before, response.returns)):
+            response.has_hook_returns = True
+
+
+def _mask_totals(hook: Hook, data: Mapping[str, Any], responses: Sequence[Response]) -> list[float]:
+    try:
+        totals = [float(total) for total in data["rollout_mask_sums"]]
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        totals = []
+    if len(totals) != len(responses) or not all(0 <= total < math.inf for total in totals):
+        raise JobError(f"{hook.name}: rollout_data['rollout_mask_sums'] must hold one count for each sample")
+    return totals

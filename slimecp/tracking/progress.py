@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
-from slimecp.batch import TrainReport, TrainSequence
+from slimecp.batch import Shares, TrainReport, TrainSequence
 from slimecp.config import Config
 from slimecp.planner.flops import causal_pairs, forward_flops, training_flops
 from slimecp.sample import Sample
@@ -62,6 +62,7 @@ class Progress:
         if self._config.tracking.log_correct_samples:
             means |= correct_sample_metrics(sequences, self._config.rollout.rollout_max_response_len)
         self._log_rollout({**metrics, **means})
+        self._warn_about_missing_log_probs(sequences)
         append_samples(self._config, self._rollout_id, samples)
         if self._config.algorithm.loss_type != "sft_loss":
             self._summary.append(f"reward {reward:.3f}")
@@ -76,6 +77,10 @@ class Progress:
         self._log_rollout(report.rollout)
         if applied:
             self._summary.append(f"value loss {fmean(each['train/critic-value_loss'] for each in applied):.4f}")
+
+    def packed(self, shares: Shares) -> None:
+        batches = (batch for steps in shares for step in steps for batch in step.micro_batches)
+        self._sequences = [sequence for batch in batches for sequence in batch.sequences]
 
     def trained(self, report: TrainReport) -> None:
         applied = self._log_steps(report, "train/skipped", "Step")
@@ -132,20 +137,32 @@ class Progress:
         """Model FLOPs per GPU, by formula; recomputation is not counted, and a shared token only once."""
         shape = self._config.architecture
         flops = sum(forward_flops(shape, len(each.tokens), int(each.loss_mask.sum())) for each in self._sequences)
-        computed = flops * (1 - report.rollout.get("perf/shared_flop_share", 0))
+        shared = [sequence.shared_prefix for sequence in self._sequences]
+        computed = flops - sum(forward_flops(shape, length, 0) for length in shared)
         metrics = {
             f"perf/{phase}_tflops": passes * computed / 1e12 / self._config.world_size / seconds
             for phase, passes in _PASSES_PER_PHASE.items()
             if (seconds := report.rollout.get(f"perf/{phase}_time"))
         }
         if self._config.lora.lora_rank:
-            attention = shape.pair_flops * sum(causal_pairs(len(each.tokens)) for each in self._sequences)
-            needed = training_flops(flops - attention, attention, frozen=True)
-            metrics["perf/actor_train_tflops"] *= needed / (3 * flops)
+            pairs = sum(causal_pairs(len(each.tokens)) - causal_pairs(each.shared_prefix) for each in self._sequences)
+            needed = training_flops(computed - shape.pair_flops * pairs, shape.pair_flops * pairs, frozen=True)
+            metrics["perf/actor_train_tflops"] *= needed / (3 * computed)
         if peak := report.rollout.get("perf/peak_tflops"):
             metrics["perf/actor_train_mfu"] = metrics["perf/actor_train_tflops"] / peak
         tokens = sum(len(sequence.tokens) for sequence in self._sequences)
+        if tokens:
+            metrics |= {"perf/shared_token_share": sum(shared) / tokens, "perf/shared_flop_share": 1 - computed / flops}
         return metrics | {"perf/actor_train_tok_per_s": tokens / report.rollout["perf/actor_train_time"]}
+
+    def _warn_about_missing_log_probs(self, sequences: Sequence[TrainSequence]) -> None:
+        missing = sum(each.rollout_log_probs is None and bool(each.loss_mask.any()) for each in sequences)
+        if missing and self._config.algorithm.correct_staleness and not self._has_trained:
+            logger.warning(
+                "%d samples have no rollout_log_probs, so the loss cannot correct for the older weights that they may "
+                "come from. Have the generator fill them in",
+                missing,
+            )
 
     def _stale_gap_allowance(self) -> float:
         if self._staleness is None:

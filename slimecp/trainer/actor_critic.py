@@ -10,9 +10,10 @@ from slimecp.batch import Column, TrainReport, TrainStep
 from slimecp.config import Config
 from slimecp.config.critic import critic_config
 from slimecp.losses.hooks import LossHooks
+from slimecp.losses.responses import Response
 from slimecp.trainer.checkpoints import Commit
 from slimecp.trainer.critic import CRITIC
-from slimecp.trainer.trainer import Trainer
+from slimecp.trainer.trainer import Prepared, Trainer
 from slimecp.weights import checkpoint_folder
 from slimecp.weights.checkpoint_folder import Manifest
 from slimecp.weights.critic import find_critic_start
@@ -25,7 +26,9 @@ class ActorWithCritic(Trainer):
     def __init__(self, config: Config, hooks: LossHooks) -> None:
         self._take_turns, self._critic_config = config.roles_take_turns, critic_config(config)
         start = find_critic_start(config, find_start(config))
-        self.critic = Trainer(self._critic_config, role=CRITIC, start=start)
+        self._prepared: Prepared | None = None
+        critic_hooks = LossHooks(postprocess=self._follow_hooks if hooks.edit_responses else None)
+        self.critic = Trainer(self._critic_config, critic_hooks, CRITIC, start)
         if start.resumed and config.checkpoint.save_interval:
             self._finish_interrupted_commit(start.actor.folder, start.resumed)
         if self._take_turns:
@@ -37,6 +40,9 @@ class ActorWithCritic(Trainer):
         return self.critic.annotate(steps)
 
     def train_critic(self, rollout_id: int, steps: Sequence[TrainStep]) -> TrainReport:
+        if self._hooks.edit_responses:  # they run once, with the actor's log-probs, and both roles follow them
+            self._give_device_to_actor()
+            self._prepared = super()._prepare(rollout_id, steps)
         self._give_device_to_critic()
         report = self.critic.train(rollout_id, steps)
         return TrainReport(tuple(map(_as_critics, report.steps)), _as_critics(report.rollout))
@@ -78,6 +84,18 @@ class ActorWithCritic(Trainer):
 
     def onload(self) -> None:
         """Each comes back when it has work, which spares the one that has to wait a trip."""
+
+    def _prepare(self, rollout_id: int, steps: Sequence[TrainStep]) -> Prepared:
+        prepared, self._prepared = self._prepared, None
+        return prepared or super()._prepare(rollout_id, steps)
+
+    def _follow_hooks(self, rollout_id: int, responses: Sequence[Response]) -> None:
+        assert self._prepared is not None
+        edited = (response for step in self._prepared[0] for micro_batch in step for response in micro_batch)
+        for own, actors in zip(responses, edited, strict=True):
+            own.mask, own.hook_mask_total = actors.mask, actors.hook_mask_total
+            if actors.has_hook_returns:
+                own.returns = actors.returns
 
     def _give_device_to_critic(self) -> None:
         if self._take_turns:

@@ -48,7 +48,7 @@ def assemble(config: Config, groups: ProcessGroupCollection, head: ModelHead[Any
         if source is None:
             return None
         load(source)
-        return ReferenceWeights(model)
+        return ReferenceWeights(model.parameters(), is_saved=bool(config.algorithm.ref_update_interval))
 
     teacher, reference = kept_on_host(find_teacher(config)), kept_on_host(start.reference)
     if start.actor != start.reference:
@@ -56,8 +56,19 @@ def assemble(config: Config, groups: ProcessGroupCollection, head: ModelHead[Any
     if not start.base:
         return Assembly(model, shards, reference, teacher, None)
     adapters = Adapters(config, start, model, head.table, shards, groups)
-    reference = WithoutAdapters(adapters) if config.algorithm.needs_reference else None
+    reference = _starting_policy(config, start, adapters) if config.algorithm.needs_reference else None
+    adapters.load(start)
     return Assembly(model, shards, reference, teacher and WithoutAdapters(adapters, teacher), adapters)
+
+
+def _starting_policy(config: Config, start: StartPoint, adapters: Adapters) -> ReferenceWeights:
+    """The base, with the adapter that the run began from. A checkpoint that holds that adapter restores it later."""
+    is_in_checkpoint = bool(start.resumed and start.resumed.has_reference)
+    if not (is_in_checkpoint or config.lora.lora_adapter_path):
+        return WithoutAdapters(adapters)
+    if not is_in_checkpoint:
+        adapters.load_starting_values()
+    return ReferenceWeights((shard.parameter for shard in adapters.shards), is_saved=True)
 
 
 def check_kernels(config: Config, device: torch.device) -> None:

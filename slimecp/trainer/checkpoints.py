@@ -58,8 +58,7 @@ class Checkpoints:
         self._adapters = adapters
         self._config, self._optimizer = config, optimizer
         self._shards = {shard.parameter: shard for shard in shards}
-        # A reference that never changes is read from its own source again.
-        self._reference = reference if config.algorithm.ref_update_interval else None
+        self._reference = reference if reference and reference.is_saved else None
         # Its own group, so that a write in the background cannot interleave with the collectives of training.
         self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_WRITE_TIMEOUT))
         self._writer = ThreadPoolExecutor(1, "checkpoint")

@@ -76,6 +76,7 @@ class ValueObjective:
         teacher: None,
     ) -> None:
         self._algorithm, self._passes, self._meter, self._device = config.algorithm, passes, meter, device
+        self._postprocess = hooks.postprocess
         self._is_last_stage = groups.pp.rank() == groups.pp.size() - 1
 
     def annotate(self, micro_batches: MicroBatches) -> Sequence[str]:
@@ -95,6 +96,8 @@ class ValueObjective:
         if not self._is_last_stage:
             return {}
         assign_advantages(responses, self._algorithm)
+        if self._postprocess:
+            self._postprocess(rollout_id, responses)
         return {VALUES: sum(each.masked_mean(each.values) for each in responses if each.values is not None)}
 
     def loss(self, output: Values) -> tuple[Tensor, Metrics]:
@@ -102,5 +105,5 @@ class ValueObjective:
         return value_loss(batch, output.values, self._algorithm.value_clip)
 
 
-# A tool's tokens are steps of the episode too, so they need values although they have no loss.
+# A value costs next to nothing, and hooks get one for every token.
 CRITIC: Role[Any] = Role("critic", ValueHead, ValueObjective, scores_masked=True)

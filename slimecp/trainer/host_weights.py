@@ -1,25 +1,26 @@
 """Weights that wait in host memory: a frozen model's, and a trained one's while something else uses the GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from megatron.core.distributed import DistributedDataParallel
-from torch import Tensor, nn
+from torch import Tensor
 
 from slimecp.lora.adapters import Adapters
 from slimecp.trainer.pinned import copies_on_host, copy_all, wait_for_copies
 
 
-def host_copies(model: nn.Module) -> dict[Tensor, Tensor]:
-    parameters = list(model.parameters())
+def host_copies(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    parameters = list(parameters)
     return dict(zip(parameters, copies_on_host([each.data for each in parameters]), strict=True))
 
 
 class ReferenceWeights:
     """A reference or a teacher is the actor's modules with other values swapped in, so it takes no device memory."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._waiting = host_copies(model)
+    def __init__(self, parameters: Iterable[Tensor], is_saved: bool = False) -> None:
+        """`is_saved` says that checkpoints must hold it, as it cannot be read from its source again."""
+        self._waiting, self.is_saved = host_copies(parameters), is_saved
 
     def update(self) -> None:
         copy_all(list(self._waiting.values()), [parameter.data for parameter in self._waiting])
@@ -48,7 +49,7 @@ class ParkedModel:
     """Frees the memory behind the weights and their gradients. Every view of them is valid again after `restore`."""
 
     def __init__(self, model: DistributedDataParallel) -> None:
-        self.weights = host_copies(model)
+        self.weights = host_copies(model.parameters())
         buffers = (*model.buffers, *model.expert_parallel_buffers)
         storages = [data.untyped_storage() for buffer in buffers for data in (buffer.param_data, buffer.grad_data)]
         storages += [frozen.untyped_storage() for frozen in self.weights if not frozen.requires_grad]
@@ -74,7 +75,7 @@ class WithoutAdapters(ReferenceWeights):
     """The base model, which needs no copy and no swap; or with `other`, those weights in its place."""
 
     def __init__(self, adapters: Adapters, other: ReferenceWeights | None = None) -> None:
-        self._adapters, self._waiting = adapters, other.values() if other else {}
+        self._adapters, self._waiting, self.is_saved = adapters, other.values() if other else {}, False
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -47,6 +47,8 @@ from slimecp.weights.start import StartPoint, find_start
 _MOST_SKIPS_IN_A_ROW = 3
 _NO_HOOKS = LossHooks()
 
+type Prepared = tuple[list[list[list[Response]]], dict[str, float]]  # by step and micro-batch; and their statistics
+
 
 class Trainer:
     """Every method is collective, and returns the same on every rank."""
@@ -120,9 +122,8 @@ class Trainer:
         debug = self._config.debug
         tracing = rollout_id == self._traced_rollout and speaks_for_stage(self._groups)
         with traced(debug.profile_dir, rollout_id) if debug.profile_dir and tracing else nullcontext():
-            batches = [self._responses(step) for step in steps]
+            batches, totals = self._prepare(rollout_id, steps)
             micro_batches = [micro_batch for batch in batches for micro_batch in batch]
-            totals = sum_over_replicas(self._groups, self._objective.prepare(rollout_id, micro_batches, len(steps)))
             if debug.save_debug_train_data and speaks_for_replica(self._groups):
                 responses = [response for micro_batch in micro_batches for response in micro_batch]
                 dump_responses(debug.save_debug_train_data, rollout_id, responses, self._groups.dp)
@@ -178,11 +179,13 @@ class Trainer:
 
     def save_hf(self, folder: str, exact: bool = False) -> None:
         """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing and with no `adapter` folder."""
-        adapters = None if exact else self._adapters
-        factors = adapters.gathered(self._parked.weights if self._parked else {}) if adapters else {}
-        config, tensors = self._config, self.named_weights(Gathering(on_every_rank=False))
+        adapters, parked = None if exact else self._adapters, self._parked.weights if self._parked else {}
+        factors = adapters.gathered(parked) if adapters else {}
+        config, wanted = self._config, Gathering(on_every_rank=False)
+        tensors = self._gatherer.named_tensors(parked, wanted) if adapters else self.named_weights(wanted)
         if dist.get_rank() == 0:
-            widen = exact and config.dtype == "float32"
+            widen = bool(adapters) or (exact and config.dtype == "float32")
+            tensors = adapters.merged_whole(tensors, factors) if adapters else tensors
             try:
                 export_hf(
                     tensors, config.model_dir, Path(folder), tied=config.architecture.tied_embeddings, float32=widen
@@ -220,6 +223,11 @@ class Trainer:
                 self._parked = None
                 self._optimizer.move_state(self._device)
 
+    def _prepare(self, rollout_id: int, steps: Sequence[TrainStep]) -> Prepared:
+        batches = [self._responses(step) for step in steps]
+        micro_batches = [micro_batch for batch in batches for micro_batch in batch]
+        return batches, sum_over_replicas(self._groups, self._objective.prepare(rollout_id, micro_batches, len(steps)))
+
     def _responses(self, step: TrainStep) -> list[list[Response]]:
         """Ranks that share experts must run equally many micro-batches, so a short share gets empty ones."""
         count = len(step.micro_batches)
@@ -253,7 +261,7 @@ class Trainer:
     def _divisor(self, step: TrainStep, micro_batches: MicroBatches) -> float:
         if not self._config.algorithm.calculate_per_token_loss:
             return step.global_batch_size
-        if self._hooks.postprocess is None:
+        if not self._hooks.edit_responses:
             return step.global_token_count
         tokens = sum(max(1, int(each.mask.sum())) for batch in micro_batches for each in batch)
         return sum_over_replicas(self._groups, {"tokens": tokens})["tokens"]  # the hook may have changed masks

@@ -6,6 +6,7 @@ import pytest
 
 from harness.shapes import qwen3_moe_shapes
 from slimecp.config import parse_config
+from slimecp.config.job import FLAGS
 from slimecp.errors import UsageError
 from slimecp.planner.plan import make_plan
 
@@ -47,3 +48,14 @@ def test_the_plan_gives_frozen_experts_no_gradient_and_no_state(tmp_path):
     held = 128 // 4 * 3 * 2048 * 768  # of one layer's experts; four ranks hold the same ones
     assert before.weights == after.weights
     assert (before.gradients - after.gradients, before.optimizer - after.optimizer) == (4 * held, 12 * held // 4)
+
+
+@pytest.mark.parametrize("purpose", ["plan", "train"])
+def test_a_refused_checkpoint_is_refused_for_its_own_reason_under_any_switch(tmp_path, purpose):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "no_such_family"}))
+    switches = [[flag.name] for flag in FLAGS.values() if flag.kind is bool]
+    others = ["--lora-rank 2 --target-modules q_proj", "--advantage-estimator ppo", "--expert-model-parallel-size 2"]
+    others += ["--freeze-params-name-list x", "--pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 1"]
+    for words in [*switches, *map(str.split, others)]:
+        with pytest.raises(UsageError, match="no_such_family"):
+            parse_config(["--hf-checkpoint", str(tmp_path), *words], purpose)

@@ -9,6 +9,7 @@ import torch
 from harness.algorithms import ALGORITHMS
 from harness.ppo_oracle import gae
 from harness.training import random_sequences, trainer_config
+from slimecp.config import parse_config
 from slimecp.losses.advantages import assign_advantages, generalized_advantages, whiten_advantages
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.policy import LOG_PROB_GAP, policy_loss
@@ -54,7 +55,7 @@ def advantages_by_formula(samples, options):
         if options.advantage_estimator == "reinforce_plus_plus":
             last = max((t for t in range(len(values)) if s.mask[t]), default=None)
             running = 0
-            for t in reversed(range(len(values))):
+            for t in s.mask.nonzero().flatten().tolist()[::-1]:
                 values[t] = running = (t == last) * s.sequence.reward - penalty[t] + options.gamma * running
         result.append(values)
     if options.normalize_advantages:
@@ -167,3 +168,36 @@ def test_gae_equals_its_recurrence(length, gamma, lambd):
     rewards, values = torch.randn(2, length, generator=torch.Generator().manual_seed(0))
     expected = gae(rewards, values, gamma, lambd)
     torch.testing.assert_close(generalized_advantages(rewards, values, gamma, lambd), expected)
+
+
+@pytest.mark.parametrize("estimator", ["ppo --lambd 0.9", "reinforce_plus_plus --normalize-advantages --gamma 0.9"])
+@pytest.mark.parametrize("output", [0, 2, 300])
+def test_credit_does_not_decay_over_a_tools_output(checkpoint, estimator, output):
+    options = trainer_config(checkpoint("qwen3_5"), "--advantage-estimator", *estimator.split()).algorithm
+    mask = torch.tensor([True] * 2 + [False] * output + [True] * 2 + [False] * output)
+    response = Response(replace(random_sequences()[0], reward=1.0), mask, values=7.0 * ~mask)
+    assign_advantages([response], options)
+    assert response.advantages[mask].tolist() == pytest.approx([0.729, 0.81, 0.9, 1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "asynchronous", "corrected"),
+    [
+        ("", False, False),
+        ("", True, True),
+        ("--fully-async", False, True),
+        ("--fully-async --max-weight-staleness 0", True, False),
+        ("--partial-rollout", False, True),
+        ("--partial-rollout --mask-offpolicy-in-partial-rollout", False, False),
+        ("--fully-async --use-rollout-logprobs", True, False),
+        ("--fully-async --no-correct-staleness", True, False),
+    ],
+)
+def test_stale_samples_are_corrected_unless_the_user_chose_a_way(checkpoint, flags, asynchronous, corrected):
+    words = ["--hf-checkpoint", str(checkpoint("qwen3_5")), *flags.split()]
+    options = parse_config(words, "plan", asynchronous).algorithm
+    samples = make_samples(options)
+    samples[0].engine = None  # a generator that gives no log-probs still trains
+    loss = our_loss(samples, options)[0]
+    samples[0].engine = samples[0].old
+    torch.testing.assert_close(loss, loss_by_formula(samples, replace(options, use_tis=corrected)))

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from harness.shapes import qwen35_shapes
-from harness.training import random_sequences
+from harness.training import grouped_sequences, random_sequences
 from slimecp.batch import TrainReport
 from slimecp.config import parse_config
+from slimecp.packing import pack_rollout
 from slimecp.planner.flops import forward_flops
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
@@ -39,3 +40,21 @@ def test_utilisation_is_the_models_flops_over_the_ranks_peak(tmp_path, monkeypat
     progress.trained(TrainReport((step,), {"perf/actor_train_time": 2.0, "perf/peak_tflops": 0.5}))
     flops = 3 * forward_flops(config.architecture, 100, sequences[0].loss_mask.sum())
     assert logged["perf/actor_train_mfu"] == pytest.approx(flops / (8 * 2.0 * 0.5e12))
+
+
+@pytest.mark.parametrize("lora", ["", "--lora-rank 2 --target-modules q_proj"])
+def test_a_shared_prefix_is_logged_and_counted_once(tmp_path, lora):
+    def logged_under(sharing):
+        flags = f"--rollout-batch-size 8 --global-batch-size 8 --share-prefixes {sharing} {lora}"
+        flags += " --actor-num-gpus-per-node 1 --use-dynamic-batch-size --max-tokens-per-gpu 4000"
+        config = parse_config(["--hf-checkpoint", str(qwen35_shapes(tmp_path, "0.8B")), *flags.split()], "plan")
+        progress = Progress(config, SimpleNamespace(log=(logged := {}).update), asynchronous=False)
+        progress.packed(pack_rollout(grouped_sequences([(400, [4] * 8)]), config))
+        step = {"train/loss": 0.0, "train/grad_norm": 1.0, "train/skipped": 0}
+        progress.trained(TrainReport((step,), {"perf/actor_train_time": 1.0}))
+        return logged
+
+    shared, apart = logged_under("on"), logged_under("off")
+    assert (shared["perf/shared_token_share"], apart["perf/shared_token_share"]) == (pytest.approx(7 * 400 / 3232), 0)
+    left = shared["perf/actor_train_tflops"] / apart["perf/actor_train_tflops"]
+    assert left == pytest.approx(1 - shared["perf/shared_flop_share"], rel=0.01) and 0.13 < left < 0.15

@@ -1,6 +1,7 @@
 """PPO's two trainers against transformers, and their joint checkpoints."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from slimecp.batch import with_columns
 from slimecp.errors import UsageError
 from slimecp.losses.hooks import LossHooks
 from slimecp.packing import pack_rollout
+from slimecp.plugins.trainer_hooks import load_trainer_hooks
 from slimecp.trainer.actor_critic import ActorWithCritic
 from slimecp.trainer.ranks import from_all_ranks
 from slimecp.weights import checkpoint_folder
@@ -149,3 +151,40 @@ def test_a_kill_at_either_side_of_the_commit_resumes_both_roles_exactly(configur
     shutil.rmtree(tmp_path / "run_critic")
     with pytest.raises(UsageError, match="was saved together with a critic, which is not in"):
         start()
+
+
+CALLS = []
+
+
+def tripled(args, data):
+    CALLS.append(data["log_probs"] is not None)
+    data["returns"] = [torch.full_like(values, 3.0) for values in data["values"]]
+    data["advantages"] = [returns - values for returns, values in zip(data["returns"], data["values"], strict=True)]
+
+
+def first_token_by_four(args, rollout_id, data):
+    for mask in data["loss_masks"]:
+        mask[0], mask[1:] = 1, 0
+    data["rollout_mask_sums"] = [4] * len(data["loss_masks"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "value_loss", "policy_loss"),
+    [
+        (f"--custom-advantage-function-path {__name__}.tripled", 9, -3),
+        (f"--custom-advantage-function-path {__name__}.tripled --rollout-data-postprocess-path HOOK", 9 / 4, -3 / 4),
+        ("--rollout-data-postprocess-path HOOK --pipeline-model-parallel-size 2 --actor-num-gpus-per-node 2", 1, -0.5),
+    ],
+)
+def test_both_roles_follow_the_hooks_which_run_once(checkpoint, flags, value_loss, policy_loss):
+    words = flags.replace("HOOK", f"{__name__}.first_token_by_four").split()
+    config = trainer_config(checkpoint("llama"), *PPO[:2], "--init-method-std", 0, *words, batch=2)
+    sequences = [replace(each, reward=2.0) for each in (SEQUENCES[1], SEQUENCES[4])]
+
+    def work():
+        return train(ActorWithCritic(config, load_trainer_hooks(config)), config, sequences), CALLS
+
+    (critic, actor), calls = run_ranks(config.world_size, work)[0]
+    assert critic.steps[0]["train/critic-value_loss"] == pytest.approx(value_loss)
+    assert actor.steps[0]["train/pg_loss"] == pytest.approx(policy_loss)
+    assert calls == [True] * ("tripled" in flags)

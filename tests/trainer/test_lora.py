@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from harness import oracle
 from harness.models import load_reference
@@ -108,7 +109,8 @@ def test_one_update_and_its_export_equal_pefts(checkpoint, tmp_path, family, lay
 
     model = with_adapter(folder, start, trainable=True)
     before = {name: factor.clone() for name, factor in factors_of(model).items()}
-    expected = oracle.grpo(model, folder, [sequences], frozen="^(?!.*lora_)")
+    with_adapter(folder, start).merge_and_unload().save_pretrained(tmp_path / "reference")
+    expected = oracle.grpo(model, tmp_path / "reference", [sequences], frozen="^(?!.*lora_)")
     assert metrics["train/loss"] == pytest.approx(expected.losses[0], abs=1e-5)
     assert metrics["train/grad_norm"] == pytest.approx(expected.grad_norms[0], rel=1e-3)
     exported = with_adapter(folder, out / "adapter")
@@ -187,8 +189,46 @@ def test_adapters_that_do_not_belong_are_refused_before_anything_starts(saved, c
     assert "--ref-load" in refusal(folder, *flags, "--load", root / "out")
     assert "adapter_config.json" in refusal(folder, *flags, "--lora-adapter-path", tmp_path / "absent")
     settings = shutil.copytree(root / "out/adapter", tmp_path / "dora") / "adapter_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"use_dora": True}))
-    assert "use_dora" in refusal(folder, *flags, "--lora-adapter-path", settings.parent)
+    plain = json.loads(settings.read_text())
+    variants = [("init_lora_weights", name) for name in ("pissa", "pissa_niter_4", "olora", "corda", "loftq")]
+    for key, value in [("use_dora", True), ("alora_invocation_tokens", [5]), *variants]:
+        settings.write_text(json.dumps(plain | {key: value}))
+        assert key in refusal(folder, *flags, "--lora-adapter-path", settings.parent)
+
+
+def test_the_starting_adapter_is_the_reference_after_a_resume_too(checkpoint, tmp_path):
+    folder = checkpoint("qwen3_5")
+    start = random_adapter(folder, tmp_path / "start", ["q_proj", "qkv"])  # the second is the vision tower's
+    assert any("visual" in key for key in load_file(start / "adapter_model.safetensors"))
+    flags = *oracle.FLAGS, *LORA, "--target-modules", "q_proj", "--kl-loss-type", "k2"
+
+    def kl_after(rollouts, *more):
+        config = trainer_config(folder, *flags, *more, batch=len(SHAPES))
+        check_start(config, find_start(config))
+        return run_ranks(config.world_size, train, config, rollouts, tmp_path / "out")[0][0]["train/kl_loss"]
+
+    assert kl_after([0], "--lora-adapter-path", start, "--save", tmp_path / "run", "--save-interval", 1) == 0
+    unbroken = kl_after([0, 1], "--lora-adapter-path", start)
+    shutil.rmtree(start)
+    assert unbroken > 0
+    assert kl_after([1], "--load", tmp_path / "run", *layout_flags(tp=2)) == pytest.approx(unbroken, rel=1e-2)
+
+
+def test_a_merged_export_keeps_an_update_that_bf16_would_round_away(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    load_reference(checkpoint("llama")).bfloat16().save_pretrained("base")
+    flags = *LORA, "--bf16", "--lr", 1e-5, "--save", "run", "--save-interval", 1
+    run_ranks(1, train, trainer_config("base", *flags, batch=len(SHAPES)), [0], tmp_path / "job")
+    assert main(["export", "run", "command"]) == 0
+    name = "model.layers.0.mlp.down_proj"
+    for out in (tmp_path / "job", tmp_path / "command"):
+        factors = load_file(adapter := out / "adapter/adapter_model.safetensors")
+        a, b = (factors[f"base_model.model.{name}.lora_{letter}.weight"] for letter in "AB")
+        merged = AutoModelForCausalLM.from_pretrained(out, dtype="auto").state_dict()[f"{name}.weight"]
+        update = merged - load_file("base/model.safetensors")[f"{name}.weight"]
+        assert (update - ALPHA / RANK * b @ a).norm() < 0.01 * update.norm()
+        assert json.loads((out / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == "base"
+        assert adapter.stat().st_mode == (out / "config.json").stat().st_mode
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_memory_that_cannot_be_pinned_is_an_error(registered):
 
 def test_a_failed_pass_leaves_the_actors_weights_in_place():
     model = torch.nn.Linear(2, 2, bias=False)
-    reference = ReferenceWeights(model)
+    reference = ReferenceWeights(model.parameters())
     model.weight.data.fill_(7)
     with pytest.raises(JobError), reference.swapped_in():
         assert (model.weight != 7).all()

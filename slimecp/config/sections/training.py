@@ -36,6 +36,12 @@ class AlgorithmConfig:
     calculate_per_token_loss: bool = flag(False, "Average over tokens instead of samples.")
     use_rollout_logprobs: bool = flag(False, "Take the old policy's log-probs from the engine.")
     use_tis: bool = flag(False, "Truncated importance sampling against the engine's log-probs.")
+    correct_staleness: bool = flag(
+        None,
+        "The same for the samples that have the engine's log-probs, unless one of the two flags above chose a way.",
+        derived="on where samples can come from older weights",
+        negatable=True,
+    )
     tis_clip: float = flag(2.0, "Upper bound of its weight.", above=0)
     tis_clip_low: float = flag(0.0, "Lower bound of its weight.", at_least=0)
     get_mismatch_metrics: bool = flag(False, "Log the metrics of --custom-tis-function-path.")
