@@ -24,7 +24,7 @@ from megatron.core.pipeline_parallel import p2p_communication
 
 from benchmarks import memory_baseline
 from benchmarks.memory_device import META, CountingDevice
-from benchmarks.no_files import start_without_files
+from harness.no_files import start_without_files
 from harness.shards import lone_gatherer
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config

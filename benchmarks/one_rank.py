@@ -26,8 +26,8 @@ import slimecp.trainer  # makes Megatron importable without a GPU
 from megatron.core.pipeline_parallel import p2p_communication
 
 from benchmarks import lone_rank
-from benchmarks.no_files import start_without_files
 from benchmarks.tables import table
+from harness.no_files import start_without_files
 from harness.shapes import REFERENCE_JOB, SIZES, qwen35_shapes
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config, parse_config
