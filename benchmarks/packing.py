@@ -53,7 +53,7 @@ def main():
     options = parser.parse_args()
     job = f"""--hf-checkpoint {options.hf_checkpoint} --actor-num-nodes 8 --tensor-model-parallel-size 4
         --pipeline-model-parallel-size 2 --context-parallel-size {CP} --global-batch-size {options.samples}"""
-    batching = {"packed": f"--use-dynamic-batch-size --max-tokens-per-gpu {CONTEXT // CP}", "one sample each": ""}
+    batching = {"packed": f"--rollout-max-context-len {CONTEXT}", "one sample each": "--micro-batch-size 1"}
     print("| Micro-batches | Median length | Count | Idle, plain | Idle | Slowest rank, plain | Slowest rank |")
     print("|---|---|---|---|---|---|---|")
     slowest = 0

@@ -11,6 +11,7 @@ from slimecp.packing import pack_rollout
 
 # A long prompt with one response token, lengths around the chunk size, and samples shorter than the convolution.
 SHAPES = [(5, 60), (70, 1), (1, 1), (3, 30), (1, 2), (33, 97), (9, 20), (2, 62)]
+SMALL_PACKS = ("--use-dynamic-batch-size", "--max-tokens-per-gpu", 100)
 
 
 def layout_flags(tp=1, pp=1, cp=1, dp=1, ep=1, sp=False):
@@ -21,11 +22,11 @@ def layout_flags(tp=1, pp=1, cp=1, dp=1, ep=1, sp=False):
     ]
 
 
-def trainer_config(folder, *flags, reference=None, batch=8, steps=1):
+def trainer_config(folder, *flags, reference=None, batch=8, steps=1, batching=SMALL_PACKS):
     words = [
         *("--hf-checkpoint", folder, "--actor-num-gpus-per-node", 1, "--num-rollout", 10),
         *("--rollout-batch-size", batch * steps, "--global-batch-size", batch),
-        *("--use-dynamic-batch-size", "--max-tokens-per-gpu", 100),
+        *batching,
         *(() if "--bf16" in flags else ("--fp32",)),
         *flags,
     ]

@@ -50,6 +50,7 @@ class _Loop:
     ) -> None:
         self._config, self._rollouts, self._job, self._progress, self._saves = config, rollouts, job, progress, saves
         self._asynchronous = asynchronous
+        self._capacity: int | None = None  # of the trainer's cards, which the driver's node need not have
         self._evaluation_owed: int | None = None  # the rollouts that the weights to evaluate have been trained on
         one_step_ahead = asynchronous and not config.rollout.fully_async  # as in slime, it starts with no evaluation
         if config.eval.eval_interval and not (config.eval.skip_eval_before_train or one_step_ahead):
@@ -57,6 +58,8 @@ class _Loop:
 
     def run(self, start: StartPoint) -> None:
         """Runs again, from the last checkpoint, after the trainer was restarted."""
+        if self._job.trainer:
+            self._capacity = self._job.trainer.capacity()
         if self._job.engines:
             self._job.engines.weight_version = start.weight_version
         self._job.sync_weights()
@@ -75,7 +78,7 @@ class _Loop:
         """The samples, several times the size of what is packed, are freed on return."""
         with self._progress.timed("data_preprocess"):
             sequences = self._rollouts.to_sequences(rollout.samples)
-            shares = pack_rollout(sequences, self._config)
+            shares = pack_rollout(sequences, self._config, self._capacity)
         self._progress.generated(rollout.samples, sequences, rollout.metrics)
         self._progress.packed(shares)
         return shares
@@ -113,7 +116,7 @@ class _Loop:
         metrics = dict(self._rollouts.evaluate(rollout_id))
         if (held_out := self._rollouts.validation_sequences()) and self._job.trainer:
             with self._job.training_turn():
-                metrics |= self._job.trainer.validate(pack_validation(held_out, self._config))
+                metrics |= self._job.trainer.validate(pack_validation(held_out, self._config, self._capacity))
             if self._config.cluster.offload_rollout:
                 self._job.sync_weights()  # gives the engines their memory back
         self._progress.evaluated(rollout_id, metrics)

@@ -87,6 +87,9 @@ class TrainerGroup:
 
         return self._await(submit, self._vigil())
 
+    def capacity(self) -> int:
+        return self._on_trainers(lambda trainer: trainer.capacity())[0]
+
     def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
         return self._on_trainers(lambda trainer: trainer.validate(steps))[0]
 

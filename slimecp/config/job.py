@@ -93,6 +93,24 @@ class Config:
         return max(1, self.world_size // self.model_parallel_size)
 
     @property
+    def packs(self) -> bool:
+        """Whether micro-batches are filled up to a token budget, and not with --micro-batch-size samples."""
+        split = self.parallel
+        if split.use_dynamic_batch_size or "micro_batch_size" in self.given:
+            return split.use_dynamic_batch_size
+        return split.max_tokens_per_gpu is not None or not self.hook_sums_the_loss
+
+    @property
+    def hook_sums_the_loss(self) -> bool:
+        """Such a hook may average over its micro-batch, and packing would then change the update."""
+        return self.algorithm.loss_type == "custom_loss" or bool(self.hooks.custom_pg_loss_reducer_function_path)
+
+    @property
+    def chooses_budget(self) -> bool:
+        """Whether the job packs, and no flag says how far."""
+        return self.packs and self.parallel.max_tokens_per_gpu is None
+
+    @property
     def roles_take_turns(self) -> bool:
         """Whether the actor and the critic each wait on the host while the other works."""
         return self.algorithm.use_critic and (self.cluster.offload_train or not self.critic.stays_on_device)

@@ -52,9 +52,7 @@ def _expert_problems(config: Config) -> Iterator[str]:
 
 def _batch_problems(config: Config) -> Iterator[str]:
     split, rollout, ranks = config.parallel, config.rollout, config.data_parallel_size
-    if split.use_dynamic_batch_size and split.max_tokens_per_gpu is None:
-        yield "--use-dynamic-batch-size needs --max-tokens-per-gpu"
-    if split.balance_by_flops and not split.use_dynamic_batch_size:
+    if split.balance_by_flops and not config.packs:
         yield "--balance-by-flops needs --use-dynamic-batch-size"
     step, samples = rollout.global_batch_size, rollout.samples_per_rollout
     made = f"the {samples} samples of a rollout (--rollout-batch-size x --n-samples-per-prompt)"
@@ -62,7 +60,7 @@ def _batch_problems(config: Config) -> Iterator[str]:
         yield f"--global-batch-size {step} exceeds {made}"
     elif samples // step != rollout.num_steps_per_rollout:
         yield f"--num-steps-per-rollout {rollout.num_steps_per_rollout} x --global-batch-size {step} is not {made}"
-    if split.use_dynamic_batch_size:
+    if config.packs:
         if step < ranks:
             yield f"--global-batch-size {step} leaves some of the {ranks} data-parallel ranks without a sample"
     elif step % (split.micro_batch_size * ranks):

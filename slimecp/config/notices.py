@@ -22,6 +22,11 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
         yield "No effect (there are no engines): --sglang-* --router-*"
     if config.parallel.sequence_parallel and not given.get("sequence_parallel"):
         yield "--sequence-parallel is on, because experts need it under tensor parallelism"
+    if not config.packs and "micro_batch_size" not in given:
+        yield (
+            "Each sample is a micro-batch, because your loss hook may average over its micro-batch. If it only sums "
+            "over samples, --use-dynamic-batch-size gives the same update, and is faster on short samples"
+        )
     if config.rollout.rollout_top_p < 1:
         yield "--rollout-top-p: log-probs are taken over the whole vocabulary, not over the nucleus as in slime"
     rollout = config.rollout
@@ -95,6 +100,7 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
         (config.eval.eval_config is not None, "--eval-config wins", "eval_prompt_data"),
         (obstacle is not None, obstacle or "", "share_prefixes"),
         (split.use_dynamic_batch_size, "with --use-dynamic-batch-size", "micro_batch_size"),
+        (not config.packs, "with --micro-batch-size and no --use-dynamic-batch-size", "max_tokens_per_gpu"),
         (split.recompute_granularity != "full", "without full recompute", "recompute_method recompute_num_layers"),
         (dense, "the model has no experts", "expert_tensor_parallel_size"),
         (not kl_in_reward, f"{estimator} takes no KL in the reward; see --use-kl-loss", "kl_coef"),

@@ -10,7 +10,7 @@ def sharing_obstacle(config: Config) -> str | None:
     parallel = config.parallel
     if config.algorithm.loss_type == "custom_loss":
         return "with --loss-type custom_loss, whose hook takes the logits of whole samples"
-    if not parallel.use_dynamic_batch_size and parallel.micro_batch_size == 1:
+    if not config.packs and parallel.micro_batch_size == 1:
         return "with one sample in each micro-batch; use --use-dynamic-batch-size or a larger --micro-batch-size"
     return None
 

@@ -10,10 +10,9 @@ from slimecp.config.sharing import may_share, worth_sharing
 from slimecp.packing.bins import first_fit, spread_evenly, total
 from slimecp.packing.prefixes import Prefix, Prefixes
 from slimecp.planner.flops import forward_flops
-from slimecp.planner.workload import token_budget
 
-# A branch holds a recurrent state in every layer, about as large as this many tokens' activations. Very short ones
-# count as that long, but only so far as to keep a micro-batch to a few hundred of them.
+# A sample or a branch holds a recurrent state in every layer, about as large as this many tokens' activations. Very
+# short ones count as that long, but only so far as to keep a micro-batch to a few hundred of them.
 _BRANCH_TOKENS = 64
 _BRANCHES = 256
 
@@ -28,8 +27,9 @@ class Bundle:
 class Bundler:
     """For the sequences of one step."""
 
-    def __init__(self, sequences: Sequence[TrainSequence], config: Config) -> None:
-        self._sequences, self._config, self._budget = sequences, config, token_budget(config)
+    def __init__(self, sequences: Sequence[TrainSequence], config: Config, budget: int | None) -> None:
+        self._sequences, self._config, self._budget = sequences, config, budget
+        self._least_tokens = min(_BRANCH_TOKENS, (budget or 0) // _BRANCHES)
         self._lengths = [len(each.tokens) for each in sequences]
         self._flops = [forward_flops(config.architecture, len(each.tokens), each.response_length) for each in sequences]
         self._prefixes = Prefixes(sequences, config.parallel.share_prefixes == "on") if may_share(config) else None
@@ -45,7 +45,7 @@ class Bundler:
         return sorted(bundles, key=lambda bundle: min(bundle.items))
 
     def singles(self, items: Sequence[int]) -> list[Bundle]:
-        return [Bundle((item,), self._lengths[item], self._flops[item]) for item in items]
+        return [Bundle((item,), max(self._lengths[item], self._least_tokens), self._flops[item]) for item in items]
 
     def overflows(self, items: Sequence[int]) -> bool:
         """Whether a micro-batch fits the budget only by sharing, yet as a whole saves too little to share."""
@@ -79,8 +79,8 @@ class Bundler:
         if not prefix.length or (self._budget and prefix.length >= self._budget):
             return parts
         if self._budget:
-            least = min(_BRANCH_TOKENS, self._budget // _BRANCHES)
-            sizes, room = [max(part.tokens - prefix.length, least) for part in parts], self._budget - prefix.length
+            sizes = [max(part.tokens - prefix.length, self._least_tokens) for part in parts]
+            room = self._budget - prefix.length
         else:
             sizes, room = [len(part.items) for part in parts], self._config.parallel.micro_batch_size
         bundles = []

@@ -12,6 +12,7 @@ from slimecp.packing.balance import balanced_order
 from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, spread_evenly, total
 from slimecp.packing.bundles import Bundle, Bundler
 from slimecp.packing.sequences import SiblingSequence
+from slimecp.planner.budget import least_micro_batches, packing_budget
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.pipeline import busiest_order
 from slimecp.planner.workload import token_budget
@@ -19,8 +20,10 @@ from slimecp.planner.workload import token_budget
 logger = logging.getLogger(__name__)
 
 
-def pack_rollout(sequences: Sequence[TrainSequence], config: Config) -> list[tuple[TrainStep, ...]]:
-    """Each rank's share of every step.
+def pack_rollout(
+    sequences: Sequence[TrainSequence], config: Config, capacity: int | None = None
+) -> list[tuple[TrainStep, ...]]:
+    """Each rank's share of every step. Without a card's `capacity` in bytes, the planned context is taken to fit.
 
     All ranks get the same number of micro-batches, unless a step has too few bundles for that within the token
     budget. Then the counts differ by one, and no rank is left without; under expert parallelism an empty micro-batch
@@ -32,13 +35,14 @@ def pack_rollout(sequences: Sequence[TrainSequence], config: Config) -> list[tup
     if len(units) % size and len(units) != config.rollout.samples_per_rollout:  # else it was announced at start
         logger.warning("Dropping %d of %d samples, which do not fill a step of %d", len(units) % size, len(units), size)
     _warn_of_oversize(sequences, config)
-    steps = [_pack_step(units[start : start + size], config) for start in range(0, len(units) - size + 1, size)]
+    budget = packing_budget(config, capacity)
+    steps = [_pack_step(units[start : start + size], config, budget) for start in range(0, len(units) - size + 1, size)]
     return list(zip(*steps, strict=True))
 
 
-def pack_validation(sequences: Sequence[TrainSequence], config: Config) -> list[TrainStep]:
+def pack_validation(sequences: Sequence[TrainSequence], config: Config, capacity: int | None = None) -> list[TrainStep]:
     """Each rank's share of any number of sequences, in micro-batches no larger than training's. It may be empty."""
-    return _pack_step(_units(sequences), config)
+    return _pack_step(_units(sequences), config, packing_budget(config, capacity))
 
 
 def _units(sequences: Sequence[TrainSequence]) -> list[list[TrainSequence]]:
@@ -50,13 +54,15 @@ def _units(sequences: Sequence[TrainSequence]) -> list[list[TrainSequence]]:
     return list(units.values())
 
 
-def _pack_step(units: list[list[TrainSequence]], config: Config) -> list[TrainStep]:
+def _pack_step(units: list[list[TrainSequence]], config: Config, budget: int | None) -> list[TrainStep]:
     sequences = [sequence for unit in units for sequence in unit]
-    bundler = Bundler(sequences, config)
+    bundler = Bundler(sequences, config, budget)
     bundles = bundler.bundles()
+    # A few large packs, dealt whole, would load the ranks less evenly than their samples did one by one.
+    deals_first = config.parallel.balance_by_flops or config.chooses_budget
     while True:
-        shares = _deal_then_pack(bundles, config) if config.parallel.balance_by_flops else None
-        shares = shares or _pack_then_deal(bundles, config)
+        shares = _deal_then_pack(bundles, config, budget) if deals_first else None
+        shares = shares or _pack_then_deal(bundles, config, budget)
         overflowing = [members for share in shares for members in share if bundler.overflows(_items(members, bundles))]
         if not (untied := {number for members in overflowing for number in members if bundles[number].items[1:]}):
             break
@@ -74,26 +80,28 @@ def _items(members: Iterable[int], bundles: list[Bundle]) -> list[int]:
     return [item for number in members for item in bundles[number].items]
 
 
-def _pack_then_deal(bundles: list[Bundle], config: Config) -> list[list[Bin]]:
+def _pack_then_deal(bundles: list[Bundle], config: Config, budget: int | None) -> list[list[Bin]]:
     ranks, flops = config.data_parallel_size, [bundle.flops for bundle in bundles]
-    bins = _pack(list(range(len(bundles))), bundles, config)
+    bins = _pack(list(range(len(bundles))), bundles, config, budget)
     bins = split_bins(bins, [bundle.tokens for bundle in bundles], len(bins) + -len(bins) % ranks)
-    if not config.parallel.balance_data:
+    if not (config.parallel.balance_data or config.chooses_budget):
         return [bins[rank::ranks] for rank in range(ranks)]
     shares = partition_equal_counts([total(members, flops) for members in bins], ranks)
     return [[bins[number] for number in share] for share in shares]
 
 
-def _deal_then_pack(bundles: list[Bundle], config: Config) -> list[list[Bin]] | None:
+def _deal_then_pack(bundles: list[Bundle], config: Config, budget: int | None) -> list[list[Bin]] | None:
     """Single bundles balance more finely. None if a rank gets too few to match the others' micro-batch count."""
     dealt = spread_evenly(range(len(bundles)), [bundle.flops for bundle in bundles], config.data_parallel_size)
-    shares = [_pack(numbers, bundles, config) for numbers in dealt]
+    shares = [_pack(numbers, bundles, config, budget) for numbers in dealt]
     count, tokens = max(map(len, shares)), [bundle.tokens for bundle in bundles]
-    return [split_bins(bins, tokens, count) for bins in shares] if min(map(len, dealt)) >= count else None
+    if (most := min(map(len, dealt))) < count:
+        return None
+    count = max(count, min(most, least_micro_batches(config, sum(tokens) // len(dealt))))
+    return [split_bins(bins, tokens, count) for bins in shares]
 
 
-def _pack(numbers: list[int], bundles: list[Bundle], config: Config) -> list[Bin]:
-    budget = token_budget(config)
+def _pack(numbers: list[int], bundles: list[Bundle], config: Config, budget: int | None) -> list[Bin]:
     sizes = [bundles[number].tokens if budget else len(bundles[number].items) for number in numbers]
     bins = first_fit(sizes, budget or config.parallel.micro_batch_size)
     return [[numbers[position] for position in members] for members in bins]

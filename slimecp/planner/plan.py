@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from slimecp.config import Config
+from slimecp.planner.budget import packing_budget
 from slimecp.planner.card import card_bytes
+from slimecp.planner.changes import Change
 from slimecp.planner.engine_cache import engines_hold_a_sample
 from slimecp.planner.estimate import GIB, Estimator, StagePlan
 from slimecp.planner.hardware import GPUS, gpu_of
@@ -19,7 +21,17 @@ logger = logging.getLogger(__name__)
 DEFAULT_CARD = 80 * GIB
 _CONTEXT_STEP = 1024
 _LONGEST_CONTEXT = 1 << 26
+_SHORT_SAMPLES = 16  # in a context
 _RELIEF = 0.85  # after a real failure, a change is worth naming if it takes the planned peak down to this share
+
+
+@dataclass(frozen=True)
+class UnpackedCost:
+    """A step of samples that are well below the context, with a fixed number in each micro-batch, and packed."""
+
+    sample_len: int
+    seconds: float
+    packed_seconds: float
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,23 @@ class Plan:
     @cached_property
     def time(self) -> StepTime:
         return Clock(self.config, gpu_of(self.config)).step(self.config, self.context.length, self.stages)
+
+    @cached_property
+    def budget(self) -> int | None:
+        return packing_budget(self.config, self.capacity)
+
+    @cached_property
+    def unpacked_cost(self) -> UnpackedCost | None:
+        """None if the job packs."""
+        config = self.config
+        if config.packs:
+            return None
+        length = max(self.context.length // _SHORT_SAMPLES, 1)
+        tokens = -(-self.work.micro_batch_tokens // config.parallel.context_parallel_size)
+        packed = Change(0, {"use_dynamic_batch_size": True, "max_tokens_per_gpu": tokens}).applied_to(config)
+        estimator, clock = Estimator(config, self.capacity), Clock(config, gpu_of(config))
+        times = (clock.step(job, length, estimator.stages(job, Workload.of(job, length))) for job in (config, packed))
+        return UnpackedCost(length, *(time.seconds for time in times))
 
     @cached_property
     def fastest(self) -> Suggestion | None:
@@ -120,13 +149,16 @@ def out_of_memory_advice(config: Config, micro_batch_tokens: int) -> str:
     advice = ""
     if micro_batch_tokens > (planned := Workload.of(config, context_len).micro_batch_tokens):
         advice = f"The flags imply micro-batches of at most {planned:,} tokens, so a sample is longer than they say. "
-        samples = 1 if config.parallel.use_dynamic_batch_size else config.parallel.micro_batch_size
+        samples = 1 if config.packs else config.parallel.micro_batch_size
         context_len = -(-micro_batch_tokens // samples)
     peak = estimator.peak(config, context_len)
     suggestions = suggest(config, context_len, estimator, min(estimator.capacity, int(_RELIEF * peak)))
     advice += f"The planned peak is {peak / GIB:.1f} of {estimator.capacity / GIB:.0f} GiB per GPU."
     if peak <= estimator.capacity:
         advice += " Check that nothing else uses the GPU, and that PYTORCH_ALLOC_CONF has expandable_segments:True."
+    if config.chooses_budget and 0 < micro_batch_tokens <= planned:
+        half = max(micro_batch_tokens // (2 * config.parallel.context_parallel_size), 1)
+        advice += f" If that micro-batch held several samples, --max-tokens-per-gpu {half} packs fewer."
     return advice + _listed(" Any one of these lowers it:", suggestions)
 
 
@@ -152,7 +184,7 @@ def _estimator(config: Config, card: int) -> Estimator:
 
 
 def _longest_context(config: Config, estimator: Estimator) -> int:
-    unpacked = replace(config, parallel=replace(config.parallel, max_tokens_per_gpu=1))
+    unpacked = replace(config, parallel=replace(config.parallel, max_tokens_per_gpu=1)) if config.packs else config
     lengths = range(_CONTEXT_STEP, _LONGEST_CONTEXT + 1, _CONTEXT_STEP)
     trained = bisect_right(lengths, estimator.capacity, key=lambda n: estimator.peak(unpacked, n))
 

@@ -11,7 +11,7 @@ from slimecp.planner.plan import Plan
 from slimecp.planner.recomputation import USABLE
 from slimecp.planner.shapes import ROUTING_IMBALANCE
 from slimecp.planner.time_report import fastest_lines, time_json, time_lines
-from slimecp.planner.workload import samples_on_one_prompt, shared_prompt
+from slimecp.planner.workload import samples_on_one_prompt, shared_prompt, token_budget
 
 _FORMAT_VERSION = 1
 
@@ -40,6 +40,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "context_len": plan.context.length,
         "context_source": plan.context.source,
         "micro_batch_tokens": plan.work.micro_batch_tokens,
+        "packing_budget_tokens": plan.budget,
         "shared_prompt_tokens": shared_prompt(plan.config, plan.context.length),
         "max_context_len": plan.longest_context,
         "suggestions": [each.flags for each in plan.suggestions],
@@ -72,8 +73,18 @@ def _job(plan: Plan) -> list[str]:
         f"Model        {config.checkpoint.hf_checkpoint}",
         f"GPUs         {config.world_size}: {', '.join(layout)}",
         f"Context      {plan.context.length:,} tokens ({plan.context.source})",
-        f"Micro-batch  up to {plan.work.micro_batch_tokens:,} tokens{_sharing(plan)}",
+        f"Micro-batch  up to {plan.work.micro_batch_tokens:,} tokens{_packing(plan)}{_sharing(plan)}",
     ]
+
+
+def _packing(plan: Plan) -> str:
+    if plan.budget is None:
+        return f", in {plan.config.parallel.micro_batch_size} sample(s)"
+    return (
+        ", packed"
+        if plan.budget >= plan.work.micro_batch_tokens
+        else f"; shorter samples are packed to {plan.budget:,}"
+    )
 
 
 def _sharing(plan: Plan) -> str:
@@ -149,7 +160,7 @@ def _verdict(plan: Plan) -> list[str]:
     place = f"{phase.replace('_', ' ')} on stage {stage}"
     peak, capacity = f"{plan.peak / GIB:.1f}", f"{plan.capacity / GIB:g} GiB per GPU"
     longest = f"{plan.longest_context:,} tokens" if plan.longest_context else "none"
-    packed = ", with a token budget no larger" if plan.config.parallel.use_dynamic_batch_size else ""
+    packed = ", with a token budget no larger" if token_budget(plan.config) else ""
     reach = f"Longest context that fits with these flags: {longest}{packed if plan.longest_context else ''}."
     if plan.fits:
         return [f"Fits: the peak is {peak} of {capacity}, in {place}.", reach, *fastest_lines(plan)]

@@ -1,7 +1,7 @@
 """An estimate of one optimizer step's time on GPUs, from FLOPs, bytes on each link and the pipeline's schedule.
 
 Every sample is taken to be as long as the planned context. The shares of rated speeds below are assumptions:
-`benchmarks.one_rank` measures the first three on a card.
+`benchmarks.one_rank` measures them on a card.
 """
 
 from collections import Counter
@@ -14,14 +14,14 @@ from slimecp.blocks.recomputation import Run, StageShare, by_run
 from slimecp.config import Config
 from slimecp.planner.estimate import StagePlan, stage_stacks
 from slimecp.planner.flops import forward_flops, training_flops
-from slimecp.planner.hardware import Gpu
+from slimecp.planner.hardware import PRODUCT_EFFICIENCY, Gpu
+from slimecp.planner.host import LAYER_SECONDS
 from slimecp.planner.links import Links
 from slimecp.planner.parameters import ParameterCounts, StageParameters
 from slimecp.planner.pipeline import simulate_pipeline
 from slimecp.planner.shapes import RankShape
 from slimecp.planner.workload import Workload
 
-PRODUCT_EFFICIENCY = 0.7
 ATTENTION_EFFICIENCY = 0.6
 MEMORY_EFFICIENCY = 0.8
 ASSUMED_BATCH = 128  # samples in a step, when no flag says
@@ -29,7 +29,6 @@ ASSUMED_BATCH = 128  # samples in a step, when no flag says
 _ATTENTION_BACKWARD = 2.5  # times its forward, since it makes the scores again
 _ACTIVATION_PASSES = 2, 4  # over what a layer saves, by norms and other elementwise work: in forward, in backward
 _ADAPTER_PASSES = 2  # times as many under LoRA, which adds to each output and to each gradient of an input
-_LAUNCH_SECONDS = 5e-4  # the least that a pass through a layer takes, for the host to launch its kernels
 _ADAMW_BYTES = 38  # moved for each parameter: its gradient twice, three states in and out, the weight, and zeroing
 
 Cover = Callable[[Exchange], float]  # the FLOPs that run while an exchange is under way
@@ -152,7 +151,7 @@ class Clock:
         products = stage.forward_flops - attention + head
         moved = sum(cost.saved for cost in stage.costs) / self._memory_speed
         moved *= _ADAPTER_PASSES if rank.config.lora.lora_rank else 1
-        weights, launches = held.total / self._memory_speed, len(layers) * _LAUNCH_SECONDS
+        weights, launches = held.total / self._memory_speed, len(layers) * LAYER_SECONDS
         forward = products / self._product_speed + attention / self._attention_speed
         forward += _ACTIVATION_PASSES[0] * moved + rank.width * weights
         learning = min(trained.total / held.total, 1)  # the share of the weights that need a gradient

@@ -5,6 +5,8 @@ from typing import Any
 
 from slimecp.planner import links, step_time
 from slimecp.planner.estimate import GIB
+from slimecp.planner.hardware import PRODUCT_EFFICIENCY
+from slimecp.planner.host import host_bound_tokens
 from slimecp.planner.plan import Plan
 
 _PARTS = {
@@ -31,6 +33,8 @@ def time_json(plan: Plan) -> dict[str, Any]:
             "gpu": time.gpu.name,
             "basis": _basis(plan),
         },
+        "host_bound_below_tokens": host_bound_tokens(plan.config),
+        "unpacked_cost": plan.unpacked_cost and asdict(plan.unpacked_cost),
         "fastest": fastest
         and {
             "flags": fastest.flags,
@@ -54,7 +58,20 @@ def time_lines(plan: Plan) -> list[str]:
     for name, seconds in asdict(time.parts).items():
         lines += [f"  {_PARTS[name]:<28}{seconds:>9,.1f} s{seconds / time.seconds:>6.0%}"] * (seconds > 1e-9)
     rates = f"Estimated MFU {time.mfu:.0%}; executed over model FLOPs {time.executed_over_model_flops:.2f}."
-    return [*lines, rates, _basis(plan)]
+    return [*lines, rates, _basis(plan), *_host_lines(plan)]
+
+
+def _host_lines(plan: Plan) -> list[str]:
+    least = host_bound_tokens(plan.config)
+    waiting = f"On a micro-batch of under about {least:,} tokens the card waits for the host."
+    if cost := plan.unpacked_cost:
+        size, ratio = plan.config.parallel.micro_batch_size, cost.seconds / cost.packed_seconds
+        return [
+            f"{waiting} With samples of {cost.sample_len:,} tokens, --micro-batch-size {size} makes a step an "
+            f"estimated {ratio:.2f}x as long as packing does "
+            f"({cost.seconds:,.1f} s against {cost.packed_seconds:,.1f} s)."
+        ]
+    return [f"{waiting} A larger --max-tokens-per-gpu helps, if it fits."] * (plan.work.micro_batch_tokens < least)
 
 
 def fastest_lines(plan: Plan) -> list[str]:
@@ -74,6 +91,6 @@ def _basis(plan: Plan) -> str:
     time = plan.time
     return (
         f"An estimate, not a timing: {time.samples} samples of {plan.context.length:,} tokens on {time.gpu.name}s, "
-        f"with products at {step_time.PRODUCT_EFFICIENCY:.0%} of rated speed, attention at "
+        f"with products at {PRODUCT_EFFICIENCY:.0%} of rated speed, attention at "
         f"{step_time.ATTENTION_EFFICIENCY:.0%} and links at {links.LINK_EFFICIENCY:.0%}."
     )

@@ -71,11 +71,13 @@ class Workload:
 class Context:
     length: int
     source: str  # how the flags gave it, for the user
+    from_flags: bool = True
 
 
 def token_budget(config: Config) -> int | None:
+    """The one that a flag gives. The default of budget.py is at most the context, and is planned as one sample."""
     parallel = config.parallel
-    if parallel.use_dynamic_batch_size and parallel.max_tokens_per_gpu:
+    if config.packs and parallel.max_tokens_per_gpu:
         return parallel.max_tokens_per_gpu * parallel.context_parallel_size
     return None
 
@@ -113,4 +115,5 @@ def implied_context(config: Config) -> Context:
         return Context(budget, f"assumed from --max-tokens-per-gpu x CP, which limits no sample; {_HOW_TO_SAY}")
     if "seq_length" in config.given and config.no_effect.seq_length > 0:
         return Context(config.no_effect.seq_length, f"assumed from --seq-length, which limits no sample; {_HOW_TO_SAY}")
-    return Context(config.architecture.max_positions, f"the model's own limit, as no flag gives one; {_HOW_TO_SAY}")
+    source = f"the model's own limit, as no flag gives one; {_HOW_TO_SAY}"
+    return Context(config.architecture.max_positions, source, from_flags=False)

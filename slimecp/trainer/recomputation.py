@@ -25,7 +25,8 @@ class Recomputation:
     def __init__(self, config: Config, groups: ProcessGroupCollection) -> None:
         self._config, self._stage, self._may_speak = config, groups.pp.rank(), speaks_for_stage(groups)
         self._layers = stage_stacks(config)[self._stage]
-        self._estimator = Estimator(config, min(from_all_ranks(_capacity(config))))
+        self.capacity: int = min(from_all_ranks(_capacity(config)))
+        self._estimator = Estimator(config, self.capacity)
         self.repeated_flops = 0.0  # by this rank's layers, in all steps so far
         self.flop_count = FlopCount(config)
 

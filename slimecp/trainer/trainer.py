@@ -108,6 +108,10 @@ class Trainer:
     def data_parallel_rank(self) -> int:
         return self._groups.dp.rank()
 
+    def capacity(self) -> int:
+        """The bytes of the smallest card."""
+        return self._passes.recomputation.capacity
+
     def annotate(self, steps: Sequence[TrainStep]) -> list[dict[str, Column]] | None:
         """For each sequence, what the other role needs of this one. Only one rank of each replica answers."""
         micro_batches = [micro_batch for step in steps for micro_batch in self._responses(step)]
@@ -142,6 +146,7 @@ class Trainer:
         samples = sum(step.global_batch_size for step in steps)
         metrics = {f"rollout/{name}": total / samples for name, total in totals.items()} | flops
         imbalance = max(self._passes.layout(micro_batch).attention_imbalance() for micro_batch in micro_batches)
+        metrics["perf/micro_batches"] = len(micro_batches) / len(steps)
         metrics["perf/attention_imbalance"] = max(from_all_ranks(imbalance))
         metrics |= reading_metrics(from_all_ranks(self._meter.take_readings()))
         report = TrainReport(tuple(step_metrics), metrics)

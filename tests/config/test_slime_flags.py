@@ -90,7 +90,7 @@ WITHOUT_EFFECT = """--update-weight-mode delta, --use-gated-attention, --moe-rou
     --qwen-gdn-backend flashqla, --mtp-num-layers 1, --mtp-loss-scaling-factor 0.1, --make-vocab-size-divisible-by 64,
     --seq-length 4096, --recompute-loss-function, --log-probs-max-tokens-per-gpu 9, --allgather-cp, --lambd 0.9,
     --value-clip 0.1, --use-distributed-optimizer, --use-fault-tolerance, --check-weight-update-equal, --num-epoch 2,
-    --kl-coef 0.1, --kl-loss-coef 0.1, --wandb-project p, --max-tokens-per-gpu 9, --train-backend megatron,
+    --kl-coef 0.1, --kl-loss-coef 0.1, --wandb-project p, --train-backend megatron,
     --overlap-cpu-optimizer-d2h-h2d, --data-pad-size-multiplier 64, --critic-lr 1e-5, --use-critic,
     --update-weight-delta-encoding overwrite, --update-weight-delta-checksum blake3, --record-memory-history,
     --update-weight-local-checkpoint-dir d, --memory-snapshot-dir d, --memory-snapshot-num-steps 1, --http-proxy p,

@@ -73,7 +73,7 @@ def test_values_survive_the_conversion(configure, kind, mask):
 
 
 def test_siblings_pool_their_masks_and_count_as_one_sample(configure):
-    config = configure("--global-batch-size 2")
+    config = configure("--global-batch-size 2 --micro-batch-size 1")
     samples = [sample(rollout_id=0, loss_mask=[1, 0, 0]), sample(rollout_id=0), sample(), sample(rollout_id=1)]
     sequences = to_sequences([*samples, sample(loss_mask=[0, 0, 0])], config)
     assert [sequence.mask_total for sequence in sequences] == [4, 4, 3, 3, 0]

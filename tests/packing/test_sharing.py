@@ -81,8 +81,9 @@ def test_a_users_own_loss_gets_whole_samples(pack):
 
 
 def test_a_flag_that_can_have_no_effect_is_reported(configure):
-    assert any("--share-prefixes" in line and "one sample" in line for line in configure("--share-prefixes on").notices)
-    assert "--share-prefixes" not in str(configure(f"--share-prefixes on {budget(100)}").notices)
+    notices = configure("--share-prefixes on --micro-batch-size 1").notices
+    assert any("--share-prefixes" in line and "one sample" in line for line in notices)
+    assert "--share-prefixes" not in str(configure("--share-prefixes on").notices)
 
 
 def test_tokens_are_shared_only_while_their_routings_agree(pack):

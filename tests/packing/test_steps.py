@@ -133,7 +133,9 @@ def test_a_stage_runs_one_forward_ahead_of_the_last():
 
 def test_long_tailed_micro_batches_keep_two_stages_busy(configure):
     lengths = np.random.default_rng(0).lognormal(10, 0.8, 128).clip(100, 131072).astype(int).tolist()
-    config = configure("--actor-num-gpus-per-node 2 --pipeline-model-parallel-size 2 --global-batch-size 128")
+    config = configure(
+        "--actor-num-gpus-per-node 2 --pipeline-model-parallel-size 2 --global-batch-size 128 --micro-batch-size 1"
+    )
     ((step,),) = pack_rollout(sequences(lengths), config)
     order = [index for (index,) in indices(step)]
     costs = np.array([forward_flops(config.architecture, n, n - 1) for n in lengths], float)

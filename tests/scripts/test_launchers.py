@@ -23,7 +23,7 @@ def test_model_scripts_match_the_checkpoints(name, tmp_path):
 def test_every_launcher_is_a_valid_job_without_idle_flags(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = parse_config([*launcher_flags(name, tmp_path), "--lr", "3e-5"])
-    assert (config.optimizer.lr, config.notices) == (3e-5, ())
+    assert (config.optimizer.lr, config.notices, config.packs) == (3e-5, (), True)
 
 
 @pytest.mark.parametrize(("name", "experts"), [("run-qwen3.5-27B-128k.sh", 1), ("run-qwen3.5-35B-A3B-128k.sh", 8)])
@@ -41,7 +41,6 @@ def test_the_reference_job(name, experts, tmp_path):
         "num_steps_per_rollout": 1,
         "over_sampling_batch_size": 160,
         "rollout_max_response_len": 128000,
-        "use_dynamic_batch_size": False,
         "group_rm": True,
     }
     assert {key: args[key] for key in expected} == expected

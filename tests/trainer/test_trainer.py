@@ -26,6 +26,18 @@ def same(first, second):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
+def test_default_packing_gives_the_update_of_one_sample_at_a_time(checkpoint):
+    folder, sequences = checkpoint("qwen3_5_text"), random_sequences()
+
+    def report(*flags):
+        config = trainer_config(folder, "--rollout-max-context-len", 256, *flags, batching=())
+        return on_ranks(config, lambda trainer: train_rollout(trainer, config, sequences))[0]
+
+    packed, single = report(), report("--micro-batch-size", 1)
+    assert (packed.rollout["perf/micro_batches"], single.rollout["perf/micro_batches"]) == (2, 8)
+    assert packed.steps[0] == pytest.approx(single.steps[0], rel=1e-4, abs=1e-6)
+
+
 def test_bf16_follows_float32_and_keeps_copies_identical(checkpoint):
     folder = checkpoint("qwen3_5_text", tie_word_embeddings=True)
     flags = (*layout_flags(tp=2, pp=2, sp=True), "--bf16", "--use-precision-aware-optimizer")

@@ -90,16 +90,22 @@ class ParallelConfig:
     recompute_num_layers: int | None = flag(
         None, "See --recompute-method.", derived="1 under full recompute", at_least=1
     )
-    use_dynamic_batch_size: bool = flag(False, "Fill each micro-batch up to a token budget.")
+    use_dynamic_batch_size: bool = flag(
+        False,
+        "Pack samples into micro-batches up to a token budget. That is the default, unless --micro-batch-size is "
+        "given or a hook of your own sums the loss.",
+    )
     max_tokens_per_gpu: int | None = flag(
         None,
         "That budget, per CP rank. A longer sample gets a micro-batch to itself.",
         at_least=1,
-        needs="use_dynamic_batch_size",
+        derived="the planned context / CP, or less if that does not fit",
     )
-    micro_batch_size: int = flag(1, "Samples per micro-batch without dynamic batching.", at_least=1)
+    micro_batch_size: int = flag(1, "Given, it is the samples per micro-batch, in place of packing.", at_least=1)
     balance_data: bool = flag(False, "Deal micro-batches to DP ranks so that their FLOPs are even.")
-    balance_by_flops: bool = flag(False, "Deal single samples instead, which is more even. Implies --balance-data.")
+    balance_by_flops: bool = flag(
+        False, "Deal single samples instead, which is more even. Packing without --max-tokens-per-gpu always does."
+    )
     share_prefixes: Literal["auto", "on", "off"] = flag(
         "auto",
         "Train samples that begin with the same tokens on one copy of them; results do not change. `auto` does so "
