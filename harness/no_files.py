@@ -4,7 +4,7 @@ from collections.abc import Callable
 from unittest import mock
 
 from slimecp.config import Config
-from slimecp.lora import adapters
+from slimecp.lora import start as lora_start
 from slimecp.trainer import assembly, trainer
 from slimecp.weights.start import Format, StartPoint, WeightSource
 
@@ -18,4 +18,4 @@ def start_without_files(config: Config, load_weights: Callable[..., None]) -> No
         start = StartPoint(source, source if config.algorithm.needs_reference else None, None, 0)
     mock.patch.object(trainer, "find_start", lambda _: start).start()
     mock.patch.object(assembly, "load_weights", load_weights).start()
-    mock.patch.object(adapters, "base_fingerprint", lambda *_: "").start()
+    mock.patch.object(lora_start, "base_fingerprint", lambda *_: "").start()

@@ -1,6 +1,7 @@
 """Adapts slime's trainer-side hooks, with their dicts of per-sample lists, to `LossHooks`.
 
-Hooks always get whole responses, as they do in slime at CP 1, whatever the CP size here.
+Hooks always get whole responses, as they do in slime at CP 1, whatever the CP size here. Their tensors are on the
+rank's device, as in slime: under NCCL a hook could not pool a statistic over the ranks from host memory.
 """
 
 import math
@@ -35,15 +36,15 @@ _FIELDS = {
 
 
 def load_trainer_hooks(config: Config) -> LossHooks:
-    args = flat_args(config)
+    args, device = flat_args(config), torch.device(config.device)
 
     def adapted(key: str, adapter: Any) -> Any:
         hook = configured_hook(args, key)
         return partial(adapter, hook, args) if hook else None
 
     return LossHooks(
-        advantages=adapted("custom_advantage_function_path", _advantages),
-        postprocess=adapted("rollout_data_postprocess_path", _postprocess),
+        advantages=adapted("custom_advantage_function_path", partial(_advantages, device)),
+        postprocess=adapted("rollout_data_postprocess_path", partial(_postprocess, device)),
         mismatch=adapted("custom_tis_function_path", _mismatch),
         reduce_policy_loss=adapted("custom_pg_loss_reducer_function_path", _reduce),
         loss=adapted("custom_loss_function_path", _loss) if config.algorithm.loss_type == "custom_loss" else None,
@@ -61,16 +62,18 @@ def _before_step(hook: Hook, args: Namespace, rollout_id: int, step: int, model:
     hook(args, rollout_id, step, [model], *rest)
 
 
-def _advantages(hook: Hook, args: Namespace, responses: Sequence[Response]) -> None:
-    data = _rollout_data(args, responses, torch.device("cpu"))
+def _advantages(device: torch.device, hook: Hook, args: Namespace, responses: Sequence[Response]) -> None:
+    data = _rollout_data(args, responses, device)
     hook(args, data)
     if data.get("advantages") is None or data.get("returns") is None:
         raise JobError(f"{hook.name} must set rollout_data['advantages'] and rollout_data['returns']")
     _write_back(hook, data, responses)
 
 
-def _postprocess(hook: Hook, args: Namespace, rollout_id: int, responses: Sequence[Response]) -> None:
-    data = _rollout_data(args, responses, torch.device("cpu"))
+def _postprocess(
+    device: torch.device, hook: Hook, args: Namespace, rollout_id: int, responses: Sequence[Response]
+) -> None:
+    data = _rollout_data(args, responses, device)
     hook(args, rollout_id, data)
     _write_back(hook, data, responses)
 
