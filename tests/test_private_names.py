@@ -30,12 +30,6 @@ PRIVATE_NAMES = {
     "torch._guards": ["detect_fake_mode"],
     "torch._subclasses.fake_tensor": ["FakeTensor"],
     "torch.distributed.checkpoint.utils": ["_create_file_view"],
-    "torch.distributed.distributed_c10d": [
-        "_abort_process_group",
-        "_new_process_group_helper",
-        "_world",
-        "pg_group_ranks",
-    ],
     "torch.ops.aten": [
         "_flash_attention_backward",
         "_flash_attention_forward",

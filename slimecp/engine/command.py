@@ -63,7 +63,8 @@ def server_environment(config: Config) -> dict[str, str]:
         "SGLANG_MAMBA_CONV_DTYPE": config.dtype,  # else bfloat16, whatever the model's dtype
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # the router's first check must not wait for a token
     }
-    defaults = {}
+    # Else a server whose scheduler has failed waits a minute for a core dump, and so does the request that met it.
+    defaults = {"SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
     if config.device == "cuda" and config.cluster.offload_rollout:
         defaults["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # else releasing the CUDA graphs frees nothing
     if config.cluster.colocate:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from slimecp.engine.toolchain import engine_path, missing_tools
+from slimecp.engine.toolchain import engine_path, memory_saver_variables, missing_tools
 from slimecp.errors import UsageError
 from slimecp.system.network import PortReservation, bypass_proxy, collective_interfaces
 from slimecp.system.process import ServerProcess
@@ -35,9 +35,7 @@ class EngineHost:
         # The server calls its own routes with a client that would follow the proxy variables.
         environment |= bypass_proxy(host) | {"PATH": engine_path()}
         if "--enable-memory-saver" in arguments:
-            # The memory saver refuses expandable segments, which long-context jobs often set for the trainer.
-            for key in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
-                environment[key] = os.environ[key].replace("expandable_segments:True", "expandable_segments:False")
+            environment |= memory_saver_variables()
         self._servers[name] = ServerProcess("slimecp.engine.server_main", arguments, environment, log)
 
     def exit_status(self, name: str) -> int | None:

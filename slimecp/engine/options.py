@@ -101,6 +101,15 @@ def engine_keys(config: Config) -> tuple[str | None, str | None]:
     return api_key, admin_key
 
 
+def check_draft_survives_sync(config: Config, draft: str | None, *model_paths: object) -> None:
+    """Raises `UsageError` if `draft` is a model of its own, which a sync would overwrite."""
+    if config.cluster.update_weight_transport == "disk" and draft and draft not in map(str, model_paths):
+        raise UsageError(
+            f"--update-weight-transport disk cannot be used with the separate draft model {draft}: SGLang would load "
+            "the policy's export into the draft too. The default transport leaves a draft alone"
+        )
+
+
 def uses_stock_router(config: Config) -> bool:
     """Whether requests go through sglang-router: the user's, or one started for flags that only it has."""
     if config.engine.sglang_router_ip:
@@ -186,6 +195,8 @@ def _check_server_layout(values: Mapping[str, Any], config: Config) -> None:
         raise UsageError("--sglang-dp-size needs --sglang-enable-dp-attention; for whole replicas, use more engines")
     if values["sglang_enable_deterministic_inference"] and config.device == "cpu":
         raise UsageError("--sglang-enable-deterministic-inference needs a GPU")
+    draft = values["sglang_speculative_draft_model_path"]
+    check_draft_survives_sync(config, draft, config.model_dir, config.checkpoint.hf_checkpoint)
     chunk = values["sglang_chunked_prefill_size"]  # None leaves it to SGLang
     if config.routing.use_rollout_routing_replay and chunk is not None and chunk < 1:
         raise UsageError(

@@ -15,7 +15,7 @@ from slimecp.config.rope_override import FLAG, Override
 from slimecp.engine.client import EngineClient, EngineDown
 from slimecp.engine.command import ServerAddress, server_arguments, server_environment
 from slimecp.engine.host import EngineHost
-from slimecp.engine.options import engine_keys, model_override, server_options
+from slimecp.engine.options import check_draft_survives_sync, engine_keys, model_override, server_options
 from slimecp.engine.server_main import API_KEY_VARIABLE, KEY_VARIABLE
 from slimecp.errors import JobError, UsageError
 from slimecp.system.network import host_and_port
@@ -111,6 +111,10 @@ class Engine(ABC):
             self._paused = None
         self.pause()
 
+    @property
+    def weights_released(self) -> bool:
+        return "weights" in self._released
+
     def release_memory(self) -> None:
         self.pause()  # SGLang exits if a request runs while its memory is released
         self._release_memory("weights", *_CACHES)
@@ -163,6 +167,9 @@ class ExternalEngine(Engine):
             raise UsageError(f"--rollout-external-engine-addrs: {error}") from None
         self.gpu_count = settings["tp_size"]
         self._check_rope(settings.get("json_model_override_args") or "{}")
+        check_draft_survives_sync(
+            self._config, settings.get("speculative_draft_model_path"), settings.get("model_path")
+        )
         # A job that was killed during a weight sync leaves the update open.
         self.client.request("POST", "/end_weight_update", {})
 

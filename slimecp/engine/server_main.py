@@ -9,6 +9,14 @@ KEY_VARIABLE = "SLIMECP_ENGINE_KEY"  # for the control routes
 API_KEY_VARIABLE = "SLIMECP_ENGINE_API_KEY"
 
 
+def hide_megatron() -> None:
+    """SGLang's debugging tools import it if they can.
+
+    On a GPU, that puts torch_memory_saver into a mode that refuses CUDA graphs. On a CPU it fails to load a library.
+    """
+    sys.modules["megatron"] = None  # type: ignore[assignment]
+
+
 def main(argv: list[str]) -> None:
     gc.disable()  # collections during the imports find nothing and take seconds
     if argv[argv.index("--device") + 1] == "cpu":
@@ -37,5 +45,7 @@ def main(argv: list[str]) -> None:
     run_server(prepare_server_args(argv))
 
 
+if __name__ in ("__main__", "__mp_main__"):  # the latter in a scheduler, which is spawned and never runs `main`
+    hide_megatron()
 if __name__ == "__main__":
     main(sys.argv[1:])

@@ -21,6 +21,7 @@ from slimecp.engine.client import Endpoint, EngineDown
 from slimecp.engine.router.handle import Router
 from slimecp.engine.server import ExternalEngine
 from slimecp.engine.server_main import API_KEY_VARIABLE, KEY_VARIABLE
+from slimecp.engine.sync import proof
 from slimecp.engine.sync.buckets import IpcHandle
 from slimecp.engine.sync.sender import WeightSender
 from slimecp.engine.sync.transport import DiskTransport, Receiver, StreamTransport
@@ -191,6 +192,30 @@ def test_memory_returns_in_two_stages_around_the_update(scripted):
     assert job.routes().index("/pause_generation") < job.routes().index("/release_memory_occupation")
 
 
+def test_the_first_sync_and_the_first_after_a_release_are_proven(scripted):
+    job = scripted()
+    job.fleet.start()
+    proofs = []
+    for released in (False, False, True, True):
+        if released:
+            job.fleet.release_memory()
+        job.fleet.sync_weights()
+        proofs.append(sum(body.get("action") == "reset_tensors" for _, body in job.received()))
+    assert proofs == [1, 1, 2, 2]
+
+
+def test_a_tensor_that_a_release_loses_and_no_sync_restores_is_named(scripted, monkeypatch):
+    job = scripted()
+    job.fleet.start()
+    checksums = dict.fromkeys(["model.norm.weight", "model.attn.k_scale", "visual.pos_embed.weight", "axis_map"], "1")
+    monkeypatch.setattr(proof, "_checksums", lambda engine: [dict(checksums)])
+    job.fleet.sync_weights()
+    job.fleet.release_memory()
+    checksums |= {name: "2" for name in checksums if name != "axis_map"}
+    with pytest.raises(JobError, match=r"engine 0 .* lost these tensors .*: model\.attn\.k_scale$"):
+        job.fleet.sync_weights()
+
+
 def test_the_first_colocated_sync_runs_without_the_caches_too(scripted, monkeypatch):
     monkeypatch.setenv("PATH", os.defpath)
     job = scripted(flags=["--colocate"])
@@ -201,6 +226,7 @@ def test_the_first_colocated_sync_runs_without_the_caches_too(scripted, monkeypa
     assert steps == [("/release_memory_occupation", caches), (UPDATE, None), ("/resume_memory_occupation", caches)]
     variables = json.loads((job.folder / "environment.json").read_text())
     assert variables["PATH"] == f"{os.path.dirname(sys.executable)}:{os.defpath}"
+    assert variables["SGLANG_CUDA_COREDUMP_BEFORE_CRASH"] == "0"
     assert variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] == "0"
     assert variables["SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE"] == "0"
 
@@ -333,7 +359,7 @@ def test_on_shared_gpus_each_engine_rank_gets_the_buckets_of_its_own_trainer_ran
         assert results == [(["a", "b", "c"], []), ([], []), ([], []), ([], [])]
         assert opened == [[1, 2], [11, 12], [21, 22]]
     else:
-        assert results == [(True, []), ([], [11]), ([], [12]), ([], [])]
+        assert results == [(True, []), ([], [11, 1]), ([], [12, 2]), ([], [])]
         assert opened == [[1, 2]]
 
 

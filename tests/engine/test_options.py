@@ -14,6 +14,7 @@ from slimecp.engine.options import _parser
 from slimecp.errors import UsageError
 from tests.engine.setups import job_config, job_flags, shapes_only
 
+DISK = "--update-weight-transport disk --update-weight-disk-dir /exports --sglang-speculative-algorithm EAGLE"
 LAUNCHER_FLAGS = """
     --sglang-mem-fraction-static 0.7 --sglang-cuda-graph-bs 1 2 4 --sglang-mamba-scheduler-strategy extra_buffer
     --sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3 --sglang-speculative-eagle-topk 1
@@ -88,6 +89,7 @@ def test_plugins_see_typed_values_defaults_and_old_names_but_no_keys(configured)
         ("--sglang-tensor-parallel-size 4", "--rollout-num-gpus-per-engine"),
         ("--sglang-pp-size 2", "--sglang-pp-size is not supported"),
         ("--sglang-dp-size 2", "needs --sglang-enable-dp-attention"),
+        (f"{DISK} --sglang-speculative-draft-model-path /drafts/eagle", "the separate draft model /drafts/eagle"),
         ("--router-polcy random", "did you mean --router-policy"),
         ("--router-policy fastest", "--router-policy: invalid choice"),
     ],
@@ -95,6 +97,11 @@ def test_plugins_see_typed_values_defaults_and_old_names_but_no_keys(configured)
 def test_a_bad_flag_is_refused_by_name(configured, flags, message):
     with pytest.raises(UsageError, match=message):
         plugin_attributes(configured(flags))
+
+
+def test_the_disk_transport_takes_the_checkpoints_own_draft_head(configured, tmp_path):
+    for flags in (DISK, f"{DISK} --sglang-speculative-draft-model-path {tmp_path}"):
+        assert as_sglang_reads(configured(flags, "cuda")).speculative_algorithm == "EAGLE"
 
 
 def test_without_such_flags_the_driver_imports_neither_sglang_nor_torch(tmp_path):

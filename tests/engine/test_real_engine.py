@@ -31,6 +31,10 @@ API_KEY = "key-for-requests"
 ONE_TENSOR_EACH = 1
 
 
+def another_loader(data):
+    raise AssertionError("the engine must be given the name of torch's own")
+
+
 @dataclass
 class Served:
     config: Config
@@ -64,7 +68,7 @@ class Served:
                 yield item
 
         def send(receivers, version):
-            torch.storage._load_from_bytes = lambda data: None  # importing Megatron replaces it too
+            torch.storage._load_from_bytes = another_loader  # importing Megatron replaces it too
             sender = WeightSender(config, torch.distributed.get_rank(), LOOPBACK)
             return sender.send(named_weights(), receivers, version)
 

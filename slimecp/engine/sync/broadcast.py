@@ -1,7 +1,8 @@
 """The process group through which trainer rank 0 sends buckets to engines on other GPUs."""
 
-import uuid
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate
@@ -10,69 +11,95 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d
 
 from slimecp.engine.client import EngineDown
 from slimecp.engine.rendezvous import open_store
 from slimecp.engine.sync.transport import Receiver
-from slimecp.system.threads import concurrently
+from slimecp.errors import JobError
+from slimecp.system import scoped
+from slimecp.system.threads import concurrently, in_background
+
+# Every group has this name, so that any trainer can end the one that an earlier trainer left on an engine.
+_NAME = "slimecp"
+_GRACE_SECONDS = 10
 
 
 class BroadcastGroup:
-    """Trainer rank 0 and every rank of some engines, in a process group outside the trainer's own world."""
+    """Trainer rank 0 and every rank of some engines, in a group that torch's own world knows nothing of."""
 
     def __init__(self, receivers: Sequence[Receiver], host: str, device: torch.device, timeout: timedelta) -> None:
-        self._receivers = list(receivers)
-        self._device = device
-        self._name = f"slimecp-{uuid.uuid4().hex}"
+        self._receivers, self._device, self._timeout = list(receivers), device, timeout
         store = open_store(host, timeout)
         backend = "nccl" if device.type == "cuda" else "gloo"
         *offsets, size = accumulate((receiver.gpu_count for receiver in receivers), initial=1)
         fields = {"master_address": host, "master_port": store.port, "world_size": size, "backend": backend}
 
         def join() -> Any:
-            # The same private call, with the same prefixes, that SGLang makes on its side.
-            shared = dist.PrefixStore(self._name, store)
-            name = distributed_c10d.GroupName(self._name)
-            # The timeout outlasts the HTTP deadline, so that a stuck engine is reported before NCCL ends this process.
-            group, _ = distributed_c10d._new_process_group_helper(
-                size, 0, [], dist.Backend(backend), shared, name, timeout=timeout
-            )
-            distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}  # type: ignore[index]
-            return group
+            # The prefixes that SGLang, and then torch, put before the keys on an engine's side.
+            shared: dist.Store = store
+            for prefix in (_NAME, f"{_NAME}/", f"{device.type}/"):
+                shared = dist.PrefixStore(prefix, shared)
+            if device.type != "cuda":
+                return dist.ProcessGroupGloo(shared, 0, size, timeout)
+            # Such a group has no watchdog, and raises its errors from `wait`. A watchdog that meets an error ends the
+            # process: at once or, if told not to, through the default group's monitor some minutes later.
+            with scoped.variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
+                return dist.ProcessGroupNCCL(shared, 0, size, timeout)  # type: ignore[arg-type]
 
-        invitations = (
-            partial(to.client.post, "/init_weights_update_group", group_name=self._name, rank_offset=offset, **fields)
-            for to, offset in zip(receivers, offsets, strict=True)
-        )
-        self._group = self._together(join, *invitations)[0]
+        def invite(receiver: Receiver, offset: int) -> None:
+            _dismiss(receiver)
+            receiver.client.post("/init_weights_update_group", group_name=_NAME, rank_offset=offset, **fields)
+
+        invitations = (partial(invite, *each) for each in zip(receivers, offsets, strict=True))
+        self._backend = self._together(join, *invitations)[0]
 
     def reaches(self, receivers: Sequence[Receiver]) -> bool:
         return self._receivers == list(receivers)
 
     def send(self, buffer: Tensor, fields: dict[str, Any]) -> None:
+        """Under NCCL an engine answers as soon as it has queued its side, so only the broadcast shows its death."""
+        unsent = [buffer]
+
         def broadcast() -> None:
-            if not buffer.is_cuda:
-                dist.broadcast(buffer, src=0, group=self._group)
+            if self._device.type != "cuda":
+                self._backend.broadcast(unsent).wait()
                 return
             torch.cuda.set_device(self._device)
+            # Nothing can end a first connection that an engine never joins, so this thread holds no bucket during it.
+            self._backend.eager_connect_single_device(self._device)
             # On the default stream it would hold up the gathering of the next bucket.
             with torch.cuda.stream(torch.cuda.Stream()):
-                dist.broadcast(buffer, src=0, group=self._group)
-                torch.cuda.current_stream().synchronize()
+                self._backend.broadcast(unsent).wait()
 
         route = "/update_weights_from_distributed"
-        requests = (partial(to.client.post, route, group_name=self._name, **fields) for to in self._receivers)
-        self._together(broadcast, *requests)
-
-    def abandon(self) -> None:
-        # An unfinished NCCL broadcast would block the GPU. Destroying a gloo group would wait for its own.
-        if self._device.type == "cuda":
-            distributed_c10d._abort_process_group(self._group)
-
-    def _together(self, *calls: Any) -> list[Any]:
+        requests = (partial(to.client.post, route, group_name=_NAME, **fields) for to in self._receivers)
         try:
-            return concurrently(*calls)
-        except RuntimeError as error:
+            self._together(broadcast, *requests)
+        finally:
+            unsent.clear()
+
+    def leave(self, broken: bool = False) -> None:
+        """Ends the group for all its members at once, as NCCL may have each wait for the others on its node.
+
+        The engines of a `broken` one may be stuck until they are restarted, and are not waited for.
+        """
+        own = in_background(self._backend.abort)
+        others = [in_background(partial(_dismiss, receiver)) for receiver in self._receivers]
+        futures.wait([] if broken else others)
+        futures.wait([own], _GRACE_SECONDS)
+
+    def _together(self, *calls: Callable[[], Any]) -> list[Any]:
+        # A request's own deadline comes first, since its error names the engine.
+        seconds = self._timeout.total_seconds() + _GRACE_SECONDS
+        try:
+            return in_background(partial(concurrently, *calls)).result(seconds)
+        except (RuntimeError, TimeoutError) as error:
             engines = ", ".join(str(receiver.client) for receiver in self._receivers)
-            raise EngineDown(f"the weight broadcast to {engines} failed: {error}") from None
+            cause = str(error) or f"it did not end within {seconds:g} s"
+            raise EngineDown(f"the weight broadcast to {engines} failed: {cause}") from None
+
+
+def _dismiss(receiver: Receiver) -> None:
+    """SGLang keeps a group, and its GPU buffers, until this request. The engine may have none, or be gone."""
+    with contextlib.suppress(JobError):
+        receiver.client.post("/destroy_weights_update_group", group_name=_NAME)

@@ -2,14 +2,12 @@
 
 import base64
 import contextlib
-import io
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,14 +16,6 @@ from torch.multiprocessing.reductions import reduce_tensor
 # Places among the arguments of torch's rebuild_cuda_tensor.
 _IPC_DEVICE_ARGUMENT = 6
 _IPC_COUNTER_ARGUMENTS = slice(11, 13)
-
-
-def _load_from_bytes(data: bytes) -> Any:
-    """Pickled by name only, under that of torch's own loader."""
-    return torch.load(io.BytesIO(data), weights_only=True)
-
-
-_load_from_bytes.__module__ = "torch.storage"
 
 
 @dataclass(frozen=True)
@@ -44,11 +34,22 @@ class IpcHandle:
         return cls(rebuild, (*arguments[:_IPC_DEVICE_ARGUMENT], gpu, *arguments[_IPC_DEVICE_ARGUMENT + 1 :]))
 
     def release(self) -> None:
-        """For a handle that nobody will open."""
+        """Does what the reader does when it drops the handle."""
         torch.UntypedStorage._release_ipc_counter_cuda(*self.arguments[_IPC_COUNTER_ARGUMENTS])
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         return self.rebuild, self.arguments
+
+
+def take_back(handles: list[IpcHandle]) -> None:
+    """Frees the memory of handles whose tensors are gone here, whether or not their readers lived to drop them."""
+    if not handles:
+        return
+    # A second release would wrap a count around and keep its memory for good. Once that is freed, no one reads it.
+    torch.cuda.ipc_collect()
+    while handles:
+        handles.pop().release()
+    torch.cuda.ipc_collect()
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,12 @@ class Bucket:
         if isinstance(buffer, Tensor) and buffer.is_cuda:
             buffer = IpcHandle.of(buffer)
         content = {"flattened_tensor": buffer, "metadata": self._entries()}
-        # Megatron swaps in a loader of its own, which the pickle would then name and SGLang would refuse.
-        with mock.patch.object(torch.storage, "_load_from_bytes", _load_from_bytes):
-            return base64.b64encode(pickle.dumps(content)).decode()
+        # Megatron swaps in a loader of its own for a CPU's tensors, and SGLang admits only torch's. Up to protocol 3,
+        # a pickle spells a name out as two lines.
+        loader = torch.storage._load_from_bytes
+        named = f"{loader.__module__}\n{loader.__qualname__}\n".encode()
+        payload = pickle.dumps(content, protocol=3).replace(named, b"torch.storage\n_load_from_bytes\n", 1)
+        return base64.b64encode(payload).decode()
 
     def _entries(self) -> list[SimpleNamespace]:
         # SGLang reads these by attribute, which spares the trainer from importing it.

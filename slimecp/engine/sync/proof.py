@@ -13,13 +13,14 @@ from slimecp.system.threads import for_each
 
 # The rest of an engine's state is rotary tables, scales and the vision tower, none of which the trainer holds.
 _TRAINED = re.compile(r"(?!(.*\.)?visual\.).*([._]weight|\.bias|\.A_log|\.dt_bias)")
+_NEVER_READ = re.compile(r"(.*\.)?visual\..*")  # prompts are text
 _NAMES_SHOWN = 12
 
 type Checksums = list[dict[str, str]]  # for each rank of an engine, by the engine's tensor names
 
 
-def prove_complete(engines: Sequence[EngineClient], send: Callable[[], None]) -> None:
-    """Sends the weights over random ones, and raises `JobError` if any random value is left.
+def prove_complete(engines: Sequence[EngineClient], send: Callable[[], None]) -> list[Checksums]:
+    """Sends the weights over random ones, and raises `JobError` if any random value is left. Returns checksums.
 
     Getting the checkpoint's checksums back settles it. If the trainer has other weights, as after a resume, we send
     once more over new random values: two sends agree only if both overwrite everything, down to one part of a fused
@@ -35,11 +36,19 @@ def prove_complete(engines: Sequence[EngineClient], send: Callable[[], None]) ->
 
     first = send_over_noise()
     if first == before:
-        return
+        return first
     for engine, once, again in zip(engines, first, send_over_noise(), strict=True):
         ranks = zip(once, again, strict=True)
         if missing := {name for one, other in ranks for name in one if one[name] != other[name]}:
             raise JobError(f"the weight sync left all or part of these tensors of {engine} unset: {_listed(missing)}")
+    return first
+
+
+def check_kept(engine: EngineClient, earlier: Checksums, later: Checksums) -> None:
+    """Raises `JobError` if a release of the weights' memory took a tensor with it that no sync brings back."""
+    changed = {name for one, other in zip(earlier, later, strict=True) for name in one if one[name] != other.get(name)}
+    if lost := {name for name in changed if not (_TRAINED.fullmatch(name) or _NEVER_READ.fullmatch(name))}:
+        raise JobError(f"{engine} lost these tensors with its memory, and the trainer has none: {_listed(lost)}")
 
 
 def check_names(sent: Iterable[str], model_dir: Path) -> None:

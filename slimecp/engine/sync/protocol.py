@@ -2,7 +2,7 @@
 
 1. The engines pause, and get back the memory of their weights but not that of their caches.
 2. A transport carries the tensors. Its other end, on the trainer's ranks, is `sender`.
-3. The job's first sync is proven complete.
+3. The job's first sync is proven complete, and so is the first one after the weights' memory was released.
 4. The engines get their caches back, empty them and go on. None does so before all have every tensor.
 """
 
@@ -14,7 +14,7 @@ from typing import Protocol
 
 from slimecp.config import Config
 from slimecp.engine.server import Engine
-from slimecp.engine.sync.proof import check_names, prove_complete
+from slimecp.engine.sync.proof import Checksums, check_kept, check_names, prove_complete
 from slimecp.engine.sync.transport import DiskTransport, Receiver, StreamTransport, Transport
 from slimecp.errors import JobError
 from slimecp.system.threads import for_each
@@ -55,23 +55,31 @@ class SyncSource:
 class WeightSync:
     def __init__(self, config: Config, transport: Transport) -> None:
         self._config, self._transport = config, transport
-        self._proven = False
+        self._first_checksums: dict[Engine, Checksums] = {}
+        self._proven_after_release = False
         self._crash_is_due = config.no_effect.use_fault_tolerance
 
     def update(self, engines: Sequence[Engine], version: int) -> None:
         """After a failure the engines stay paused, and the update can be repeated."""
+        after_release = any(engine.weights_released for engine in engines)
         for_each(engines, lambda engine: engine.prepare_for_weights())
         receivers = [Receiver(engine.client, engine.gpu_count, engine.index * engine.gpu_count) for engine in engines]
-        if self._proven:
-            self._transport.send(receivers, version)
+        if not self._first_checksums or (after_release and not self._proven_after_release):
+            self._send_with_proof(engines, receivers, version)
+            self._proven_after_release |= after_release
+            again = " again after releasing their memory" if after_release else ""
+            logger.info("The engines have the trainer's weights%s, complete by checksum", again)
         else:
-            clients, model_dir = [engine.client for engine in engines], self._config.model_dir
-            prove_complete(clients, lambda: check_names(self._transport.send(receivers, version), model_dir))
-            self._proven = True
-            logger.info("The engines have the trainer's weights, complete by checksum")
+            self._transport.send(receivers, version)
         for_each(engines, lambda engine: engine.resume())
         if self._config.self_checks.ci_test:
             self._check(engines, version)
+
+    def _send_with_proof(self, engines: Sequence[Engine], receivers: Sequence[Receiver], version: int) -> None:
+        clients, model_dir = [engine.client for engine in engines], self._config.model_dir
+        proven = prove_complete(clients, lambda: check_names(self._transport.send(receivers, version), model_dir))
+        for engine, checksums in zip(engines, proven, strict=True):
+            check_kept(engine.client, self._first_checksums.setdefault(engine, checksums), checksums)
 
     def _check(self, engines: Sequence[Engine], version: int) -> None:
         for engine in engines:

@@ -3,6 +3,7 @@
 A bucket is delivered in the background, while the next one is gathered and packed.
 """
 
+import gc
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from slimecp.config import Config
 from slimecp.engine.sync.broadcast import BroadcastGroup
-from slimecp.engine.sync.buckets import Bucket, IpcHandle, into_buckets, shareable_allocations
+from slimecp.engine.sync.buckets import Bucket, IpcHandle, into_buckets, shareable_allocations, take_back
 from slimecp.engine.sync.transport import Receiver
 from slimecp.errors import JobError
 from slimecp.planner.weight_sync import bucket_bytes, sends_fused_experts
@@ -36,12 +37,15 @@ class WeightSender:
         self._config, self._rank, self._host = config, rank, host
         self._bucket_bytes = config.cluster.update_weight_buffer_size
         self._timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
+        # The other ranks wait in the next bucket's collective, so a stuck engine must be given up well before that.
+        self._patience = self._timeout / 2
         on_gpu = config.device == "cuda"
         self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self._by_handle = on_gpu and config.cluster.colocate
         self._everyone: Any = dist.new_group(backend="gloo", timeout=self._timeout) if on_gpu else None
         self._engine_groups: dict[range, Any] = {}  # of the trainer ranks that share GPUs with one engine
         self._broadcast_group: BroadcastGroup | None = None
+        self._lent: list[IpcHandle] = []
 
     def sync(
         self, named_weights: Callable[[Gathering], NamedTensors], receivers: Sequence[Receiver], version: int
@@ -56,8 +60,8 @@ class WeightSender:
 
     def send(self, weights: NamedTensors, receivers: Sequence[Receiver], version: int) -> list[str]:
         """Collective. Returns the names sent. Rank 0 raises an engine's failure, after keeping step to the end."""
-        # The other ranks wait in the next bucket's collective, so a stuck engine must be given up well before that.
-        patience = self._timeout.total_seconds() / 2
+        take_back(self._lent)  # an engine may have died between its last answer and dropping the bucket
+        patience = self._patience.total_seconds()
         receivers = [replace(receiver, client=receiver.client.within(patience)) for receiver in receivers]
         delivery = _Delivery(version)
         deliver = self._way_to(receivers)
@@ -68,11 +72,15 @@ class WeightSender:
                 deliver(bucket, delivery)
             del bucket  # before the next one is gathered
         delivery.wait()
+        if delivery.failure:
+            gc.collect()  # the failed calls' frames hold their buckets
         failures = [delivery.failure]
         if self._by_handle:
             failures *= dist.get_world_size()
             dist.all_gather_object(failures, delivery.failure, group=self._everyone)
             delivery.buffer = None
+            if any(failures):
+                take_back(self._lent)  # an engine that restarts sizes its caches by what is free
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()  # the engines' caches return next, and need the room
         if self._rank:
@@ -103,12 +111,12 @@ class WeightSender:
 
         def broadcast() -> None:
             self._broadcast_group = self._broadcast_group or BroadcastGroup(
-                receivers, self._host, self._device, self._timeout
+                receivers, self._host, self._device, self._patience
             )
             try:
                 self._broadcast_group.send(buffer, fields)
             except JobError:
-                self._leave_broadcast_group()
+                self._leave_broadcast_group(broken=True)
                 raise
 
         delivery.wait()
@@ -119,9 +127,9 @@ class WeightSender:
         if is_new:
             delivery.wait()  # NCCL must not set a communicator up while this process runs collectives on others
 
-    def _leave_broadcast_group(self) -> None:
+    def _leave_broadcast_group(self, broken: bool = False) -> None:
         if self._broadcast_group:
-            self._broadcast_group.abandon()
+            self._broadcast_group.leave(broken)
             self._broadcast_group = None
 
     def _copy(self, receivers: list[Receiver], bucket: Bucket, delivery: "_Delivery") -> None:
@@ -133,10 +141,10 @@ class WeightSender:
         with shareable_allocations():
             buffer = bucket.pack(self._device)
         own = IpcHandle.of(buffer)
+        self._lent.append(own)
         delivery.wait()
         handles = _exchange(None if delivery.failure else own, group)
         if handles[0] is None:
-            own.release()
             delivery.failure = delivery.failure or _PostFailed()
             return
         delivery.buffer = buffer
@@ -175,7 +183,7 @@ class _Delivery:
             if running:
                 running.result()
         except JobError as error:
-            self.failure = error
+            self.failure = type(error)(*error.args)  # without the traceback, whose frames hold buckets
 
 
 def _load(receiver: Receiver, payloads: list[str], fields: dict[str, Any]) -> None:
