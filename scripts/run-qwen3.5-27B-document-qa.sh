@@ -5,7 +5,7 @@
 #   RAY_ADDRESS=http://127.0.0.1:8265 bash scripts/run-qwen3.5-27B-document-qa.sh --prompt-data FILE [FLAGS]
 #
 # A row's `prompt` is the document and then the question, in that order so that questions about one document share it
-# too. Its `label` is the answer. Later flags override the ones below. See docs/shared-prefixes.md.
+# too. Its `label` is the answer. Later flags override the ones below. See docs/planning.md.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/lib/submit.sh"
 source "$ROOT/scripts/models/qwen3.5-27B.sh"

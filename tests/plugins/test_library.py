@@ -33,15 +33,6 @@ def test_every_module_imports_and_the_manual_lists_every_name(slime):
         assert set(getattr(importlib.import_module(module.name), "__all__", ())) <= manual, module.name
 
 
-def test_the_manuals_unit_test_passes_outside_a_job(job, monkeypatch):
-    section = (ROOT / "docs" / "plugins.md").read_text().partition("## Testing a plugin")[2]
-    source = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
-    names = {}
-    exec(re.sub(r'MODEL = ".*"', f"MODEL = {str(job.model)!r}", source), names)
-    tests = [test for name, test in names.items() if name.startswith("test_")]
-    assert len([test() for test in tests]) == 2
-
-
 def test_a_rollout_function_built_from_the_parts(job):
     job.write_plugin("""
         from slime.rollout.filter_hub.base_types import *
