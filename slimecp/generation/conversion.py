@@ -10,7 +10,7 @@ from slimecp import packing
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
 from slimecp.errors import JobError
-from slimecp.generation.checks import is_finite_number
+from slimecp.generation.samples.checks import is_finite_number
 from slimecp.hooks.loading import Hook, configured_hook
 from slimecp.sample import Sample, SampleStatus
 

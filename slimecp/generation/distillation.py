@@ -9,8 +9,8 @@ import numpy as np
 
 from slimecp.errors import JobError
 from slimecp.generation import http
-from slimecp.generation.rewards import async_rm
-from slimecp.generation.sampler import gather_or_cancel
+from slimecp.generation.samples.rewards import async_rm
+from slimecp.generation.samples.sampler import gather_or_cancel
 from slimecp.sample import Sample
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from slimecp.config.sections.logs import DebugConfig
 from slimecp.errors import JobError
 from slimecp.generation import dumps
+from slimecp.generation.groups.stream import GroupStream
 from slimecp.generation.metrics import Metrics
-from slimecp.generation.stream import GroupStream
 from slimecp.generation.watchdog import Engines, Watchdog
 from slimecp.sample import Sample
 from slimecp.system import event_loop

@@ -8,8 +8,8 @@ from typing import Any
 from slimecp.data.prompt_stream import PromptStream
 from slimecp.data.prompts import Prompt
 from slimecp.errors import JobError
-from slimecp.generation.oversampling import tolerate_failure
-from slimecp.generation.sampler import Sampler, flatten, gather_or_cancel
+from slimecp.generation.groups.oversampling import tolerate_failure
+from slimecp.generation.samples.sampler import Sampler, flatten, gather_or_cancel
 from slimecp.sample import Group, Sample, SampleError
 
 logger = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from slimecp.data.settings import tokenizer_of
 from slimecp.engine import plugin_attributes
 from slimecp.errors import UsageError
 from slimecp.generation.evaluation import EvalSet
-from slimecp.generation.filters import check_reward_nonzero_std
-from slimecp.generation.rewards import check_label, grader_name, rm_type_of
+from slimecp.generation.groups.filters import check_reward_nonzero_std
 from slimecp.generation.sample_hooks import has_own_reward_format
+from slimecp.generation.samples.rewards import check_label, grader_name, rm_type_of
 from slimecp.generation.window import Window
 from slimecp.hooks.args import flat_args
 from slimecp.hooks.loading import check_hooks, configured_hook, load_hook

@@ -8,9 +8,9 @@ from typing import Any
 
 from slimecp.errors import JobError
 from slimecp.generation import metrics
-from slimecp.generation.checks import is_finite_number
 from slimecp.generation.metrics import Metrics, prefixed
 from slimecp.generation.rollout_function import RolloutFnEvalOutput
+from slimecp.generation.samples.checks import is_finite_number
 from slimecp.hooks.loading import configured_hook
 from slimecp.sample import Sample
 

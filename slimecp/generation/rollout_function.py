@@ -9,10 +9,10 @@ from typing import Any
 
 from slimecp.data.source import DataSource
 from slimecp.generation.evaluation import EvalSet, evaluate
-from slimecp.generation.filters import Judge
+from slimecp.generation.groups.filters import Judge
+from slimecp.generation.groups.oversampling import Batch, BatchFiller
 from slimecp.generation.metrics import Metrics
-from slimecp.generation.oversampling import Batch, BatchFiller
-from slimecp.generation.sampler import flatten, gather_or_cancel
+from slimecp.generation.samples.sampler import flatten, gather_or_cancel
 from slimecp.generation.state import GenerateState
 from slimecp.generation.streaming import batch_plan, fetch_groups, open_stream
 from slimecp.hooks.loading import configured_hook

@@ -19,12 +19,12 @@ from slimecp.errors import JobError, UsageError
 from slimecp.generation import conversion, dumps, http, preflight, reports, sft
 from slimecp.generation.driver import RolloutCalls, RolloutDriver, RolloutResult
 from slimecp.generation.evaluation import EvalSet
+from slimecp.generation.groups.returned import without_bad_groups
 from slimecp.generation.metrics import Metrics
 from slimecp.generation.producer import Producer
 from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, generate_rollout
 from slimecp.generation.sample_hooks import sample_rules
-from slimecp.generation.sampler import flatten
-from slimecp.generation.screening import without_bad_groups
+from slimecp.generation.samples.sampler import flatten
 from slimecp.generation.state import GenerateState
 from slimecp.generation.streaming import open_stream
 from slimecp.generation.teacher_checks import check_teachers

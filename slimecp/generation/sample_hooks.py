@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from slimecp.generation.checks import SampleRules
-from slimecp.generation.rewards import async_rm, batched_async_rm, reward_source
+from slimecp.generation.samples.checks import SampleRules
+from slimecp.generation.samples.rewards import async_rm, batched_async_rm, reward_source
 from slimecp.generation.steps import CheckedSteps
 from slimecp.hooks.loading import load_hook
 from slimecp.hooks.stalls import StallWatch

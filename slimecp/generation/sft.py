@@ -12,7 +12,7 @@ from slimecp.data.prompts import Messages, Prompt, is_plain_text
 from slimecp.data.settings import tokenizer_of
 from slimecp.data.source import DataSource
 from slimecp.errors import UsageError
-from slimecp.generation.sampler import flatten
+from slimecp.generation.samples.sampler import flatten
 from slimecp.sample import Group, Sample, SampleStatus
 
 logger = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 
 from slimecp.data.settings import tokenizer_of
 from slimecp.data.tokenizer import Tokenizer
-from slimecp.generation import generator as router
 from slimecp.generation import http
 from slimecp.generation.evaluation import EvalSet
+from slimecp.generation.groups.stream import GroupStream
 from slimecp.generation.sample_hooks import SampleHookCalls
-from slimecp.generation.sampler import Sampler
+from slimecp.generation.samples import generator as router
+from slimecp.generation.samples.sampler import Sampler
 from slimecp.generation.settings import load_eval_sets, rollout_sampling_params
-from slimecp.generation.stream import GroupStream
 from slimecp.generation.watchdog import Engines
 from slimecp.generation.window import Window
 from slimecp.routed_experts import RoutingShape

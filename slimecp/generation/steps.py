@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from slimecp.generation.checks import SampleRules, check_fields
-from slimecp.generation.sampler import SampleHooks
+from slimecp.generation.samples.checks import SampleRules, check_fields
+from slimecp.generation.samples.sampler import SampleHooks
 from slimecp.hooks.stalls import StallWatch
 from slimecp.hooks.step import Step
 from slimecp.sample import Episode, Sample, SampleError, SampleStatus

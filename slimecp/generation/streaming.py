@@ -9,12 +9,12 @@ from typing import Any
 
 from slimecp.data.source import DataSource
 from slimecp.errors import JobError, UsageError
-from slimecp.generation.filters import Judge
-from slimecp.generation.oversampling import BatchPlan
-from slimecp.generation.pacing import Pace
+from slimecp.generation.groups.filters import Judge
+from slimecp.generation.groups.oversampling import BatchPlan
+from slimecp.generation.groups.pacing import Pace
+from slimecp.generation.groups.stream import GroupStream, StreamCalls, StreamPlan
+from slimecp.generation.groups.stream_buffer import BufferedStream, BufferItem
 from slimecp.generation.state import GenerateState
-from slimecp.generation.stream import GroupStream, StreamCalls, StreamPlan
-from slimecp.generation.stream_buffer import BufferedStream, BufferItem
 from slimecp.hooks.loading import Hook, configured_hook, describe_exception
 from slimecp.sample import Group
 

@@ -7,7 +7,7 @@ import pytest
 
 from harness.scripted_engine import Reply
 from slimecp.errors import JobError, UsageError
-from slimecp.generation.rewards import async_rm
+from slimecp.generation.samples.rewards import async_rm
 from slimecp.graders import dapo
 from slimecp.graders.math import checker as math_checker
 from slimecp.sample import Sample

@@ -6,7 +6,7 @@ import pytest
 
 from harness.scripted_engine import Reply
 from slimecp.errors import JobError
-from slimecp.generation import oversampling
+from slimecp.generation.groups import oversampling
 from slimecp.sample import Sample
 
 RIGHT, WRONG = r"\boxed{1}", r"\boxed{2}"

@@ -7,10 +7,10 @@ from collections import Counter
 
 import pytest
 
-from slimecp.generation.oversampling import BatchPlan, DynamicFilterOutput
-from slimecp.generation.pacing import Pace
-from slimecp.generation.sampler import SampleHooks, Sampler
-from slimecp.generation.stream import GroupStream, StreamCalls, StreamPlan
+from slimecp.generation.groups.oversampling import BatchPlan, DynamicFilterOutput
+from slimecp.generation.groups.pacing import Pace
+from slimecp.generation.groups.stream import GroupStream, StreamCalls, StreamPlan
+from slimecp.generation.samples.sampler import SampleHooks, Sampler
 from slimecp.sample import Sample, SampleError, SampleStatus
 
 ROLLOUTS = 14

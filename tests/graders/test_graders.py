@@ -10,7 +10,7 @@ from argparse import Namespace
 import psutil
 import pytest
 
-from slimecp.generation.rewards import async_rm
+from slimecp.generation.samples.rewards import async_rm
 from slimecp.graders.math import checker as math_checker
 from slimecp.sample import Sample
 

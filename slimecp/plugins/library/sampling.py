@@ -9,13 +9,13 @@ from typing import Any
 
 from slimecp.config import EvalDataset
 from slimecp.generation import http
-from slimecp.generation.generator import Router
+from slimecp.generation.groups.oversampling import Batch, DynamicFilterOutput, abort_groups
 from slimecp.generation.metrics import Metrics
-from slimecp.generation.oversampling import Batch, DynamicFilterOutput, abort_groups
 from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, carried_over, evaluate_sets
+from slimecp.generation.samples.generator import Router
+from slimecp.generation.samples.streamed_reply import post_streaming
 from slimecp.generation.settings import load_eval_set
 from slimecp.generation.state import GenerateState
-from slimecp.generation.streamed_reply import post_streaming
 from slimecp.hooks.loading import load_hook
 from slimecp.sample import Group, Sample
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from slimecp.generation.sampler import flatten
+from slimecp.generation.samples.sampler import flatten
 from slimecp.sample import Sample
 
 _TOKEN_COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens")

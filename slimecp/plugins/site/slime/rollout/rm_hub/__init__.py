@@ -1,4 +1,4 @@
-from slimecp.generation.rewards import async_rm, batched_async_rm, remote_rm
+from slimecp.generation.samples.rewards import async_rm, batched_async_rm, remote_rm
 from slimecp.graders.dapo import compute_score as compute_score_dapo
 from slimecp.graders.f1 import f1_precision_recall as f1_score
 from slimecp.graders.gpqa import grade as compute_gpqa_reward

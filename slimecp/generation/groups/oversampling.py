@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slimecp.errors import JobError
-from slimecp.generation.sampler import Sampler, flatten, is_cut_short
+from slimecp.generation.samples.sampler import Sampler, flatten, is_cut_short
 from slimecp.sample import Group, SampleError
 
 logger = logging.getLogger(__name__)

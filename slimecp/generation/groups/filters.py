@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from slimecp.generation.checks import is_finite_number
+from slimecp.generation.groups.oversampling import DynamicFilterOutput
 from slimecp.generation.metrics import Metrics, reward_name, reward_value
-from slimecp.generation.oversampling import DynamicFilterOutput
-from slimecp.generation.sampler import flatten
+from slimecp.generation.samples.checks import is_finite_number
+from slimecp.generation.samples.sampler import flatten
 from slimecp.hooks.loading import configured_hook, describe_exception
 from slimecp.sample import Group, SampleError
 

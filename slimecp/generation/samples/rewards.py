@@ -11,7 +11,7 @@ from typing import Any
 
 from slimecp.errors import UsageError
 from slimecp.generation.remote_reward import remote_reward
-from slimecp.generation.sampler import gather_or_cancel
+from slimecp.generation.samples.sampler import gather_or_cancel
 from slimecp.graders import dapo, gpqa, ifbench
 from slimecp.graders.f1 import f1_score
 from slimecp.graders.labels import accepted_answers

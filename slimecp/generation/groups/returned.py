@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
-from slimecp.generation.checks import SampleRules, check_fields
-from slimecp.generation.oversampling import tolerate_failure
+from slimecp.generation.groups.oversampling import tolerate_failure
+from slimecp.generation.samples.checks import SampleRules, check_fields
 from slimecp.sample import Sample, SampleError
 
 

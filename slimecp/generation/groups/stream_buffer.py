@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from slimecp.errors import JobError
-from slimecp.generation.sampler import flatten
-from slimecp.generation.stream import Entry, GroupStream, StreamCalls, StreamPlan
+from slimecp.generation.groups.stream import Entry, GroupStream, StreamCalls, StreamPlan
+from slimecp.generation.samples.sampler import flatten
 from slimecp.sample import Group
 
 

@@ -12,10 +12,16 @@ from statistics import fmean
 from typing import Any
 
 from slimecp.errors import JobError
+from slimecp.generation.groups.oversampling import (
+    PROGRESS_SECONDS,
+    Batch,
+    BatchPlan,
+    DynamicFilterOutput,
+    tolerate_failure,
+)
+from slimecp.generation.groups.pacing import Pace
 from slimecp.generation.metrics import Metrics, prefixed
-from slimecp.generation.oversampling import PROGRESS_SECONDS, Batch, BatchPlan, DynamicFilterOutput, tolerate_failure
-from slimecp.generation.pacing import Pace
-from slimecp.generation.sampler import flatten, is_cut_short, without_response
+from slimecp.generation.samples.sampler import flatten, is_cut_short, without_response
 from slimecp.sample import Group, Sample, SampleError
 
 logger = logging.getLogger(__name__)

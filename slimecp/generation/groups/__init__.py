@@ -1,0 +1,1 @@
+"""Gathers finished groups into a batch, at once or from a stream."""

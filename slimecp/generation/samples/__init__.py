@@ -1,0 +1,1 @@
+"""Generates, scores and checks the samples of one prompt."""
