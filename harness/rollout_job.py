@@ -58,7 +58,7 @@ def job(tmp_path, checkpoint, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-    monkeypatch.setattr(http, "policy", http.RequestPolicy(retry_seconds=0.002))
+    monkeypatch.setattr(http, "RETRY_SECONDS", 0.002)
     monkeypatch.setattr(watchdog, "POLL_SECONDS", 0.02)
     # Checking --sglang-* flags imports SGLang, which these tests have no other use for.
     monkeypatch.setattr("slimecp.generation.rollouts.plugin_attributes", lambda config: {})

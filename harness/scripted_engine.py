@@ -25,6 +25,7 @@ class ScriptedEngine:
 
     router_ip = "127.0.0.1"
     engine_count = 1
+    window = weight_version = None
 
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer

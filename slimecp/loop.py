@@ -7,7 +7,8 @@ from slimecp.batch import Shares
 from slimecp.cluster import Job, start_job
 from slimecp.config import Config
 from slimecp.generation.producer import Producer
-from slimecp.generation.rollouts import RolloutResult, Rollouts
+from slimecp.generation.rollouts import Rollouts
+from slimecp.generation.sources import RolloutResult
 from slimecp.lora.check import check_stored_adapters
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.planner.plan import log_plan_summary
@@ -64,7 +65,7 @@ class _Loop:
             self._job.engines.weight_version = start.weight_version
         self._job.sync_weights()
         self._evaluate_if_owed(start.first_rollout_id)
-        with self._rollouts.producer(self._asynchronous) as producer:
+        with Producer(self._rollouts, self._asynchronous) as producer:
             for rollout_id in range(start.first_rollout_id, self._config.rollout.num_rollout):
                 self._progress.start(rollout_id)
                 self._train(rollout_id, self._pack(producer.take(rollout_id)))

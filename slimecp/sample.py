@@ -3,7 +3,7 @@
 Plugins import this very class as `slime.utils.types.Sample`, so its fields and methods keep slime's names.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
 from typing import Any, ClassVar
@@ -111,6 +111,11 @@ class Sample:
     rollout_top_p_token_ids: Any = None
     rollout_top_p_token_offsets: Any = None
 
+    # The engines' replies and their tokens, trained on or not. An episode has the sum over its samples.
+    sampled_turns: int = 0
+    sampled_token_count: int = 0
+    engine_failed: bool = False  # an engine or the router left a request unanswered, so no reward was earned
+
     @property
     def effective_response_length(self) -> int:
         return self.response_length if self.loss_mask is None else int(sum(self.loss_mask))
@@ -133,8 +138,8 @@ class Sample:
 
         The lists grow in place, so samples that start from one prompt each need their own copy of its tokens.
         """
-        new_tokens = _as_list(tokens)
-        new_log_probs = _as_list(log_probs)
+        new_tokens = [] if tokens is None else list(as_list(tokens))
+        new_log_probs = [] if log_probs is None else list(as_list(log_probs))
         if not trainable and new_log_probs:
             raise ValueError("untrainable tokens were not sampled, so they cannot have log_probs")
         if trainable and len(new_log_probs) != len(new_tokens):
@@ -201,15 +206,16 @@ class Sample:
         self.status = _STATUS_BY_FINISH_TYPE.get(finish_type, self.status)
 
 
-def _as_list(values: Any) -> list[Any]:
-    if values is None:
-        return []
+def as_list(values: Any) -> list[Any]:
+    """A list is returned as it is. Plugins may also hand over arrays or tensors, whose raw bytes are no values."""
+    if isinstance(values, list):
+        return values
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
 def _extended(values: Any, more: list[Any]) -> list[Any]:
     """In place, because plugins keep their own names for these lists and assign them back later."""
-    values = values if isinstance(values, list) else _as_list(values)
+    values = [] if values is None else as_list(values)
     values.extend(more)
     return values
 
@@ -220,6 +226,14 @@ def _counters[Counters: (SpecInfo, PrefixCacheInfo)](kind: type[Counters], store
 
 type Episode = Sample | list[Sample]  # a generator may return several siblings for one input
 type Group = list[Episode]
+
+
+def flatten(nested: Iterable[Any]) -> Iterator[Sample]:
+    for item in nested:
+        if isinstance(item, list | tuple):
+            yield from flatten(item)
+        else:
+            yield item
 
 
 class SampleError(JobError):

@@ -10,8 +10,8 @@ from slimecp import packing
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
 from slimecp.errors import JobError
-from slimecp.generation.samples.checks import is_finite_number
 from slimecp.hooks.loading import Hook, configured_hook
+from slimecp.packing.fields import is_finite_number
 from slimecp.sample import Sample, SampleStatus
 
 logger = logging.getLogger(__name__)

@@ -10,15 +10,17 @@ import numpy as np
 from slimecp.errors import JobError
 from slimecp.generation import http
 from slimecp.generation.samples.rewards import async_rm
-from slimecp.generation.samples.sampler import gather_or_cancel
+from slimecp.hooks.args import complete_args
 from slimecp.sample import Sample
+from slimecp.system.event_loop import gather_or_cancel
 
 
 async def reward_func(args: Namespace, sample: Sample | list[Sample], **kwargs: Any) -> Any:
     """The teacher's whole reply, which `post_process_rewards` reads."""
     if isinstance(sample, list):
         return await gather_or_cancel(reward_func(args, each) for each in sample)
-    request = scoring_request(getattr(args, "rollout_temperature", 1.0)) | {"input_ids": sample.tokens}
+    args = complete_args(args)
+    request = scoring_request(args.rollout_temperature) | {"input_ids": sample.tokens}
     reply = await http.post(_teacher_url(args, sample), request)
     # Checked here, a bad reply costs one group and not the job.
     if _scored_response(reply, sample)[1] != list(sample.tokens[len(sample.tokens) - sample.response_length :]):
@@ -30,7 +32,7 @@ def post_process_rewards(args: Namespace, samples: list[Sample], **kwargs: Any) 
     """Fills `teacher_log_probs`. All rewards are 0, so that the teacher is the only signal."""
     import torch
 
-    key = getattr(args, "reward_key", None)
+    key = complete_args(args).reward_key
     for sample in samples:
         reply = sample.reward.get(key, sample.reward) if isinstance(sample.reward, Mapping) else None
         if reply is not None:  # else packing names the sample, unless it is masked or a plugin has filled it
@@ -56,13 +58,13 @@ def scoring_request(temperature: float) -> dict[str, Any]:
 
 
 def teacher_urls(args: Namespace) -> dict[str, str]:
-    named = dict(pair.split("=", 1) for pair in getattr(args, "opd_teacher_urls", None) or ())
-    return ({"default": args.rm_url} if getattr(args, "rm_url", None) else {}) | named
+    named = dict(pair.split("=", 1) for pair in args.opd_teacher_urls or ())
+    return ({"default": args.rm_url} if args.rm_url else {}) | named
 
 
 def _teacher_url(args: Namespace, sample: Sample) -> str:
     urls = teacher_urls(args)
-    chosen = (sample.metadata or {}).get("opd_teacher") if getattr(args, "opd_teacher_urls", None) else None
+    chosen = (sample.metadata or {}).get("opd_teacher") if args.opd_teacher_urls else None
     name = "default" if chosen is None else str(chosen)
     if name not in urls:
         raise JobError(f"sample {sample.index} needs the teacher {name!r}, but the teachers are {list(urls)}")

@@ -1,16 +1,22 @@
 """Generates and scores every prompt of the evaluation sets."""
 
 import logging
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from slimecp.config import EvalDataset
+from slimecp.config.sections.distillation import TASK_REWARD, TEACHER_REWARD
 from slimecp.data.prompt_stream import PromptStream
-from slimecp.data.prompts import Prompt
+from slimecp.data.prompts import Prompt, PromptFile, load_prompts
+from slimecp.data.settings import tokenizer_of
 from slimecp.errors import JobError
-from slimecp.generation.groups.oversampling import tolerate_failure
-from slimecp.generation.samples.sampler import Sampler, flatten, gather_or_cancel
-from slimecp.sample import Group, Sample, SampleError
+from slimecp.generation.groups.judge import tolerate_failure
+from slimecp.generation.samples.generator import rollout_sampling_params
+from slimecp.generation.samples.sampler import Sampler
+from slimecp.sample import Group, Sample, SampleError, flatten
+from slimecp.system.event_loop import gather_or_cancel
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +36,40 @@ class EvalSet:
 class EvalOutcome:
     samples: list[Sample]  # all scored, in order
     failed_groups: int
+
+
+def load_eval_set(args: Namespace, dataset: EvalDataset) -> EvalSet:
+    file = PromptFile(
+        flag=f"evaluation set {dataset.name!r}",
+        path=dataset.path,
+        input_key=dataset.input_key,
+        label_key=dataset.label_key,
+        metadata_key=dataset.metadata_key,
+        tool_key=dataset.tool_key,
+        apply_chat_template=dataset.apply_chat_template,
+        template_kwargs=dataset.apply_chat_template_kwargs,
+        max_tokens=args.eval_max_prompt_len,
+    )
+    own_params = {
+        "temperature": dataset.temperature,
+        "top_p": dataset.top_p,
+        "top_k": dataset.top_k,
+        "max_new_tokens": dataset.max_response_len,
+        "stop": list(dataset.stop) if dataset.stop else None,
+        "stop_token_ids": list(dataset.stop_token_ids) if dataset.stop_token_ids else None,
+    }
+    optional_params = {"min_new_tokens": dataset.min_new_tokens, "repetition_penalty": dataset.repetition_penalty}
+    own_params |= {name: value for name, value in optional_params.items() if value is not None}
+    return EvalSet(
+        name=dataset.name,
+        prompts=load_prompts(file, lambda: tokenizer_of(args)),
+        samples_per_prompt=dataset.n_samples_per_eval_prompt,
+        sampling_params=rollout_sampling_params(args) | own_params,
+        metadata_overrides=({"rm_type": dataset.rm_type} if dataset.rm_type else {}) | dataset.metadata_overrides,
+        generate_function_path=dataset.custom_generate_function_path,
+        # A teacher's reply is no score.
+        custom_rm_path=dataset.custom_rm_path or (TASK_REWARD if args.custom_rm_path in TEACHER_REWARD else None),
+    )
 
 
 async def evaluate(eval_set: EvalSet, sampler: Sampler, max_failed_share: float) -> EvalOutcome:

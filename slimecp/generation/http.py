@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import logging
+import random
 import resource
 import time
 from collections.abc import Callable, Mapping
@@ -16,16 +17,21 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import numpy as np
 import orjson
 
+from slimecp.config.sections.resources import EngineConfig
 from slimecp.errors import JobError
 from slimecp.generation.stock_router import dropped_fields
 from slimecp.generation.window import Window, no_room_reply
 from slimecp.routed_experts import RoutingShape
+from slimecp.system.network import host_and_port
 
 logger = logging.getLogger(__name__)
 
-_PERMANENT_STATUSES = {400, 401, 403, 405, 413, 422}  # the same request would be refused again
+RETRY_SECONDS = 1.0
+_LONGEST_BACKOFF = 30  # in units of that
+_PERMANENT_STATUSES = (400, 401, 403, 405, 413, 422)  # the same request would be refused again
 _JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _SECONDS_BETWEEN_WARNINGS = 30
 
@@ -34,36 +40,81 @@ class RequestError(JobError):
     """A request was refused, or failed on every attempt."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class RequestPolicy:
-    """Process-wide, because plugins call `post` with nothing but an address."""
+    """Process-wide, because plugins call `post` with nothing but an address. A job sets it as its engines connect."""
 
-    deadline_seconds: float = 14400.0  # of one attempt
-    retry_seconds: float = 1.0
-    engines_recovering: Callable[[], bool] = lambda: False  # failures meanwhile use up no attempts
-    window: Window | None = None
-    stock_router_url: str | None = None  # its /generate, if requests go through sglang-router
-    routing: RoutingShape | None = None  # under --use-rollout-routing-replay, for agents' adapters, which get no `args`
+    deadline_seconds: float  # of one attempt
+    generate_url: str | None  # of the job's router. The next two hold for requests to it
+    window: Window | None
+    through_stock_router: bool
+    routing: RoutingShape | None  # under --use-rollout-routing-replay
+    engines_recovering: Callable[[], bool]  # failures meanwhile use up no attempts
 
 
-policy = RequestPolicy()
+WITHOUT_ENGINES = RequestPolicy(
+    deadline_seconds=EngineConfig().sglang_router_request_timeout_secs,
+    generate_url=None,
+    window=None,
+    through_stock_router=False,
+    routing=None,
+    engines_recovering=lambda: False,
+)
+policy = WITHOUT_ENGINES
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, asyncio.Task[None]]] = {}
+
+
+def router_url(host: str, port: int, route: str = "/generate") -> str:
+    return f"http://{host_and_port(host.strip('[]'), port)}{route}"
 
 
 async def post(url: str, payload: Any, max_retries: int = 60, headers: Mapping[str, str] | None = None) -> Any:
     """The parsed JSON reply, or its text if it is not JSON. A request to the engines is kept within their window."""
-    if url == policy.stock_router_url and isinstance(payload, dict) and (dropped := dropped_fields(payload)):
+    if (payload := fitted(url, payload or {})) is None:
+        return no_room_reply()
+    return await with_retries(url, payload, max_retries, policy.deadline_seconds, headers)
+
+
+async def get(url: str) -> Any:
+    return await with_retries(url, None, 1, policy.deadline_seconds)
+
+
+def fitted(url: str, payload: Any) -> Any | None:
+    """The request as the job's engines can take it, or None if they have no room for a reply."""
+    if url != policy.generate_url or not payload:
+        return payload
+    if policy.through_stock_router and isinstance(payload, dict) and (dropped := dropped_fields(payload)):
         raise RequestError(
             f"sglang-router would drop {', '.join(dropped)} from a request. The job's own router passes every field: "
             "leave out --sglang-router-ip and the --router-* flags"
         )
-    if payload and policy.window and url == policy.window.url and (payload := policy.window.fit(payload)) is None:
-        return no_room_reply()
-    return await _with_retries(url, payload or {}, max_retries, headers)
+    return policy.window.fit(payload) if policy.window else payload
 
 
-async def get(url: str) -> Any:
-    return await _with_retries(url, None, max_retries=1, headers=None)
+async def with_retries(
+    url: str,
+    payload: Any,
+    most: int,
+    deadline_seconds: float,
+    headers: Mapping[str, str] | None = None,
+    service: str | None = None,
+) -> Any:
+    """`service` names a server of the user's. It may be overloaded, and may say so with any status, so each is
+    retried, after ever longer pauses."""
+    attempts, final_statuses = 0, () if service else _PERMANENT_STATUSES
+    while True:
+        try:
+            return await request(url, payload, deadline_seconds, headers)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            attempts += bool(service) or not policy.engines_recovering()
+            refused = isinstance(error, aiohttp.InvalidURL) or getattr(error, "status", None) in final_statuses
+            if refused or attempts >= most:
+                tries = "was refused" if refused else f"failed {attempts} times"
+                raise RequestError(f"{service or f'a request to {url}'} {tries}: {describe_failure(error)}") from None
+            _retries_of(service or _without_credentials(url)).note(error, attempts, most)
+        # The random part keeps a whole batch from coming back at one moment.
+        pauses = min(2 ** (attempts - 1), _LONGEST_BACKOFF) + random.random() if service else 1
+        await asyncio.sleep(pauses * RETRY_SECONDS)
 
 
 async def request(url: str, payload: Any, deadline_seconds: float, headers: Mapping[str, str] | None = None) -> Any:
@@ -71,7 +122,7 @@ async def request(url: str, payload: Any, deadline_seconds: float, headers: Mapp
     async with _session().request(
         "GET" if payload is None else "POST",
         url,
-        data=None if payload is None else json.dumps(payload, separators=(",", ":"), default=_plain).encode(),
+        data=None if payload is None else _encoded(payload),
         headers={"Content-Type": "application/json", **(headers or {})},
         timeout=aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=60),
     ) as response:
@@ -91,19 +142,10 @@ def describe_failure(error: Exception) -> str:
     return "no reply before the deadline" if isinstance(error, TimeoutError) else f"{type(error).__name__}: {error}"
 
 
-async def _with_retries(url: str, payload: Any, max_retries: int, headers: Mapping[str, str] | None) -> Any:
-    attempts = 0
-    while True:
-        try:
-            return await request(url, payload, policy.deadline_seconds, headers)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            attempts += not policy.engines_recovering()
-            refused = isinstance(error, aiohttp.InvalidURL) or getattr(error, "status", None) in _PERMANENT_STATUSES
-            if refused or attempts >= max_retries:
-                tries = "was refused" if refused else f"failed {attempts} times"
-                raise RequestError(f"a request to {url} {tries}: {describe_failure(error)}") from None
-            _retries_of(_without_credentials(url)).note(error, attempts, max_retries)
-        await asyncio.sleep(policy.retry_seconds)
+def _encoded(payload: Any) -> bytes:
+    if isinstance(payload, dict) and isinstance(payload.get("input_ids"), np.ndarray):  # orjson reads it directly
+        return orjson.dumps(payload, default=_plain, option=_JSON_OPTIONS)
+    return json.dumps(payload, separators=(",", ":"), default=_plain).encode()
 
 
 def _plain(value: object) -> Any:

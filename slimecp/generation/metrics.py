@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from slimecp.generation.samples.checks import is_finite_number
+from slimecp.packing.fields import is_finite_number
 from slimecp.sample import Sample, SampleStatus
 
 type Metrics = dict[str, float]

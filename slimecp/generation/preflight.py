@@ -15,7 +15,7 @@ from slimecp.engine import plugin_attributes
 from slimecp.errors import UsageError
 from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.groups.filters import check_reward_nonzero_std
-from slimecp.generation.sample_hooks import has_own_reward_format
+from slimecp.generation.samples.checks import has_own_reward_format
 from slimecp.generation.samples.rewards import check_label, grader_name, rm_type_of
 from slimecp.generation.window import Window
 from slimecp.hooks.args import flat_args
@@ -64,15 +64,6 @@ def _check_filter(args: Namespace) -> None:
         raise UsageError(f"{dynamic_filter.name} would drop every group, because --n-samples-per-prompt is 1")
 
 
-def warn_of_uncorrected_staleness(args: Namespace) -> None:
-    is_stale = args.fully_async and (args.max_weight_staleness != 0 or args.update_weights_interval > 1)
-    if is_stale and args.loss_type == "policy_loss" and not (args.use_tis or args.use_rollout_logprobs):
-        logger.warning(
-            "Samples will be stale, from older weights than those trained, and nothing corrects for that: "
-            "give --use-rollout-logprobs or --use-tis"
-        )
-
-
 def check_training_prompts(args: Namespace, prompts: Sequence[Prompt]) -> None:
     source = f"--prompt-data {args.prompt_data}"
     if args.custom_generate_function_path:  # it may render prompts and set rewards in its own way
@@ -100,15 +91,16 @@ def check_eval_set(args: Namespace, eval_set: EvalSet) -> None:
         _check_graders(args, eval_set.prompts, source, rm_type, bool(args.eval_reward_key))
 
 
-def check_window(args: Namespace, window: Window, prompts: Sequence[Prompt], eval_sets: Sequence[EvalSet]) -> None:
-    """Needs the engines, which alone know how large their cache came out. A generator may send part of a prompt."""
-    if args.custom_generate_function_path:
-        return
-    if (args.rollout_max_prompt_len or window.tokens) >= window.tokens:
+def check_training_window(args: Namespace, prompts: Sequence[Prompt], window: Window) -> None:
+    """Not under the user's generator, which may send part of a prompt."""
+    if not args.custom_generate_function_path and (args.rollout_max_prompt_len or window.tokens) >= window.tokens:
         window.check_prompts(prompts, f"--prompt-data {args.prompt_data}", "--rollout-max-prompt-len")
-    for eval_set in eval_sets:
-        if not eval_set.generate_function_path and (args.eval_max_prompt_len or window.tokens) >= window.tokens:
-            window.check_prompts(eval_set.prompts, f"evaluation set {eval_set.name!r}", "--eval-max-prompt-len")
+
+
+def check_eval_window(args: Namespace, eval_set: EvalSet, window: Window) -> None:
+    has_generator = eval_set.generate_function_path or args.custom_generate_function_path
+    if not has_generator and (args.eval_max_prompt_len or window.tokens) >= window.tokens:
+        window.check_prompts(eval_set.prompts, f"evaluation set {eval_set.name!r}", "--eval-max-prompt-len")
 
 
 def _check_text(prompts: Sequence[Prompt], source: str) -> None:

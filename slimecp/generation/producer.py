@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
-from slimecp.config import Config
 from slimecp.engine.server import PauseMode
-from slimecp.generation.driver import RolloutDriver, RolloutResult
+from slimecp.generation.rollouts import Rollouts
+from slimecp.generation.sources import RolloutResult
 from slimecp.system import event_loop
 from slimecp.system.threads import in_background
 
@@ -18,8 +18,9 @@ _STOP_SECONDS = 5.0  # a rollout function that never awaits cannot be cancelled,
 class Producer:
     """Generation runs ahead not at all, by one rollout, or in a stream of groups, and ends with the `with` block."""
 
-    def __init__(self, driver: RolloutDriver, config: Config, asynchronous: bool) -> None:
-        self._driver, self._config = driver, config
+    def __init__(self, rollouts: Rollouts, asynchronous: bool) -> None:
+        self._rollouts = rollouts
+        self._config = config = rollouts.config
         on_policy = config.rollout.fully_async and config.rollout.max_weight_staleness == 0
         self._works_ahead = asynchronous and not on_policy
         self._sync_interval = config.cluster.update_weights_interval if asynchronous else 1
@@ -29,7 +30,7 @@ class Producer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._driver.stopping():
+        with self._rollouts.stopping():
             for _attempt in range(int(10 * _STOP_SECONDS)):
                 if not self._upcoming or wait([self._upcoming], timeout=0.1).done:
                     break
@@ -38,14 +39,14 @@ class Producer:
 
     def take(self, rollout_id: int) -> RolloutResult:
         """Keeps no reference to the rollout, which may hold gigabytes."""
-        rollout = self._upcoming.result() if self._upcoming else self._driver.generate(rollout_id)
+        rollout = self._upcoming.result() if self._upcoming else self._rollouts.generate(rollout_id)
         self._upcoming = None
-        stream = self._driver.stream
+        stream = self._rollouts.stream
         if rollout_id + 1 >= self._config.rollout.num_rollout:
             if stream:
                 stream.stop()
         elif self._works_ahead and not stream:
-            self._upcoming = in_background(partial(self._driver.generate, rollout_id + 1))
+            self._upcoming = in_background(partial(self._rollouts.generate, rollout_id + 1))
         return rollout
 
     def is_sync_due(self, rollout_id: int) -> bool:
@@ -56,7 +57,7 @@ class Producer:
         """For the sync after that rollout. Gives what must become of running requests."""
         if self._upcoming:
             self._upcoming.result()  # a rollout that is generated as a whole has one weight version
-        stream = self._driver.stream
+        stream = self._rollouts.stream
         yield self._config.rollout.pause_generation_mode if stream and stream.is_running else "abort"
         if stream:
             stream.weights_updated(rollout_id + 1)

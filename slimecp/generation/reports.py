@@ -10,8 +10,8 @@ from slimecp.errors import JobError
 from slimecp.generation import metrics
 from slimecp.generation.metrics import Metrics, prefixed
 from slimecp.generation.rollout_function import RolloutFnEvalOutput
-from slimecp.generation.samples.checks import is_finite_number
 from slimecp.hooks.loading import configured_hook
+from slimecp.packing.fields import is_finite_number
 from slimecp.sample import Sample
 
 

@@ -2,22 +2,22 @@
 
 import asyncio
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from slimecp.data.source import DataSource
 from slimecp.generation.evaluation import EvalSet, evaluate
-from slimecp.generation.groups.filters import Judge
-from slimecp.generation.groups.oversampling import Batch, BatchFiller
+from slimecp.generation.groups.judge import Batch
+from slimecp.generation.groups.oversampling import BatchFiller, GetSamples
 from slimecp.generation.metrics import Metrics
-from slimecp.generation.samples.sampler import flatten, gather_or_cancel
+from slimecp.generation.samples import generator
 from slimecp.generation.state import GenerateState
-from slimecp.generation.streaming import batch_plan, fetch_groups, open_stream
+from slimecp.hooks.args import complete_args
 from slimecp.hooks.loading import configured_hook
-from slimecp.sample import Episode, Group, Sample, SampleStatus
+from slimecp.sample import Episode, Group, Sample, SampleStatus, flatten
 from slimecp.system import event_loop
+from slimecp.system.event_loop import gather_or_cancel
 
 
 @dataclass
@@ -33,50 +33,49 @@ class RolloutFnEvalOutput:
 
 
 async def generate(args: Namespace, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
-    return await GenerateState(args).generate_through_router(sample, sampling_params)
+    state = GenerateState(args)
+    return await generator.generate(state.args, state.tokenizer, sample, sampling_params)
 
 
 async def generate_and_rm(
     args: Namespace, sample: Sample, sampling_params: dict[str, Any], evaluation: bool = False
 ) -> Episode:
-    return await GenerateState(args).sampler.run_episode(sample, sampling_params, evaluation)
+    return await GenerateState(args).run_episode(sample, sampling_params, evaluation)
 
 
 async def generate_and_rm_group(
     args: Namespace, group: Group, sampling_params: dict[str, Any], evaluation: bool = False
 ) -> Group:
-    return await GenerateState(args).sampler.run_group(group, sampling_params, evaluation)
+    return await GenerateState(args).run_group(group, sampling_params, evaluation)
 
 
 def generate_rollout(
     args: Namespace, rollout_id: int, data_source: DataSource, evaluation: bool = False
 ) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
+    args = complete_args(args)
     if evaluation:
         return event_loop.run(evaluate_sets(args))
-    if getattr(args, "fully_async", False):
+    if args.fully_async:
         return generate_rollout_fully_async(args, rollout_id, data_source)
-    batch, metrics = event_loop.run(_fill(args, rollout_id, partial(fetch_groups, args, data_source)))
+    batch = event_loop.run(_fill(args, rollout_id, data_source.get_samples))
     if batch.leftover:
         data_source.add_samples(batch.leftover)
-    return _finish(args, batch, data_source.get_samples, metrics)
+    return _finish(args, batch, data_source.get_samples)
 
 
 async def generate_rollout_async(
-    args: Namespace, rollout_id: int, data_source: Callable[[int], list[Group]]
+    args: Namespace, rollout_id: int, data_source: GetSamples
 ) -> tuple[RolloutFnTrainOutput, list[Group]]:
     """`data_source` is a source's `get_samples`. The second result is for its `add_samples`."""
-    batch, metrics = await _fill(args, rollout_id, data_source)
-    return await asyncio.to_thread(_finish, args, batch, data_source, metrics), batch.leftover
+    args = complete_args(args)
+    batch = await _fill(args, rollout_id, data_source)
+    return await asyncio.to_thread(_finish, args, batch, data_source), batch.leftover
 
 
-async def _fill(args: Namespace, rollout_id: int, fetch: Callable[[int], list[Group]]) -> tuple[Batch, Metrics]:
-    state, judge, keep_dropped = GenerateState(args), Judge(args), bool(args.rollout_all_samples_process_path)
-    filler = BatchFiller(
-        batch_plan(args), state.sampler, state.sampling_params, fetch, judge, state.abort_engines, keep_dropped
-    )
-    batch = await filler.fill()
+async def _fill(args: Namespace, rollout_id: int, get_samples: GetSamples) -> Batch:
+    batch = await BatchFiller(args, GenerateState(args), get_samples).fill()
     batch.leftover = carried_over(args, rollout_id, batch.leftover)
-    return batch, judge.take_metrics()
+    return batch
 
 
 def carried_over(args: Namespace, rollout_id: int, leftover: list[Group]) -> list[Group]:
@@ -91,9 +90,10 @@ def carried_over(args: Namespace, rollout_id: int, leftover: list[Group]) -> lis
 def generate_rollout_fully_async(
     args: Namespace, rollout_id: int, data_buffer: DataSource, evaluation: bool = False
 ) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
+    args = complete_args(args)
     if evaluation:
         return event_loop.run(evaluate_sets(args))
-    stream = open_stream(args, data_buffer)
+    stream = GenerateState(args).open_stream(args, data_buffer)
     batch, metrics = event_loop.run(stream.take(rollout_id))
 
     def get_samples(count: int) -> list[Group]:
@@ -103,19 +103,21 @@ def generate_rollout_fully_async(
     return _finish(args, batch, get_samples, metrics)
 
 
-def _finish(args: Namespace, batch: Batch, get_samples: Callable[[int], Any], metrics: Metrics) -> RolloutFnTrainOutput:
+def _finish(
+    args: Namespace, batch: Batch, get_samples: GetSamples, metrics: Metrics | None = None
+) -> RolloutFnTrainOutput:
     if sample_filter := configured_hook(args, "rollout_sample_filter_path"):
         sample_filter(args, batch.kept)
     if process_all := configured_hook(args, "rollout_all_samples_process_path"):
         process_all(args, batch.judged, get_samples)
-    return RolloutFnTrainOutput(batch.kept, batch.drop_metrics() | metrics)
+    return RolloutFnTrainOutput(batch.kept, batch.metrics() | (metrics or {}))
 
 
 async def evaluate_sets(args: Namespace, eval_sets: Sequence[EvalSet] | None = None) -> RolloutFnEvalOutput:
     """By default, those that the flags name."""
-    state = GenerateState(args)
+    args, state = complete_args(args), GenerateState(args)
     eval_sets = state.eval_sets if eval_sets is None else eval_sets
-    outcomes = await gather_or_cancel(evaluate(each, state.sampler, args.max_failed_group_share) for each in eval_sets)
+    outcomes = await gather_or_cancel(evaluate(each, state, args.max_failed_group_share) for each in eval_sets)
     data, metrics = {}, {}
     key = args.eval_reward_key
     for eval_set, outcome in zip(eval_sets, outcomes, strict=True):

@@ -12,8 +12,8 @@ from slimecp.data.prompts import Messages, Prompt, is_plain_text
 from slimecp.data.settings import tokenizer_of
 from slimecp.data.source import DataSource
 from slimecp.errors import UsageError
-from slimecp.generation.samples.sampler import flatten
-from slimecp.sample import Group, Sample, SampleStatus
+from slimecp.hooks.args import complete_args
+from slimecp.sample import Group, Sample, SampleStatus, flatten
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ def generate_rollout(
 ) -> list[Group]:
     if evaluation:
         raise UsageError("the SFT rollout function cannot evaluate; give --val-data or --val-size")
+    args = complete_args(args)
     groups = data_buffer.get_samples(args.rollout_batch_size)
     masker = _masker(args)
     for sample in flatten(groups):

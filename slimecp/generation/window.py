@@ -1,9 +1,11 @@
 """Keeps requests within the tokens that an engine can hold, since SGLang refuses one that might outgrow them."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from slimecp.data.prompts import Prompt
 from slimecp.data.tokenizer import Tokenizer
@@ -18,7 +20,6 @@ _MOST_SPECIAL_TOKENS = 8  # that a tokenizer adds around a text
 @dataclass
 class Window:
     tokens: int  # of prompt and response together
-    url: str  # of the /generate route
     tokenizer: Callable[[], Tokenizer]
     _warned: bool = False
 
@@ -31,7 +32,7 @@ class Window:
         if budget == 0:  # it only scores its input
             return payload
         wanted = budget or 1  # without a budget, SGLang stops at the window
-        room = self.tokens - self._length(payload.get("input_ids") or payload.get("text"), self.tokens - wanted)
+        room = self.tokens - self._length(request_input(payload), self.tokens - wanted)
         if wanted <= room:
             return payload
         if not self._warned:
@@ -57,7 +58,14 @@ class Window:
             if len(content.encode(errors="replace")) + _MOST_SPECIAL_TOKENS <= harmless:
                 return 0
             return len(self.tokenizer().encode(content, add_special_tokens=special_tokens))
-        return len(content) if isinstance(content, Sequence) and content and not _is_nested(content[0]) else 0
+        is_filled = isinstance(content, Sequence | np.ndarray) and len(content) > 0
+        return len(content) if is_filled and not _is_nested(content[0]) else 0
+
+
+def request_input(payload: Mapping[str, Any]) -> Any:
+    """Its token ids, or else its text."""
+    ids = payload.get("input_ids")
+    return ids if isinstance(ids, Sized) and len(ids) else payload.get("text")
 
 
 def no_room_reply() -> dict[str, Any]:
@@ -67,4 +75,4 @@ def no_room_reply() -> dict[str, Any]:
 
 
 def _is_nested(item: Any) -> bool:
-    return isinstance(item, Sequence | Mapping)
+    return isinstance(item, Sequence | Mapping | np.ndarray)

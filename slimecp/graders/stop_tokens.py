@@ -22,9 +22,9 @@ def graded_text(args: Namespace, sample: Sample) -> str:
     """The response without the token or the stop text that ended it."""
     text = sample.response
     if sample.status is not SampleStatus.TRUNCATED:
-        datasets = getattr(args, "eval_datasets", None) or ()
-        stops = [*(getattr(args, "rollout_stop", None) or ()), *(stop for each in datasets for stop in each.stop or ())]
-        stop_ids = {*(getattr(args, "rollout_stop_token_ids", None) or ())}
+        datasets = args.eval_datasets or ()
+        stops = [*(args.rollout_stop or ()), *(stop for each in datasets for stop in each.stop or ())]
+        stop_ids = {*(args.rollout_stop_token_ids or ())}
         stop_ids.update(token for each in datasets for token in each.stop_token_ids or ())
         if sample.response_length and sample.tokens and (tokenizer := _tokenizer(args)):
             last = int(sample.tokens[-1])
@@ -35,8 +35,7 @@ def graded_text(args: Namespace, sample: Sample) -> str:
 
 
 def _tokenizer(args: Namespace) -> Tokenizer | None:
-    checkpoint = getattr(args, "hf_checkpoint", None)
-    return checkpoint and _if_it_has_one(checkpoint, getattr(args, "trust_remote_code", False))
+    return args.hf_checkpoint and _if_it_has_one(args.hf_checkpoint, args.trust_remote_code)
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from slimecp.errors import JobError, UsageError
 from slimecp.hooks.imports import load_function
 from slimecp.hooks.stacks import describe_exception
 from slimecp.hooks.step import Step
-from slimecp.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -79,10 +78,6 @@ class Hook:
         keywords = {key: optional[key] for key in self.optional_keywords}
         return Step(self.name, functools.partial(self.function, *args, **keywords))
 
-    async def for_sample(self, sample: Sample, *args: Any, **optional: Any) -> Any:
-        """Calls and awaits the function. A failure is charged to `sample`."""
-        return await self.bind(*args, **optional).run(sample)
-
 
 @functools.cache
 def load_hook(key: str, path: str) -> Hook:
@@ -110,7 +105,7 @@ def load_hook(key: str, path: str) -> Hook:
 
 
 def configured_hook(args: Namespace, key: str) -> Hook | None:
-    path = getattr(args, key, None)
+    path = getattr(args, key)
     return load_hook(key, path) if path else None
 
 
@@ -125,7 +120,7 @@ def check_hooks(args: Namespace) -> None:
 def _describe_import_failure(error: BaseException) -> str:
     description = describe_exception(error)
     if isinstance(error, ImportError) and (error.name or "").startswith("slime."):
-        return f"{description}\nslimecp serves the part of `slime` that docs/plugins.md lists"
+        return f"{description}\nslimecp serves the part of `slime` that docs/library.md lists"
     if isinstance(error, ModuleNotFoundError):
         return f"{description}\nPlugins are looked for in the working directory and on PYTHONPATH"
     return description

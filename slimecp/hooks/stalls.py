@@ -164,7 +164,9 @@ class StallWatch:
             problem = f"{call.overdue}\nThat call cannot be interrupted; move it to asyncio.to_thread"
             event_loop.give_up(loop.loop, JobError(str(SampleError(call.culprit, call.sample, problem))))
         elif loop.blocked_seconds > self._timeout and _blocker(loop) is call:
-            # Raised at the thread's next line of Python. One long call into C, such as time.sleep, has none.
+            # Nothing plainer stops one call and spares the others: cancelling acts only at an `await`, signals reach
+            # only the main thread, and slime's plugins count on sharing one loop, so none can have a thread to itself.
+            # It is raised at the thread's next line of Python. One long call into C, such as time.sleep, has none.
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(loop.thread), ctypes.py_object(_Interrupted))
 
     def _timed_out(self, doing: str, stack: str) -> str:

@@ -1,38 +1,22 @@
 """Rewards, made relative to the other samples of the same prompt."""
 
-import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from slimecp.config import Config
-from slimecp.errors import JobError
+from slimecp.packing.fields import reward_number
 from slimecp.sample import Sample
 
 _SCALED = ("grpo", "gspo", "cispo")
 _CENTRED = (*_SCALED, "reinforce_plus_plus_baseline")
 
 
-def finite_reward(value: Any, sample: Sample) -> float:
-    try:
-        if math.isfinite(value):
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise JobError(f"sample {sample.index}: the reward is {value!r:.60}, not a finite number")
-
-
 def raw_reward(sample: Sample, config: Config) -> float:
-    reward, key = sample.reward, config.reward.reward_key
-    if reward is None and config.algorithm.loss_type != "policy_loss":
+    if sample.reward is None and config.algorithm.loss_type != "policy_loss":
         return 0.0
-    if isinstance(reward, Mapping):
-        if key not in reward:
-            raise JobError(f"sample {sample.index}: the reward has the keys {list(reward)}; --reward-key is {key!r}")
-        reward = reward[key]
-    return finite_reward(reward, sample)
+    return reward_number(sample.reward, "--reward-key", config.reward.reward_key)
 
 
 def normalize_rewards(samples: Sequence[Sample], raw_rewards: Sequence[float], config: Config) -> list[float]:

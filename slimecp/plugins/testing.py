@@ -9,8 +9,8 @@ from typing import Any
 from aiohttp import web
 
 from slimecp.agents.serving import run_app_in_thread
-from slimecp.config.job import SECTIONS, Config
 from slimecp.generation.state import GenerateState
+from slimecp.hooks.args import complete_args
 from slimecp.hooks.imports import prepare_imports
 from slimecp.sample import Episode, Sample
 from slimecp.system.network import LOOPBACK
@@ -22,8 +22,7 @@ _LOG_PROB = -0.5
 
 def make_args(**settings: Any) -> Namespace:
     """Every flag at its default, then `settings`, which may also be your own keys. Resets `GenerateState`."""
-    defaults = Config(**{name: section() for name, section in SECTIONS.items()}).flat()
-    args = Namespace(**defaults | {"rollout_max_response_len": 1024} | settings)
+    args = complete_args(Namespace(**{"rollout_max_response_len": 1024} | settings))
     GenerateState.clear_instance()
     GenerateState(args)
     return args
@@ -63,4 +62,4 @@ def scripted_model(args: Namespace, answer: Callable[[str], str]) -> Iterator[li
 def run_sample(args: Namespace, sample: Sample, evaluation: bool = False) -> Episode:
     """Generator, sample hooks and reward, with the checks that a job makes on each."""
     state = GenerateState(args)
-    return asyncio.run(state.sampler.run_episode(sample, dict(state.sampling_params), evaluation))
+    return asyncio.run(state.run_episode(sample, dict(state.sampling_params), evaluation))

@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any
 
 from slimecp.errors import JobError
@@ -54,6 +54,16 @@ def run[Result](coroutine: Coroutine[Any, Any, Result]) -> Result:
     finally:
         future.cancel()  # after Ctrl-C
         current.awaited.discard(future)
+
+
+async def gather_or_cancel[Result](coroutines: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Like asyncio.gather, but the first error cancels the others, so that no request is left running."""
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def cancel_all() -> None:

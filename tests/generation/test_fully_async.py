@@ -9,6 +9,7 @@ import pytest
 
 from harness.scripted_engine import Reply
 from slimecp.errors import JobError, UsageError
+from slimecp.generation.producer import Producer
 
 SLIMES_SWITCH = "--rollout-function-path slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 GATED = """
@@ -59,7 +60,7 @@ def wait_until(condition):
 
 def test_a_slow_group_is_overtaken_and_then_waited_for(job):
     job.write_plugin(GATED)
-    with job.open(f"{GATED_FLAGS} --max-weight-staleness 2").producer(True) as producer:
+    with Producer(job.open(f"{GATED_FLAGS} --max-weight-staleness 2"), True) as producer:
         assert "q1" not in prompts(step(producer, 0), step(producer, 1))
         wait_until(lambda: len(job.calls) >= 12)
         sys.modules["plugin"].closed.clear()
@@ -81,7 +82,7 @@ def test_filters_group_rewards_and_evaluation_work_under_both_switches(job, swit
         "plugin.keep --rollout-sample-filter-path plugin.mark --eval-interval 1 "
         "--eval-prompt-data set prompts.jsonl@[:2]"
     )
-    with rollouts.producer(True) as producer:
+    with Producer(rollouts, True) as producer:
         rollout = producer.take(0)
         with producer.syncing(0) as pause:
             assert pause == "retract"
@@ -102,7 +103,7 @@ def test_a_rollout_function_may_wrap_slimes_stream(job):
     """
     )
     flags = "--rollout-function-path plugin.rollout --custom-generate-function-path plugin.generate"
-    with job.open(flags).producer(True) as producer:
+    with Producer(job.open(flags), True) as producer:
         assert "q1" not in prompts(step(producer, 0), step(producer, 1))
 
 
@@ -113,7 +114,7 @@ def test_after_a_checkpoint_the_untrained_prompts_come_first(job, source, how):
     job.write_plugin(GATED)
     flags = f"{GATED_FLAGS} --max-weight-staleness 2 --save run --data-source-path slime.rollout.data_source.{source}"
     rollouts = job.open(flags, length="--num-epoch 1")
-    with rollouts.producer(True) as producer:
+    with Producer(rollouts, True) as producer:
         trained = prompts(step(producer, 0))
         step(producer, 1)  # the job fails before this one is trained
     rollouts.save(0)
@@ -123,7 +124,7 @@ def test_after_a_checkpoint_the_untrained_prompts_come_first(job, source, how):
         rollouts.load(0)
     else:
         rollouts.rewind(0, "run")
-    with rollouts.producer(True) as producer:
+    with Producer(rollouts, True) as producer:
         trained += prompts(*(step(producer, rollout_id) for rollout_id in range(1, 20)))
     assert sorted(trained) == sorted(f"q{row}" for row in range(40))
 
@@ -131,7 +132,7 @@ def test_after_a_checkpoint_the_untrained_prompts_come_first(job, source, how):
 def test_a_synchronous_job_resumes_from_a_streams_checkpoint(job):
     job.write_plugin(GATED)
     rollouts = job.open(f"{GATED_FLAGS} --max-weight-staleness 1 --save run")
-    with rollouts.producer(True) as producer:
+    with Producer(rollouts, True) as producer:
         trained = prompts(producer.take(0))
         rollouts.save(0)
     rollouts = job.open("--load run")
@@ -145,7 +146,7 @@ def test_every_mode_frees_a_rollout_and_can_start_over(job, flags, asynchronous)
     rollouts = job.open(f"{flags} --max-weight-staleness 0")
     gc.disable()
     try:
-        with rollouts.producer(asynchronous) as producer:
+        with Producer(rollouts, asynchronous) as producer:
             samples = [weakref.ref(sample) for sample in producer.take(0).samples]
             wait_until(lambda: not any(sample() for sample in samples))
             job.engine.script = lambda prompt, request: Reply(hang=True)
@@ -153,7 +154,7 @@ def test_every_mode_frees_a_rollout_and_can_start_over(job, flags, asynchronous)
         gc.enable()
     job.engine.script = lambda prompt, request: Reply("a")
     rollouts.rewind(-1, None)
-    with rollouts.producer(asynchronous) as producer:
+    with Producer(rollouts, asynchronous) as producer:
         assert prompts(step(producer, 0), step(producer, 1)) == ["q0", "q1", "q2", "q3"]
 
 
@@ -197,7 +198,7 @@ def test_the_engines_are_watched_between_rollouts(job):
         checks.append(1)
         raise JobError("engine 3 exited")
 
-    with job.open("--fully-async").producer(True) as producer:
+    with Producer(job.open("--fully-async"), True) as producer:
         producer.take(0)
         job.engine.check_alive = check_alive
         wait_until(lambda: checks)
@@ -211,17 +212,11 @@ def test_a_users_buffer_chooses_the_groups_and_the_bound_still_holds(job):
     job.write_rows("prompts.jsonl", [{"input": f"q{row}", "label": "1"} for row in range(99)])
     job.write_plugin(LAST_IN_FIRST_OUT)
     rollouts = job.open("--fully-async --max-weight-staleness 1 --custom-async-data-buffer-path plugin.Buffer")
-    with rollouts.producer(True) as producer:
+    with Producer(rollouts, True) as producer:
         taken = [step(producer, rollout_id) for rollout_id in range(8)]
     assert "q1" not in prompts(*taken) and len(set(prompts(*taken))) == 16
     assert max(each.metrics["rollout/fully_async/max_staleness"] for each in taken) <= 1
     assert (job.calls, taken[0].metrics["rollout/fully_async/mine"]) == ([None], 7)
-
-
-@pytest.mark.parametrize(("flags", "warns"), [("", True), ("--use-tis", False), ("--max-weight-staleness 0", False)])
-def test_staleness_that_nothing_corrects_gets_a_warning(job, caplog, flags, warns):
-    job.open(f"--fully-async {flags}")
-    assert ("nothing corrects" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import asyncio
 import json
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ NO_TOKENIZER = SimpleNamespace(decode=lambda tokens: "")
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(http, "policy", http.RequestPolicy(retry_seconds=0.001))
+    monkeypatch.setattr(http, "RETRY_SECONDS", 0.001)
     with closing(ScriptedEngine(NO_TOKENIZER)) as server:
         yield server
 
@@ -42,10 +43,11 @@ def test_retries_are_logged_without_a_flood_or_credentials(server, caplog):
     ]
 
 
-def test_a_field_that_sglang_router_would_drop_is_an_error(server):
-    http.policy.stock_router_url = url = f"{server.url}/raw"
-    usual = {"text": "a", "return_routed_experts": False, "sampling_params": {"top_p": 1}}
-    assert asyncio.run(http.post(url, usual)) == "ok"
+def test_a_field_that_sglang_router_would_drop_is_an_error(job):
+    job.open("--router-balance-abs-threshold 4")
+    url, job.engine.script = f"{job.engine.url}/generate", lambda prompt, request: Reply("ok")
+    usual = {"text": "a", "return_routed_experts": False, "sampling_params": {"max_new_tokens": 9}}
+    assert asyncio.run(http.post(url, usual))["text"] == "ok"
     with pytest.raises(http.RequestError, match="would drop cache_salt, logit_bias from"):
         asyncio.run(http.post(url, usual | {"cache_salt": "x", "sampling_params": {"logit_bias": {5: -1}}}))
 
@@ -59,9 +61,9 @@ def test_proxy_variables_are_ignored(server, monkeypatch):
         assert (len(server.requests), proxy.requests) == (1, [])
 
 
-def test_a_server_that_never_answers_meets_the_deadline(server):
+def test_a_server_that_never_answers_meets_the_deadline(server, monkeypatch):
     server.script = lambda prompt, request: Reply(hang=True)
-    http.policy.deadline_seconds = 0.05
+    monkeypatch.setattr(http, "policy", replace(http.policy, deadline_seconds=0.05))
     with pytest.raises(http.RequestError, match="failed 2 times: no reply before the deadline"):
         asyncio.run(http.post(f"{server.url}/raw", {}, max_retries=2))
 

@@ -2,18 +2,29 @@
 
 import asyncio
 import math
+import os
 import random
+import sys
+from argparse import Namespace
 from collections import Counter
 
 import pytest
 
-from slimecp.generation.groups.oversampling import BatchPlan, DynamicFilterOutput
 from slimecp.generation.groups.pacing import Pace
-from slimecp.generation.groups.stream import GroupStream, StreamCalls, StreamPlan
-from slimecp.generation.samples.sampler import SampleHooks, Sampler
+from slimecp.generation.groups.stream import GroupStream
+from slimecp.generation.samples.sampler import Sampler
+from slimecp.hooks.args import complete_args
 from slimecp.sample import Sample, SampleError, SampleStatus
 
 ROLLOUTS = 14
+
+
+async def generate(args, sample, params):
+    return await args.simulation.generate(sample)
+
+
+def keep(args, group):
+    return args.simulation.keep(group)
 
 
 class Simulation:
@@ -25,18 +36,34 @@ class Simulation:
         self.pace = Pace(
             groups, chance.choice([0, 1, 2, 4, None]), chance.choice([1, 1, 3]), chance.choice([math.inf, ROLLOUTS - 1])
         )
-        self.plan = StreamPlan(
-            BatchPlan(groups, groups + 1, max_fruitless_refills=1000, max_failed_share=1),
-            self.pace,
-            self.size,
-            running_groups=chance.randint(1, 12),
-            waiting_groups=chance.randint(0, 12),
-            refills_by_sample=chance.random() < 0.5,
+        self.running_groups = chance.randint(1, 12)
+        self.args = complete_args(
+            Namespace(
+                simulation=self,
+                custom_generate_function_path=f"{__name__}.generate",
+                dynamic_sampling_filter_path=f"{__name__}.keep",
+                rollout_batch_size=groups,
+                over_sampling_batch_size=groups + 1,
+                n_samples_per_prompt=self.size,
+                max_sampling_rounds=1000,
+                max_failed_group_share=1,
+                max_weight_staleness=self.pace.max_staleness,
+                update_weights_interval=self.pace.sync_interval,
+                num_rollout=ROLLOUTS,
+                num_epoch=None if self.pace.last_rollout == math.inf else 1,
+                async_max_concurrent_samples=self.running_groups * self.size,
+                async_data_buffer_capacity_factor=chance.randint(0, 12) / groups,
+                rollout_submission_granularity="sample" if chance.random() < 0.5 else "group",
+            )
         )
         self.served = self.version = self.running = 0
         self.trained, self.rejected = [], set()  # of the history that has not been rolled back
         self.aborts = Counter()
         self.staleness = []
+
+    @property
+    def weight_version(self):
+        return self.version
 
     def fetch(self, count):
         first, self.served = self.served, self.served + count
@@ -49,10 +76,10 @@ class Simulation:
         for _ in range(turns):
             await asyncio.sleep(0)
 
-    async def generate(self, sample, params, evaluation):
+    async def generate(self, sample):
         assert not sample.weight_versions  # it is always a fresh copy
         self.running += 1
-        assert self.running <= self.plan.running_groups * self.size
+        assert self.running <= self.running_groups * self.size
         try:
             for _ in range(3):
                 sample.weight_versions.append(str(self.version))
@@ -67,25 +94,18 @@ class Simulation:
             self.aborts[sample.group_index] += 1
             sample.status = SampleStatus.ABORTED
         else:
-            sample.status, sample.reward = SampleStatus.COMPLETED, 0
+            sample.status, sample.tokens, sample.reward = SampleStatus.COMPLETED, [1], 0
         return sample
 
-    def judge(self, group):
-        if keep := self.random.random() < 0.75:
-            return DynamicFilterOutput(keep)
-        self.rejected.add(group[0].group_index)
-        return DynamicFilterOutput(keep)
+    def keep(self, group):
+        if not (is_kept := self.random.random() < 0.75):
+            self.rejected.add(group[0].group_index)
+        return is_kept
 
     def open(self, untrained):
-        async def unchanged(sample, evaluation):
-            return sample
-
-        sampler = Sampler(SampleHooks(self.generate, unchanged, None, None), asyncio.Semaphore(1000))
-
-        def run_group(group, ended):
-            return sampler.run_group(group, {}, after_episode=ended)
-
-        stream = GroupStream(self.plan, StreamCalls(self.fetch, run_group, self.judge, lambda: self.version))
+        sampler = Sampler(self.args)
+        sampler.engines = self
+        stream = GroupStream(self.args, sampler, self.fetch)
         stream.give_back(untrained)
         return stream
 
@@ -139,7 +159,9 @@ class Simulation:
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 150, 50)], ids=str)
-def test_no_prompt_is_lost_or_trained_twice_and_the_bound_holds(seeds):
+def test_no_prompt_is_lost_or_trained_twice_and_the_bound_holds(seeds, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # loading a plugin changes both
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     reached = set()
     for seed in seeds:
         simulation = Simulation(seed)

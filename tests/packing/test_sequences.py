@@ -96,7 +96,7 @@ def test_siblings_pool_their_masks_and_count_as_one_sample(configure):
         ({"loss_mask": [1, 2, 1]}, "only 0 and 1"),
         ({"rollout_log_probs": [0.0]}, "rollout_log_probs has 1 entries"),
         ({"rollout_log_probs": [0.0, None, 0.0]}, "list of numbers"),
-        ({"rollout_log_probs": [0.0, float("-inf"), 0.0]}, "not finite"),
+        ({"rollout_log_probs": [0.0, float("-inf"), 0.0]}, "not a finite number"),
         ({}, "--use-tis"),
     ],
 )

@@ -182,7 +182,7 @@ def test_args_hold_the_run_length_that_epochs_give(job):
         ("", "--custom-rm-path plugin.calls", "is a list, not a function"),
         ("1 / 0", "--custom-rm-path plugin.f", r"ZeroDivisionError.*\n  at .*plugin.py:4"),
         ("def (", "--custom-rm-path plugin.f", r"SyntaxError.*plugin.py, line 4"),
-        ("import slime.ray", "--custom-rm-path plugin.f", "docs/plugins.md"),
+        ("import slime.ray", "--custom-rm-path plugin.f", "docs/library.md"),
         ("async def f(sample): ...", "--custom-generate-function-path plugin.f", r"\(args, sample, sampling_params\)"),
         ("async def f(args, group): ...", "--dynamic-sampling-filter-path plugin.f", "must be a plain function"),
         ("def f(args, rollout_id, data_source): ...", "--rollout-function-path plugin.f", "evaluation"),

@@ -1,25 +1,27 @@
 """Checks the samples of a whole rollout function, which pass through none of the checks of single steps."""
 
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
-from slimecp.generation.groups.oversampling import tolerate_failure
+from slimecp.generation.groups.judge import tolerate_failure
 from slimecp.generation.samples.checks import SampleRules, check_fields
 from slimecp.sample import Sample, SampleError
 
 
-def without_bad_groups(
-    samples: list[Sample], culprit: str, rules: SampleRules | None, group_size: int, max_failed_share: float
-) -> tuple[list[Sample], int]:
-    """The samples, and how many groups failed. Without `rules`, only the types of the fields are checked.
+def without_bad_groups(args: Namespace, samples: list[Sample], culprit: str) -> tuple[list[Sample], int]:
+    """The samples, and how many groups failed.
 
     Nothing can be generated in a failed group's place, so removed copies of sound samples keep the batch's size.
     """
+    rules = None  # the conversion to sequences names a bad sample just as well, but cannot drop it
+    if args.max_failed_group_share and not args.custom_convert_samples_to_train_data_path:
+        rules = SampleRules(args, any_reward=args.loss_type != "policy_loss")
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for position, sample in enumerate(samples):
         has_group = sample.group_index is not None and isinstance(sample.group_index, Hashable)
-        groups[sample.group_index if has_group else ("run", position // group_size)].append(position)
+        groups[sample.group_index if has_group else ("run", position // args.n_samples_per_prompt)].append(position)
     failed, bad = 0, set()
     for positions in groups.values():
         try:
@@ -29,7 +31,7 @@ def without_bad_groups(
             failed += 1
             if failed == len(groups):
                 raise
-            tolerate_failure(error, failed, len(groups), max_failed_share)
+            tolerate_failure(error, failed, len(groups), args.max_failed_group_share)
             bad.update(positions)
     sound = [sample for position, sample in enumerate(samples) if position not in bad]
     kept = [_stand_in(each, sound[i % len(sound)]) if i in bad else each for i, each in enumerate(samples)]
@@ -41,7 +43,7 @@ def _check(sample: Sample, culprit: str, rules: SampleRules | None) -> None:
         check_fields(sample, culprit)
     else:
         rules.check_scored(sample, culprit, evaluation=False)
-        rules.check_log_probs(sample, culprit)
+        rules.check_engine_records(sample, culprit)
 
 
 def _stand_in(bad: Sample, sound: Sample) -> Sample:

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import threading
+from argparse import Namespace
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,42 +14,16 @@ from statistics import fmean
 from typing import Any
 
 from slimecp.errors import JobError
-from slimecp.generation.groups.oversampling import (
-    PROGRESS_SECONDS,
-    Batch,
-    BatchPlan,
-    DynamicFilterOutput,
-    tolerate_failure,
-)
+from slimecp.generation.groups.judge import Batch, Judge, Verdict
+from slimecp.generation.groups.oversampling import PROGRESS_SECONDS, GetSamples, fetch_groups
 from slimecp.generation.groups.pacing import Pace
 from slimecp.generation.metrics import Metrics, prefixed
-from slimecp.generation.samples.sampler import flatten, is_cut_short, without_response
-from slimecp.sample import Group, Sample, SampleError
+from slimecp.generation.samples.sampler import Sampler, without_response
+from slimecp.sample import Group, Sample, SampleError, flatten
 
 logger = logging.getLogger(__name__)
 
 _MOST_RETRIES = 3  # some generators abort a certain prompt every time
-
-
-@dataclass(frozen=True)
-class StreamPlan:
-    batch: BatchPlan
-    pace: Pace
-    group_size: int
-    running_groups: int  # at most
-    waiting_groups: int  # with this many finished, no more start
-    refills_by_sample: bool = True  # else a group keeps all its places until its last sample ends
-    retries_unused: bool = True
-    keep_dropped: bool = False
-
-
-@dataclass(frozen=True)
-class StreamCalls:
-    fetch: Callable[[int], list[Group]]
-    run_group: Callable[[Group, Callable[[], None]], Awaitable[Group]]  # calls the second as each sample ends
-    judge: Callable[[Group], DynamicFilterOutput]
-    version_label: Callable[[], int | None] = lambda: None  # what the engines now call their weights
-    take_metrics: Callable[[], Metrics] = dict  # further ones, since the last batch
 
 
 @dataclass(eq=False)
@@ -63,8 +39,17 @@ class Entry:
 class GroupStream:
     """It starts at the first `take`, and works on that call's event loop. The other methods are for any thread."""
 
-    def __init__(self, plan: StreamPlan, calls: StreamCalls) -> None:
-        self._plan, self._pace, self._calls = plan, plan.pace, calls
+    def __init__(self, args: Namespace, sampler: Sampler, get_samples: GetSamples) -> None:
+        self._args, self._sampler, self._get_samples = args, sampler, get_samples
+        self._judge = Judge(args)
+        # Under --num-epoch, no prompt of a further epoch may take the place of a slow one.
+        last_rollout = args.num_rollout - 1 if args.num_epoch else math.inf
+        self._pace = Pace(
+            args.rollout_batch_size, args.max_weight_staleness, args.update_weights_interval, last_rollout
+        )
+        self._group_size: int = args.n_samples_per_prompt
+        self._places = max(1, args.async_max_concurrent_samples // self._group_size) * self._group_size
+        self._most_waiting = int(max(args.async_data_buffer_capacity_factor, 1) * args.rollout_batch_size)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -77,10 +62,9 @@ class GroupStream:
         self._holds = 0
         self._stopped = False
 
-        self._version = self._next_rollout = self._busy_places = self._finished_count = self._drops_in_a_row = 0
+        self._version = self._next_rollout = self._busy_places = self._finished_count = 0
         self._version_by_label: dict[int, int] = {}
-        self._batch = Batch()  # what has happened since the last take
-        self._ended = self._spared = self._stale = 0
+        self._ended = self._stale = 0  # since the last take
 
     @property
     def has_started(self) -> bool:
@@ -94,16 +78,16 @@ class GroupStream:
         self._next_rollout = rollout_id
         if not self.has_started:
             self._loop = asyncio.get_running_loop()
-            self._adopt_version(rollout_id, self._calls.version_label())
+            self._adopt_version(rollout_id, self._version_label)
         entries = await self._collect(rollout_id)
         with self.lock:
             self._taken = {each: taken for each, taken in self._taken.items() if each >= rollout_id - 1}
             self._taken[rollout_id] = entries
             for entry in entries:
                 self._close(entry)
-        metrics = prefixed("rollout/fully_async/", self._metrics(rollout_id, entries)) | self._calls.take_metrics()
-        batch, self._batch = self._batch, Batch()
-        self._ended = self._spared = self._stale = 0
+        metrics = prefixed("rollout/fully_async/", self._metrics(rollout_id, entries))
+        batch, self._judge.batch = self._judge.batch, Batch()
+        self._ended = self._stale = 0
         for entry in entries:
             batch.kept.append(entry.group)
             entry.group = []
@@ -113,7 +97,7 @@ class GroupStream:
         return batch, metrics
 
     def weights_updated(self, rollouts_trained: int) -> None:
-        self._soon(self._adopt_version, rollouts_trained, self._calls.version_label())
+        self._soon(self._adopt_version, rollouts_trained, self._version_label)
 
     def give_back(self, groups: list[Group]) -> None:
         with self.lock:
@@ -142,6 +126,11 @@ class GroupStream:
         with self.lock:
             self._stopped = True
         self._soon(self._cancel)
+
+    @property
+    def _version_label(self) -> int | None:
+        """What the engines now call their weights."""
+        return self._sampler.engines.weight_version if self._sampler.engines else None
 
     async def _collect(self, rollout_id: int) -> list[Entry]:
         self._admit()
@@ -181,7 +170,7 @@ class GroupStream:
         with self.lock, self._failing():
             while not (self._stopped or self._holds or self._failure) and (count := self._room()) > 0:
                 if not self._queued:
-                    self._queued += map(Entry, self._calls.fetch(count) or ())
+                    self._queued += map(Entry, fetch_groups(self._args, self._get_samples, count) or ())
                 if not self._queued:
                     break
                 self._start(self._queued.popleft())
@@ -189,16 +178,16 @@ class GroupStream:
 
     def _room(self) -> int:
         """How many more groups may start."""
-        if self._finished_count >= max(self._plan.waiting_groups, self._pace.batch_groups):
+        if self._finished_count >= self._most_waiting:
             return 0
         paced = self._pace.places(self._next_rollout, self._pace.deadline(self._version)) - len(self._open)
         return int(min(paced, self._free_groups()))
 
     def _free_groups(self) -> int:
-        return (self._plan.running_groups * self._plan.group_size - self._busy_places) // self._plan.group_size
+        return (self._places - self._busy_places) // self._group_size
 
     def _start(self, entry: Entry) -> None:
-        entry.version, entry.places = self._version, self._plan.group_size
+        entry.version, entry.places = self._version, self._group_size
         self._open[entry] = None
         self._busy_places += entry.places
         task = asyncio.create_task(self._produce(entry))
@@ -207,44 +196,34 @@ class GroupStream:
 
     async def _produce(self, entry: Entry) -> None:
         with self._failing():
-            try:
-                group = await self._calls.run_group(self._fresh_copy(entry.prompts), partial(self._after_sample, entry))
-                is_kept = self._judge(entry, group)
-            except SampleError as error:
-                self._batch.failed += 1
-                started = max(self._pace.batch_groups, self._ended + len(self._tasks))
-                tolerate_failure(error, self._batch.failed, started, self._plan.batch.max_failed_share)
-                self._close(entry)
-                is_kept = False
-            self._drops_in_a_row = 0 if is_kept else self._drops_in_a_row + 1
-            self._plan.batch.check_progress(self._drops_in_a_row, self._finished_count, self._batch)
-            if is_kept:
+            ended = await self._run(entry)
+            started = max(self._pace.batch_groups, self._ended + len(self._tasks))
+            # As in a single batch, the surplus of --over-sampling-batch-size is what a filter with a fallback may drop.
+            is_needed = self._judge.batch.spared >= self._args.over_sampling_batch_size - self._pace.batch_groups
+            verdict = self._judge.verdict(ended, started, is_needed)
+            if verdict is Verdict.KEPT and not isinstance(ended, SampleError):
                 entry.is_finished = True
                 self._finished_count += 1
-                await self._store(entry, group)
+                await self._store(entry, ended)
+                return
+            if verdict is Verdict.ABORTED:
+                self._set_aside(entry, "a sample was aborted")
+            else:
+                self._close(entry)
+            self._judge.check_progress(self._finished_count)
+
+    async def _run(self, entry: Entry) -> Group | SampleError:
+        group, params = self._fresh_copy(entry.prompts), self._sampler.sampling_params
+        try:
+            return await self._sampler.run_group(group, params, after_episode=partial(self._after_sample, entry))
+        except SampleError as error:
+            return error
 
     async def _store(self, entry: Entry, group: Group) -> None:
         entry.group = group
 
-    def _judge(self, entry: Entry, group: Group) -> bool:
-        if is_cut_short(group):
-            self._batch.aborted += 1
-            self._set_aside(entry, "a sample was aborted")
-            return False
-        verdict = self._calls.judge(group)
-        if self._plan.keep_dropped:
-            self._batch.judged.append(group)
-        # As in a single batch, the surplus of --over-sampling-batch-size is what such a filter may drop.
-        surplus = self._plan.batch.refill_groups - self._plan.batch.groups
-        if verdict.keep or (verdict.keep_when_insufficient and self._spared >= surplus):
-            return True
-        self._spared += verdict.keep_when_insufficient
-        self._batch.filter_drops[verdict.reason or "unspecified"] += 1
-        self._close(entry)
-        return False
-
     def _set_aside(self, entry: Entry, reason: str) -> None:
-        again = self._plan.retries_unused and entry.retries < _MOST_RETRIES
+        again = self._args.async_unused_samples_handler == "retry" and entry.retries < _MOST_RETRIES
         with self.lock:
             self._close(entry)
             if again:
@@ -259,7 +238,8 @@ class GroupStream:
                 self._finished_count -= entry.is_finished
 
     def _after_sample(self, entry: Entry) -> None:
-        if self._plan.refills_by_sample and entry.places > 1:  # the last goes with the group, once it is judged
+        # The last place goes with the group, once it is judged.
+        if self._args.rollout_submission_granularity == "sample" and entry.places > 1:
             entry.places -= 1
             self._busy_places -= 1
             self._admit()
@@ -293,7 +273,7 @@ class GroupStream:
         metrics: Metrics = {
             "queue_size": len(waiting),
             "running_groups": len(self._open) - len(waiting),
-            "aborted_groups_filtered": self._batch.aborted,
+            "aborted_groups_filtered": self._judge.batch.aborted,
             "stale_groups_filtered": self._stale,
         }
         for prefix, members in (("", entries), ("buffer_", waiting)):

@@ -1,15 +1,20 @@
 """A stream whose finished groups wait in the user's own buffer, which decides what is trained on and when."""
 
 import asyncio
+import inspect
 import weakref
+from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from slimecp.errors import JobError
-from slimecp.generation.groups.stream import Entry, GroupStream, StreamCalls, StreamPlan
-from slimecp.generation.samples.sampler import flatten
-from slimecp.sample import Group
+from slimecp.errors import JobError, UsageError
+from slimecp.generation.groups.oversampling import GetSamples
+from slimecp.generation.groups.stream import Entry, GroupStream
+from slimecp.generation.samples.sampler import Sampler
+from slimecp.hooks.loading import Hook, load_hook
+from slimecp.hooks.stacks import describe_exception
+from slimecp.sample import Group, flatten
 
 
 @dataclass
@@ -20,27 +25,24 @@ class BufferItem:
     group: Group
 
 
-class Buffer(Protocol):
-    async def put(self, item: BufferItem) -> None: ...
-    async def get(self, current_version: int | None) -> Any: ...
-    def get_metrics(self) -> dict[str, float]: ...
-
-
 class BufferedStream(GroupStream):
     """No deadline can be planned for a group that the buffer may keep back, so one that comes too late starts over."""
 
-    def __init__(self, plan: StreamPlan, calls: StreamCalls, make: Callable[[Callable[..., None]], Buffer]) -> None:
-        super().__init__(plan, calls)
-        self._buffer = make(self._reject)
+    def __init__(self, args: Namespace, sampler: Sampler, get_samples: GetSamples) -> None:
+        super().__init__(args, sampler, get_samples)
+        hook = load_hook("custom_async_data_buffer_path", args.custom_async_data_buffer_path)
+        self._buffer = _UsersBuffer(hook, args, self._reject)
         self._is_asking = False
         self._unanswered = 0  # groups put since the buffer last gave one that could be used
 
     async def _store(self, entry: Entry, group: Group) -> None:
-        # A buffer may drop a group without a word. That shows when nothing refers to the group any more.
+        # Miles's contract lets a buffer drop a group without a word, and has no call that lists what it holds. Only the
+        # end of all references tells a dropped group, whose place is free and whose prompt a checkpoint must not owe,
+        # from one that is kept back.
         weakref.finalize(next(flatten(group)), self._soon, self._forget, entry).atexit = False
         await self._buffer.put(BufferItem(entry.prompts, group))
         self._unanswered += self._is_asking
-        if self._unanswered > self._plan.batch.max_fruitless_refills * self._plan.batch.refill_groups:
+        if self._unanswered > self._args.max_sampling_rounds * self._args.over_sampling_batch_size:
             raise JobError(
                 f"--custom-async-data-buffer-path gave no group to train on for the last {self._unanswered} that it "
                 "got, the limit of --max-sampling-rounds"
@@ -64,7 +66,7 @@ class BufferedStream(GroupStream):
 
     async def _next_item(self) -> Any:
         self._raise_failure()
-        getting = asyncio.ensure_future(self._buffer.get(self._calls.version_label()))
+        getting = asyncio.ensure_future(self._buffer.get(self._version_label))
         getting.add_done_callback(lambda _: self._changed.set())
         try:
             await asyncio.sleep(0)  # a buffer that has a group needs no more started
@@ -101,3 +103,34 @@ class BufferedStream(GroupStream):
 
     def _oldest_known(self, entry: Entry | None) -> int:
         return entry.version if entry else min(self._version_by_label.values(), default=0)
+
+
+class _UsersBuffer:
+    """Calls a buffer that was written for Miles, and names it when it fails."""
+
+    def __init__(self, hook: Hook, args: Namespace, set_aside: Callable[..., None]) -> None:
+        self._name = hook.name
+        self._buffer = hook(Namespace(args=args, unused_handler_fn=set_aside))
+        if missing := [method for method in ("put", "get", "get_metrics") if not hasattr(self._buffer, method)]:
+            raise UsageError(f"{hook.name} lacks the methods {', '.join(missing)}")
+        parameters = inspect.signature(self._buffer.get).parameters.values()
+        self._takes_version = any(it.name == "current_version" or it.kind is it.VAR_KEYWORD for it in parameters)
+
+    async def put(self, item: BufferItem) -> None:
+        await self._call(self._buffer.put, item)
+
+    async def get(self, current_version: int | None) -> Any:
+        item = await self._call(self._buffer.get, **{"current_version": current_version} if self._takes_version else {})
+        if not (hasattr(item, "group") and hasattr(item, "prompt_group")):
+            raise JobError(f"{self._name}: get must return one of the items that put was given, not {item!r:.80}")
+        return item
+
+    def get_metrics(self) -> dict[str, float]:
+        return dict(Hook(self._name, self._buffer.get_metrics)() or {})
+
+    async def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            result = method(*arguments, **keywords)
+            return await result if inspect.isawaitable(result) else result
+        except Exception as error:
+            raise JobError(f"{self._name} failed: {describe_exception(error)}") from error

@@ -1,38 +1,39 @@
 """Generates one sample through the SGLang router."""
 
 import functools
+from argparse import Namespace
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from slimecp.data.tokenizer import Tokenizer
 from slimecp.errors import JobError
 from slimecp.generation import http
-from slimecp.routed_experts import RoutingShape
 from slimecp.sample import Sample, SampleStatus
 
 type Send = Callable[..., Awaitable[Any]]  # takes a URL, a payload and `headers`, as `http.post` does
 
 
-@dataclass(frozen=True)
-class Router:
-    ip: str
-    port: int
-    routes_by_session: bool = False
-    routing: RoutingShape | None = None  # asks for the experts that the engine chose
-
-    @property
-    def generate_url(self) -> str:
-        host = f"[{self.ip}]" if ":" in self.ip and not self.ip.startswith("[") else self.ip
-        return f"http://{host}:{self.port}/generate"
+def rollout_sampling_params(args: Namespace) -> dict[str, Any]:
+    return {
+        "temperature": args.rollout_temperature,
+        "top_p": args.rollout_top_p,
+        "top_k": args.rollout_top_k,
+        "max_new_tokens": args.rollout_max_response_len,
+        "stop": args.rollout_stop,
+        "stop_token_ids": args.rollout_stop_token_ids,
+        "skip_special_tokens": args.rollout_skip_special_tokens,
+        "no_stop_trim": True,  # the text then matches the tokens, which keep the stop token
+        "spaces_between_special_tokens": False,
+    }
 
 
 async def generate(
-    router: Router,
+    args: Namespace,
     tokenizer: Tokenizer,
     sample: Sample,
     sampling_params: Mapping[str, Any],
-    max_context: int | None,
+    max_context: int | None = None,
+    evaluation: bool = False,
     send: Send | None = None,
 ) -> Sample:
     """A sample that already has part of a response continues from there, with what is left of the budget."""
@@ -54,16 +55,18 @@ async def generate(
     held = sample.rollout_routed_experts
     # A sample that goes on keeps the rows that its earlier tokens were sampled with.
     start = {"routed_experts_start_len": 0 if held is None else min(len(held), len(sample.tokens) - 1)}
-    if router.routing:
+    if args.use_rollout_routing_replay and not evaluation:
         payload |= {"return_routed_experts": True, **start}
-    headers = {"X-SMG-Routing-Key": sample.session_id} if router.routes_by_session and sample.session_id else None
-    reply = await (send or http.post)(router.generate_url, payload, headers=headers)
+    by_session = args.router_policy == "consistent_hashing"
+    headers = {"X-SMG-Routing-Key": sample.session_id} if by_session and sample.session_id else None
+    url = http.router_url(args.sglang_router_ip, args.sglang_router_port)
+    reply = await (send or http.post)(url, payload, headers=headers)
     if not isinstance(reply, dict) or "meta_info" not in reply:
-        raise JobError(f"{router.generate_url} did not answer as SGLang does: {reply!r:.200}")
+        raise JobError(f"{url} did not answer as SGLang does: {reply!r:.200}")
     meta_info = reply["meta_info"]
     scored = meta_info.get("output_token_logprobs") or []  # absent when the request was aborted in the queue
     sample.append_response_tokens(
-        router.routing,
+        args,
         tokens=[entry[1] for entry in scored],
         log_probs=[entry[0] for entry in scored],
         text=reply.get("text"),

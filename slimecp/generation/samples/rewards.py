@@ -1,7 +1,6 @@
 """Scores samples with the user's reward function or a built-in grader."""
 
 import asyncio
-import copy
 import inspect
 import random
 from argparse import Namespace
@@ -10,18 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from slimecp.errors import UsageError
-from slimecp.generation.remote_reward import remote_reward
-from slimecp.generation.samples.sampler import gather_or_cancel
+from slimecp.generation import http
 from slimecp.graders import dapo, gpqa, ifbench
 from slimecp.graders.f1 import f1_score
 from slimecp.graders.labels import accepted_answers
 from slimecp.graders.math import answers as math_answers
 from slimecp.graders.math import checker as math_checker
 from slimecp.graders.stop_tokens import graded_text
+from slimecp.hooks.args import complete_args
 from slimecp.hooks.loading import load_hook
 from slimecp.sample import Sample
+from slimecp.system.event_loop import gather_or_cancel
 
 _BOXED = "boxed_"
+_REMOTE_DEADLINE_SECONDS = 120.0
 _GRADERS: dict[str, Callable[[str, Sample], Any]] = {
     "math": lambda response, sample: int(math_answers.grade_boxed(response, sample.label)),
     "deepscaler": lambda response, sample: int(math_answers.grade_after_thinking(response, sample.label)),
@@ -36,6 +37,7 @@ _grading_threads = ThreadPoolExecutor(math_checker.WORKERS, thread_name_prefix="
 
 
 async def async_rm(args: Namespace, sample: Sample, **kwargs: Any) -> Any:
+    args = complete_args(args)
     if path := _custom_path(args, sample):
         return await _call_custom(path, args, sample, **kwargs)
     rm_type = rm_type_of(args, sample.metadata)
@@ -46,14 +48,17 @@ async def async_rm(args: Namespace, sample: Sample, **kwargs: Any) -> Any:
 
 
 async def remote_rm(args: Namespace, sample: Sample, max_retries: int = 10) -> Any:
-    shown = copy.copy(sample)
-    shown.response = graded_text(args, sample)
-    return await remote_reward(args.rm_url, shown, max_retries)
+    args = complete_args(args)
+    if not args.rm_url:
+        raise UsageError("remote_rm needs --rm-url")
+    payload = {"prompt": sample.prompt, "response": graded_text(args, sample), "label": sample.label}
+    return await http.with_retries(args.rm_url, payload, max_retries, _REMOTE_DEADLINE_SECONDS, service="--rm-url")
 
 
 async def batched_async_rm(args: Namespace, samples: list[Sample], **kwargs: Any) -> Any:
     """With --custom-rm-path the whole list is scored in one call; without it, each sample by itself."""
-    if path := getattr(args, "custom_rm_path", None):
+    args = complete_args(args)
+    if path := args.custom_rm_path:
         own_path = samples[0].custom_rm_path if samples else None
         return await _call_custom(own_path or path, args, samples, **kwargs)
     return await gather_or_cancel(async_rm(args, sample, **kwargs) for sample in samples)
@@ -107,7 +112,7 @@ def _grade(args: Namespace, rm_type: str, name: str, sample: Sample) -> Any:
 
 
 def _custom_path(args: Namespace, sample: Sample) -> str | None:
-    return sample.custom_rm_path or getattr(args, "custom_rm_path", None)
+    return sample.custom_rm_path or args.custom_rm_path
 
 
 async def _call_custom(path: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,35 +1,69 @@
-"""Generates and scores one sample, or one group, under the job's concurrency limit."""
+"""Generates and scores one sample, or one group, and checks what the user's code gives back at each step."""
 
 import asyncio
 import copy
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
-from slimecp.sample import Episode, Group, Sample, SampleStatus
+from slimecp.data.settings import tokenizer_of
+from slimecp.data.tokenizer import Tokenizer
+from slimecp.generation.samples import generator
+from slimecp.generation.samples.checks import SampleRules, check_fields
+from slimecp.generation.samples.rewards import async_rm, batched_async_rm, reward_source
+from slimecp.generation.watchdog import Engines
+from slimecp.hooks.args import complete_args
+from slimecp.hooks.loading import load_hook
+from slimecp.hooks.stalls import StallWatch
+from slimecp.hooks.step import Step
+from slimecp.sample import Episode, Group, Sample, SampleError, SampleStatus, flatten
+from slimecp.system.event_loop import gather_or_cancel
 
 _UNFINISHED = (SampleStatus.PENDING, SampleStatus.ABORTED)
 
 
-@dataclass(frozen=True)
-class SampleHooks:
-    """Each also takes whether this is evaluation, and raises SampleError when it fails."""
-
-    generate: Callable[[Sample, dict[str, Any], bool], Awaitable[Episode]]
-    after_generate: Callable[[Sample, bool], Awaitable[Sample]]
-    score: Callable[[Sample, bool], Awaitable[None]]  # these two set `reward`
-    score_together: Callable[[list[Sample], bool], Awaitable[None]]
-
-
-@dataclass
 class Sampler:
-    hooks: SampleHooks
-    semaphore: asyncio.Semaphore
-    score_by_group: bool = False
-    mask_earlier_tokens: bool = False  # of a sample carried over from an earlier rollout
-    sampling_seed: int | None = None
-    aborted: bool = False  # the batch is full, so nothing more is started or scored
+    """Whatever fails for a sample raises SampleError, which names the sample and the plugin."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = complete_args(args)
+        self.engines: Engines | None = None
+        self.rollout_id: int | None = None
+        self.aborted = False  # the batch is full, so nothing more is started or scored
+
+    # These are made on first use, so a plugin's own test may set `args` until then.
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer_of(self.args)
+
+    @cached_property
+    def sampling_params(self) -> dict[str, Any]:
+        return generator.rollout_sampling_params(self.args)
+
+    @cached_property
+    def semaphore(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self.args.sglang_server_concurrency)
+
+    @cached_property
+    def _rules(self) -> SampleRules:
+        return SampleRules(self.args)
+
+    @cached_property
+    def _stalls(self) -> StallWatch:
+        return StallWatch(self.args.sample_timeout_secs)
+
+    def connect(self, engines: Engines) -> None:
+        self.engines, self.args.rollout_num_engines = engines, engines.engine_count
+        self.args.sglang_router_ip, self.args.sglang_router_port = engines.router_ip, engines.router_port
+        self.semaphore = asyncio.Semaphore(self.args.sglang_server_concurrency * engines.engine_count)
+
+    def abort_engines(self) -> None:
+        """Blocks until they are idle."""
+        if self.engines:
+            self.engines.abort_all()
 
     async def run_group(
         self,
@@ -44,14 +78,14 @@ class Sampler:
             return episode
 
         group = await gather_or_cancel(run(member, episode) for member, episode in enumerate(group))
-        if self.score_by_group and not self.aborted and (evaluation or not is_cut_short(group)):
-            await self.hooks.score_together(list(flatten(group)), evaluation)
+        if self.args.group_rm and not self.aborted and (evaluation or not is_cut_short(group)):
+            await self._score_together(list(flatten(group)), evaluation)
         return group
 
     async def run_episode(self, episode: Episode, sampling_params: dict[str, Any], evaluation: bool = False) -> Episode:
         """An episode that finished in an earlier rollout is not generated again."""
         carried = None
-        if self.mask_earlier_tokens:
+        if self._masks_earlier_tokens:
             carried = episode if isinstance(episode, Sample) and episode.response_length else None
             for sample in flatten([episode]):
                 sample.loss_mask = [0] * sample.response_length if sample.response_length else sample.loss_mask
@@ -60,23 +94,33 @@ class Sampler:
         if carried and not self.aborted and not any(each.effective_response_length for each in flatten([episode])):
             # It has no token of these weights, so it would take a place in the batch and teach nothing.
             episode = await self._generate(without_response(carried), sampling_params, evaluation)
-        if self.score_by_group or self.aborted:
+        if self.args.group_rm or self.aborted:
             return episode
         if isinstance(episode, Sample):
             if _needs_reward(episode):
-                await self.hooks.score(episode, evaluation)
+                await self._score(episode, evaluation)
         elif unscored := [sample for sample in episode if _needs_reward(sample)]:
-            await self.hooks.score_together(unscored, evaluation)
+            await self._score_together(unscored, evaluation)
         return episode
 
     def carry_over(self, given: Group, generated: Group) -> Group:
         """What a later rollout goes on from. A finished episode would have all its tokens masked, so it starts over."""
-        if not self.mask_earlier_tokens:
+        if not self._masks_earlier_tokens:
             return generated
         return [
             without_response(first) if isinstance(first, Sample) and not _can_continue(episode) else episode
             for first, episode in zip(given, generated, strict=True)
         ]
+
+    @property
+    def _masks_earlier_tokens(self) -> bool:
+        return self.args.partial_rollout and self.args.mask_offpolicy_in_partial_rollout
+
+    def _params_for(self, member: int, sampling_params: Mapping[str, Any]) -> dict[str, Any]:
+        params = copy.deepcopy(dict(sampling_params))
+        if self.args.sglang_enable_deterministic_inference:
+            params["sampling_seed"] = self.args.rollout_seed + member
+        return params
 
     async def _generate(self, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Episode:
         sample.session_id = sample.session_id or str(uuid.uuid4())
@@ -84,49 +128,66 @@ class Sampler:
             if self.aborted:
                 sample.status = SampleStatus.ABORTED
                 return sample
-            unstarted = without_response(sample)
-            episode = await self.hooks.generate(sample, sampling_params, evaluation)
-        if self.aborted and any(each.status is SampleStatus.ABORTED for each in flatten([episode])):
+            unstarted, step = without_response(sample), self._generator(sample, sampling_params, evaluation)
+            episode = await self._run(step, sample)
+        samples = _adopt(episode, sample, step.culprit)
+        for each in samples:
+            if not (each.status is SampleStatus.ABORTED and self.aborted):  # else it may be continued later
+                self._rules.check(each, step.culprit, evaluation)
+        if self.aborted and any(each.status is SampleStatus.ABORTED for each in samples):
             # Siblings cannot be continued one by one, so their episode starts over if it is carried on.
             return episode if isinstance(episode, Sample) else unstarted
-        if isinstance(episode, Sample):
-            return await self.hooks.after_generate(episode, evaluation)
-        return [await self.hooks.after_generate(sibling, evaluation) for sibling in episode]
+        hooked = [await self._through_hooks(each, step.culprit, evaluation) for each in samples]
+        return hooked[0] if isinstance(episode, Sample) else hooked
 
-    def _params_for(self, member: int, sampling_params: Mapping[str, Any]) -> dict[str, Any]:
-        seed = {} if self.sampling_seed is None else {"sampling_seed": self.sampling_seed + member}
-        return copy.deepcopy(dict(sampling_params)) | seed
+    def _generator(self, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Step:
+        args = self.args
+        if path := sample.generate_function_path or args.custom_generate_function_path:
+            hook = load_hook("custom_generate_function_path", path)
+            return hook.bind(args, sample, sampling_params, evaluation=evaluation)
+        limit = args.eval_max_context_len if evaluation else args.rollout_max_context_len
+        return Step(
+            "generation",
+            lambda: generator.generate(args, self.tokenizer, sample, sampling_params, limit, evaluation),
+            may_take_long=True,
+        )
 
+    async def _through_hooks(self, sample: Sample, generator_name: str, evaluation: bool) -> Sample:
+        for path in self.args.rollout_sample_hook_path or ():
+            hook = load_hook("rollout_sample_hook_path", path)
+            step = hook.bind(self.args, sample, rollout_id=self.rollout_id, evaluation=evaluation)
+            result = await self._run(step, sample)
+            if not isinstance(result, Sample | None):
+                raise SampleError(step.culprit, sample, f"it returned {result!r:.60}, not a Sample or None")
+            sample = result or sample
+            self._rules.check(sample, step.culprit, evaluation)
+        if not evaluation:
+            self._rules.check_engine_records(sample, generator_name)
+        return sample
 
-def flatten(nested: Iterable[Any]) -> Iterator[Sample]:
-    for item in nested:
-        if isinstance(item, list | tuple):
-            yield from flatten(item)
-        else:
-            yield item
+    async def _score(self, sample: Sample, evaluation: bool) -> None:
+        step = Step(reward_source(self.args, sample), partial(async_rm, self.args, sample))
+        sample.reward = await self._run(step, sample)
+        self._rules.check_scored(sample, step.culprit, evaluation)
 
+    async def _score_together(self, samples: list[Sample], evaluation: bool) -> None:
+        step = Step(reward_source(self.args, samples[0]), partial(batched_async_rm, self.args, samples))
+        rewards = await self._run(step, samples[0])
+        rewards = rewards.tolist() if hasattr(rewards, "tolist") else rewards
+        if not isinstance(rewards, list | tuple) or len(rewards) != len(samples):
+            problem = f"it got {len(samples)} samples and must return as many rewards, not {rewards!r:.80}"
+            raise SampleError(step.culprit, samples[0], problem)
+        for sample, reward in zip(samples, rewards, strict=True):
+            sample.reward = reward
+            self._rules.check_scored(sample, step.culprit, evaluation)
 
-async def gather_or_cancel[Result](coroutines: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Like asyncio.gather, but the first error cancels the others, so that no request is left running."""
-    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    async def _run(self, step: Step, sample: Sample) -> Any:
+        return await self._stalls.run(step.run(sample), step.culprit, sample, quiet=step.may_take_long)
 
 
 def is_cut_short(group: Group) -> bool:
     """Whether a sample was aborted and its generator gave it no reward, so that the group cannot be trained on."""
     return any(sample.status is SampleStatus.ABORTED and sample.reward is None for sample in flatten(group))
-
-
-def _needs_reward(sample: Sample) -> bool:
-    return sample.reward is None and sample.status is not SampleStatus.ABORTED
-
-
-def _can_continue(episode: Episode) -> bool:
-    return isinstance(episode, Sample) and episode.status in _UNFINISHED
 
 
 def without_response(sample: Sample) -> Sample:
@@ -139,3 +200,28 @@ def without_response(sample: Sample) -> Sample:
         generate_function_path=sample.generate_function_path,
         custom_rm_path=sample.custom_rm_path,
     )
+
+
+def _adopt(episode: Any, source: Sample, culprit: str) -> list[Sample]:
+    """The samples that a generator returned, each tied to the group of the sample that it was given."""
+    samples = episode if isinstance(episode, list) else [episode]
+    if not samples or not all(isinstance(each, Sample) for each in samples):
+        raise SampleError(culprit, source, f"it returned {episode!r:.60}, not a Sample or a list of them")
+    for each in samples:
+        each.group_index = source.group_index if each.group_index is None else each.group_index
+        each.index = source.index if each.index is None else each.index
+        check_fields(each, culprit)
+    if len({each.rollout_id for each in samples}) > 1:
+        raise SampleError(culprit, source, "the samples of one call must share one rollout_id")
+    for each in samples:
+        if isinstance(episode, list) and each.rollout_id is None:
+            each.rollout_id = source.index
+    return samples
+
+
+def _needs_reward(sample: Sample) -> bool:
+    return sample.reward is None and sample.status is not SampleStatus.ABORTED
+
+
+def _can_continue(episode: Episode) -> bool:
+    return isinstance(episode, Sample) and episode.status in _UNFINISHED

@@ -18,8 +18,7 @@ async def post_streaming(
     url: str, payload: Any, headers: Mapping[str, str] | None, is_aborting: Callable[[], bool]
 ) -> Any:
     """What `post` would return. A stream that breaks outside an abort is asked for again, with `post`'s retries."""
-    window = http.policy.window
-    if window and url == window.url and (payload := window.fit(payload)) is None:
+    if (payload := http.fitted(url, payload)) is None:
         return no_room_reply()
     latest: deque[bytes] = deque(maxlen=2)  # each chunk repeats all before it; an abort's may be empty
     try:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from slimecp.errors import UsageError
 from slimecp.generation.dumps import dump_path, load_samples
 from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput
+from slimecp.hooks.args import complete_args
 from slimecp.sample import SampleStatus
 
 logger = logging.getLogger(__name__)
@@ -16,13 +17,14 @@ logger = logging.getLogger(__name__)
 def replay_forged(
     args: Namespace, rollout_id: int, data_source: Any, evaluation: bool = False
 ) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
-    template = getattr(args, "load_forge_rollout_data", None)
+    args = complete_args(args)
+    template = args.load_forge_rollout_data
     if not template:
         raise UsageError("slime.rollout.forge_load.generate_rollout needs --load-forge-rollout-data")
     path = dump_path(template, rollout_id, evaluation)
     if evaluation:
         samples = load_samples(path) if "{rollout_id}" in template and path.exists() else []
-        key = getattr(args, "eval_reward_key", None) or getattr(args, "reward_key", None)
+        key = args.eval_reward_key or args.reward_key
         rewards = [
             (each.reward[key] if key and isinstance(each.reward, dict) else each.reward) or 0.0 for each in samples
         ]

@@ -7,14 +7,15 @@ from argparse import Namespace
 
 import psutil
 
+from slimecp.hooks.args import complete_args
 from slimecp.system.network import LOOPBACK, PortReservation
 
 
 def get_rollout_num_engines(args: Namespace) -> int:
-    if (count := getattr(args, "rollout_num_engines", None)) is not None:
-        return int(count)
-    gpus = getattr(args, "rollout_num_gpus", None) or 0
-    return max(1, gpus // (getattr(args, "rollout_num_gpus_per_engine", None) or 1)) if gpus else 0
+    args = complete_args(args)
+    if args.rollout_num_engines is not None:
+        return int(args.rollout_num_engines)
+    return max(1, args.rollout_num_gpus // (args.rollout_num_gpus_per_engine or 1)) if args.rollout_num_gpus else 0
 
 
 def init_http_client(args: Namespace) -> None:

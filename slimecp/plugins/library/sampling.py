@@ -9,13 +9,15 @@ from typing import Any
 
 from slimecp.config import EvalDataset
 from slimecp.generation import http
-from slimecp.generation.groups.oversampling import Batch, DynamicFilterOutput, abort_groups
+from slimecp.generation.evaluation import load_eval_set
+from slimecp.generation.groups.judge import Batch, DynamicFilterOutput
+from slimecp.generation.groups.oversampling import abort_groups
 from slimecp.generation.metrics import Metrics
 from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, carried_over, evaluate_sets
-from slimecp.generation.samples.generator import Router
+from slimecp.generation.samples import generator
 from slimecp.generation.samples.streamed_reply import post_streaming
-from slimecp.generation.settings import load_eval_set
 from slimecp.generation.state import GenerateState
+from slimecp.hooks.args import complete_args
 from slimecp.hooks.loading import load_hook
 from slimecp.sample import Group, Sample
 
@@ -49,18 +51,18 @@ class MetricGatherer:
             self._drops[reason] += 1
 
     def collect(self) -> Metrics:
-        return Batch(filter_drops=self._drops).drop_metrics()
+        return Batch(filter_drops=self._drops).metrics()
 
 
 async def abort(args: Namespace, rollout_id: int) -> list[Group]:
     """Ends the groups in `GenerateState.pendings`. Under --partial-rollout, returns them."""
-    state = GenerateState(args)
+    args, state = complete_args(args), GenerateState(args)
     state.aborted = True
     if state.engines is None:  # outside a job
         with contextlib.suppress(http.RequestError):
             await http.post(get_model_url(args, "", "/abort_request"), {"abort_all": True}, max_retries=1)
     running = {task: state.submitted.get(task, []) for task in state.pendings}
-    leftover = await abort_groups(state.sampler, running, state.abort_engines)
+    leftover = await abort_groups(state, running)
     state.pendings = set()
     return carried_over(args, rollout_id, leftover)
 
@@ -73,7 +75,8 @@ async def eval_rollout_single_dataset(
     args: Namespace, rollout_id: int, dataset_cfg: EvalDataset
 ) -> dict[str, dict[str, Any]]:
     """`dataset_cfg` is one of `args.eval_datasets`, or a changed copy."""
-    datasets = list(getattr(args, "eval_datasets", None) or ())
+    args = complete_args(args)
+    datasets = list(args.eval_datasets or ())
     known = dataset_cfg in datasets
     eval_set = GenerateState(args).eval_sets[datasets.index(dataset_cfg)] if known else load_eval_set(args, dataset_cfg)
     return (await evaluate_sets(args, [eval_set])).data
@@ -81,9 +84,9 @@ async def eval_rollout_single_dataset(
 
 def get_model_url(args: Namespace, model_name: str, endpoint: str = "/generate") -> str:
     """A job serves one model; a plugin may put others' (host, port) in `args.sglang_model_routers`."""
-    routers = getattr(args, "sglang_model_routers", None) or {}
-    host, port = routers.get(model_name) or (args.sglang_router_ip, args.sglang_router_port)
-    return Router(host, port).generate_url.removesuffix("/generate") + endpoint
+    args = complete_args(args)
+    host, port = (args.sglang_model_routers or {}).get(model_name) or (args.sglang_router_ip, args.sglang_router_port)
+    return http.router_url(host, port, endpoint)
 
 
 async def generate_streaming(args: Namespace, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
@@ -92,12 +95,13 @@ async def generate_streaming(args: Namespace, sample: Sample, sampling_params: d
     async def send(url: str, payload: Any, headers: Any = None) -> Any:
         return await post_streaming(url, payload, headers, is_aborting=lambda: state.aborted)
 
-    return await state.generate_through_router(sample, sampling_params, send=send)
+    return await generator.generate(state.args, state.tokenizer, sample, sampling_params, send=send)
 
 
 async def apply_rollout_sample_hooks(args: Namespace, value: Any, **kwargs: Any) -> Any:
     """Keeps the nesting of `value`. A hook gets those of the keywords that it takes."""
-    paths = getattr(args, "rollout_sample_hook_path", None) or ()
+    args = complete_args(args)
+    paths = args.rollout_sample_hook_path or ()
     if isinstance(value, list) and paths:
         return [await apply_rollout_sample_hooks(args, each, **kwargs) for each in value]
     for path in paths:

@@ -8,8 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from slimecp.generation.samples.sampler import flatten
-from slimecp.sample import Sample
+from slimecp.sample import Sample, flatten
 
 _TOKEN_COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens")
 _TIMINGS = ("_latency", "_time", "_duration", "_throughput")
