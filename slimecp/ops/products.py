@@ -1,4 +1,4 @@
-"""Matrix products that add to a wider sum."""
+"""Results that add to a wider sum."""
 
 import torch
 from torch import Tensor
@@ -12,3 +12,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(left @ right)
     else:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def summed_gradient(weight: Tensor, rows: Tensor) -> Tensor | None:
+    """A weight's gradient from rows that add up to it. None once it has been added to Megatron's float32 buffer."""
+    if (total := getattr(weight, "main_grad", None)) is None:
+        return rows.sum(0).to(weight.dtype)
+    total.add_(rows.sum(0))
+    return None

@@ -18,6 +18,7 @@ class Card:
 
 # Without a GPU, work is divided as for this card, so that tests and memory traces see a real plan.
 H100 = Card(90, 132)
+_RESIDENT_WARPS = 32  # on a multiprocessor, enough to hide the wait for memory
 
 
 def card_of(tensor: Tensor) -> Card:
@@ -32,15 +33,28 @@ def _real_card(device: torch.device) -> Card:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """The first argument must be a tensor: it decides where the kernel runs."""
-    if is_traced(args[0]):
+    first = args[0]
+    if is_traced(first) or 0 in grid:
         return
-    if args[0].is_cuda:
-        with torch.cuda.device(args[0].device):
-            kernel[grid](*args, **constants)
-    else:
+    if not first.is_cuda:
         from slimecp.ops.kernels.interpreter import interpret
 
         interpret(kernel, grid, args, constants)
+    elif first.get_device() == torch.cuda.current_device():
+        kernel[grid](*args, **constants)
+    else:
+        with torch.cuda.device(first.device):
+            kernel[grid](*args, **constants)
+
+
+def summing_programs(x: Tensor, tiles: int, warps: int) -> int:
+    """For a kernel whose programs take turns over the tiles and each write a row of partial sums."""
+    return min(tiles, card_of(x).multiprocessors * _RESIDENT_WARPS // warps)
+
+
+def cdiv(count: int, size: int) -> int:
+    """Triton's own takes microseconds, which add up over a micro-batch's launches."""
+    return -(-count // size)
 
 
 def dense_rows(x: Tensor) -> Tensor:
