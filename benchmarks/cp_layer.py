@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import time
 import warnings
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -27,6 +26,7 @@ from benchmarks.gather_baseline import GatheredGatedDeltaNet
 from harness.ops.compiler import one_rank_of
 from harness.ops.meters import Dispatches, saved_bytes
 from harness.ranks import run_ranks
+from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, RMSNorm
 from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.ops import SequenceLayout
@@ -46,9 +46,9 @@ def build(name, shape, tokens, dtype=torch.float32, backend="torch", device="cpu
             context_parallel_size=dist.get_world_size(), create_gloo_process_groups=False
         )
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    gdn = SimpleNamespace(key_heads=key_heads, value_heads=value_heads, key_dim=DIM, value_dim=DIM, conv_width=4)
+    spec = blocks.GatedDeltaNet(hidden, blocks.GdnShape(key_heads, value_heads, DIM, DIM, conv_width=4))
     config = MegatronConfig(
-        architecture=SimpleNamespace(gdn=gdn), gdn_backend=backend, num_layers=1, hidden_size=hidden,
+        architecture=None, gdn_backend=backend, num_layers=1, hidden_size=hidden,
         num_attention_heads=8, context_parallel_size=groups.cp.size(), params_dtype=dtype, activation_func=F.silu,
         perform_initialization=False, deterministic_mode=True, gdn_kernel_backend="torch", linear_conv_kernel_dim=4,
         linear_num_key_heads=key_heads, linear_num_value_heads=value_heads, linear_key_head_dim=DIM,
@@ -62,7 +62,7 @@ def build(name, shape, tokens, dtype=torch.float32, backend="torch", device="cpu
         with patch.object(megatron_gdn.common, "HAVE_FLA", True):  # its torch path does not use FLA
             layer = megatron_gdn.GatedDeltaNet(config, parts, layer_number=1, pg_collection=groups)
     else:
-        layer = (GatedDeltaNet if name == "slimecp" else GatheredGatedDeltaNet)(config, groups)
+        layer = (GatedDeltaNet if name == "slimecp" else GatheredGatedDeltaNet)(config, groups, spec)
     for parameter in layer.to(device).parameters():
         torch.nn.init.normal_(parameter, std=0.02)
     if device == "cpu":
@@ -70,7 +70,7 @@ def build(name, shape, tokens, dtype=torch.float32, backend="torch", device="cpu
     x = torch.randn(layout.local_tokens, 1, hidden, dtype=dtype, device=device, requires_grad=True)
     if name == "Megatron":
         return lambda: layer(x, None)[0], x
-    return lambda: layer(x, Pack(layout=layout, rotary=())), x
+    return lambda: layer(x, Pack(layout=layout)), x
 
 
 def time_layers(shape, tokens, repeats):

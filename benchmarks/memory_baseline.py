@@ -30,7 +30,7 @@ class ReplicatedDeltaNet(GatedDeltaNet):
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         local = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.token_group)
-        whole = Pack(layout=SequenceLayout(pack.layout.seq_lens), rotary=pack.rotary)
+        whole = Pack(layout=SequenceLayout(pack.layout.seq_lens))
         output = pack.layout.shard(super().forward(pack.layout.gather(local), whole))
         return tensor_parallel.scatter_to_sequence_parallel_region(output, self.token_group)
 

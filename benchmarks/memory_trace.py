@@ -27,6 +27,7 @@ from benchmarks.memory_device import META, CountingDevice
 from harness.no_files import start_without_files
 from harness.shards import lone_gatherer
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
+from slimecp.blocks.moe import ROUTING_IMBALANCE
 from slimecp.config import Config
 from slimecp.engine.sync.buckets import into_buckets
 from slimecp.models import attention, common, dispatch
@@ -36,7 +37,7 @@ from slimecp.ops.attention.torch_kernels import TracedFlash
 from slimecp.planner.estimate import GIB
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.plan import DEFAULT_CARD
-from slimecp.planner.shapes import ROUTING_IMBALANCE, RankShape
+from slimecp.planner.shapes import RankShape
 from slimecp.planner.weight_sync import sends_fused_experts
 from slimecp.planner.workload import Workload
 from slimecp.trainer import heads, passes
@@ -137,7 +138,7 @@ def _trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:
     with _become_rank(config, rank, 0) as device:
         groups = trainer_module.initialize_groups(config)
         mixer = build_model(_as_on_a_gpu(config), groups).decoder.layers[0].linear_attn
-        pack = common.Pack(layout=SequenceLayout(lengths, groups.cp, multiple=token_multiple(config)), rotary=None)
+        pack = common.Pack(layout=SequenceLayout(lengths, groups.cp, multiple=token_multiple(config)))
         shape = (rank.own_tokens, 1, config.architecture.hidden_size)
         hidden = torch.empty(shape, dtype=getattr(torch, config.dtype), device=META, requires_grad=True)
         live, exchanged = device.live, device.exchanged
@@ -229,5 +230,5 @@ def _cuda_type_name(tensor: torch.Tensor, *args: Any, type_name: Callable = torc
 
 def _route_evenly(rank: RankShape, *_: torch.Tensor) -> list[list[int]]:
     """Every rank is sent the same share, but this one's experts get the planner's surplus."""
-    share = rank.own_tokens * rank.model.moe.top_k // rank.ep
+    share = rank.own_tokens * rank.config.model.moe_router_topk // rank.ep
     return [[share] * rank.ep, [int(share * ROUTING_IMBALANCE)] * rank.ep]

@@ -23,9 +23,10 @@ class RoutingShape:
 
     @classmethod
     def of(cls, model: Architecture) -> Self:
-        assert model.moe is not None
-        with_experts = (index for index, layer in enumerate(model.stack) if isinstance(layer.feed_forward, Moe))
-        return cls(model.layers, model.moe.top_k, model.moe.experts, tuple(with_experts))
+        moe = model.find(Moe)
+        assert moe is not None
+        with_experts = (index for index, layer in enumerate(model.stack) if layer.find(Moe))
+        return cls(model.layers, moe.shape.top_k, moe.shape.experts, tuple(with_experts))
 
     @classmethod
     def of_args(cls, args: Any) -> Self:

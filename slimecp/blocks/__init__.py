@@ -1,6 +1,7 @@
 """The kinds of block that layers are made of. Each is a frozen spec of plain sizes, and needs no torch.
 
-A spec answers for its own weights, FLOPs, memory, exchanges and splits. `slimecp.models` has a module for each.
+A spec answers for its own weights, FLOPs, memory, exchanges, splits, names in Megatron and an engine's cache.
+`slimecp.models` has a module for each.
 """
 
 from slimecp.blocks.architecture import Architecture, TensorNames
@@ -10,12 +11,14 @@ from slimecp.blocks.layer import Layer
 from slimecp.blocks.mlp import Mlp
 from slimecp.blocks.moe import Moe, MoeShape
 from slimecp.blocks.retention import Retention
+from slimecp.blocks.router import Router, SoftmaxRouter
 from slimecp.blocks.share import Share
-from slimecp.blocks.spec import Cost, Exchange, FeedForward, Keepable, Mixer, Spec
+from slimecp.blocks.spec import CacheBytes, Cost, Exchange, FeedForward, Keepable, Mixer, Serving, Spec
 
 __all__ = [
     "Architecture",
     "Attention",
+    "CacheBytes",
     "Cost",
     "Exchange",
     "FeedForward",
@@ -28,7 +31,10 @@ __all__ = [
     "Moe",
     "MoeShape",
     "Retention",
+    "Router",
+    "Serving",
     "Share",
+    "SoftmaxRouter",
     "Spec",
     "TensorNames",
 ]

@@ -5,27 +5,23 @@ from functools import cached_property
 from typing import Any
 
 from slimecp.blocks.attention import Attention
-from slimecp.blocks.flat import accepting_flat_shapes
 from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
 from slimecp.blocks.layer import Layer
-from slimecp.blocks.mlp import Mlp
 from slimecp.blocks.moe import Moe, MoeShape
-from slimecp.blocks.spec import Spec
+from slimecp.blocks.spec import CacheBytes, Mixer, Serving, Spec
 
 
 @dataclass(frozen=True)
 class TensorNames:
-    """On disk, of the tensors that belong to no block. The two norms' are relative to their layer."""
+    """On disk, of the tensors that belong to no block. The layers' norms' are relative to their layer."""
 
     embedding: str = "model.embed_tokens.weight"
     layer: str = "model.layers.{}."
-    mixer_norm: str = "input_layernorm.weight"
-    feed_forward_norm: str = "post_attention_layernorm.weight"
+    norms: tuple[str, ...] = ("input_layernorm.weight", "post_attention_layernorm.weight")  # by their blocks' places
     final_norm: str = "model.norm.weight"
     output: str = "lm_head.weight"
 
 
-@accepting_flat_shapes
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: str
@@ -39,7 +35,6 @@ class Architecture:
     rope: dict[str, Any]  # transformers' `rope_parameters`, with `rope_type`, `rope_theta` and `partial_rotary_factor`
     zero_centered_norm: bool = False
     names: TensorNames = TensorNames()
-    described: tuple[Spec, ...] = ()  # blocks whose sizes config.json gives, even if no layer has one
     embedding_scale: float = 1.0
     initial_deviation: float = 0.02  # of an untrained model's matrices
     buffers: dict[str, tuple[float, ...]] = field(default_factory=dict)  # constants that its own code stores on disk
@@ -48,15 +43,20 @@ class Architecture:
     @cached_property
     def specs(self) -> tuple[Spec, ...]:
         """Each distinct block, mixers first."""
-        mixers, feed_forwards = [layer.mixer for layer in self.stack], [layer.feed_forward for layer in self.stack]
-        return tuple(dict.fromkeys([*mixers, *feed_forwards, *self.described]))
+        distinct = dict.fromkeys(block for layer in self.stack for block in layer.blocks)
+        return tuple(sorted(distinct, key=lambda spec: not isinstance(spec, Mixer)))
 
-    def find[Kind: Spec](self, kind: type[Kind]) -> Kind | None:
+    def find[Kind](self, kind: type[Kind]) -> Kind | None:
         return next((spec for spec in self.specs if isinstance(spec, kind)), None)
 
-    def only[Kind: Spec](self, kind: type[Kind]) -> Kind:
-        (spec,) = (spec for spec in self.specs if isinstance(spec, kind))
-        return spec
+    def shape_flags(self) -> dict[str, Any]:
+        """Those of its blocks. Where two differ, the earlier counts."""
+        return {flag: value for spec in reversed(self.specs) for flag, value in spec.shape_flags().items()}
+
+    def engine_caches(self, serving: Serving) -> list[CacheBytes]:
+        """One for each layer that has a mixer."""
+        blocks = (block for layer in self.stack for block in layer.blocks)
+        return [block.engine_cache(serving) for block in blocks if isinstance(block, Mixer)]
 
     @cached_property
     def token_flops(self) -> int:
@@ -73,12 +73,7 @@ class Architecture:
 
     @property
     def layer_types(self) -> tuple[str, ...]:
-        return tuple(layer.mixer.kind for layer in self.stack)
-
-    @property
-    def ffn_size(self) -> int | None:
-        """None when every layer is a mixture of experts."""
-        return mlp.size if (mlp := self.find(Mlp)) else None
+        return tuple(layer.blocks[0].kind for layer in self.stack if isinstance(layer.blocks[0], Mixer))
 
     @property
     def gdn(self) -> GdnShape | None:
@@ -89,30 +84,9 @@ class Architecture:
         return spec.shape if (spec := self.find(Moe)) else None
 
     @property
-    def heads(self) -> int:
-        return self._attention.heads
-
-    @property
     def kv_heads(self) -> int:
-        return self._attention.kv_heads
+        return spec.kv_heads if (spec := self.find(Attention)) else 1
 
     @property
     def head_dim(self) -> int:
-        return self._attention.head_dim
-
-    @property
-    def qk_norm(self) -> bool:
-        return self._attention.qk_norm
-
-    @property
-    def qkv_bias(self) -> bool:
-        return self._attention.qkv_bias
-
-    @property
-    def attention_gate(self) -> bool:
-        return self._attention.gated
-
-    @cached_property
-    def _attention(self) -> Attention:
-        heads = max((getattr(spec, "heads", 0) for spec in self.specs), default=0)  # which bound TP in any mixer
-        return self.find(Attention) or Attention(self.hidden_size, heads, kv_heads=heads, head_dim=0)
+        return spec.head_dim if (spec := self.find(Attention)) else 1

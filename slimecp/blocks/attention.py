@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from slimecp.blocks.megatron_names import NORM, MegatronName
 from slimecp.blocks.share import Share
-from slimecp.blocks.spec import Cost, Exchange, Keepable, Mixer, undivided
+from slimecp.blocks.spec import CacheBytes, Cost, Exchange, Keepable, Mixer, Serving, undivided
 from slimecp.blocks.table import Entry, HfTensor, Split, same_name
 
 
@@ -53,8 +55,32 @@ class Attention(Mixer):
             entries += [same_name(prefix, f"self_attn.{name}_norm.weight", Split.NONE, self.head_dim) for name in "qk"]
         return entries
 
+    def megatron_names(self) -> dict[str, MegatronName]:
+        rows = self._megatron_rows()
+        return {
+            NORM: MegatronName("self_attention.linear_qkv.layer_norm_weight"),
+            "self_attn.qkv_proj.weight": MegatronName("self_attention.linear_qkv.weight", row_starts=rows),
+            "self_attn.qkv_proj.bias": MegatronName("self_attention.linear_qkv.bias", row_starts=rows),
+            "self_attn.o_proj.weight": MegatronName("self_attention.linear_proj.weight"),
+            "self_attn.q_norm.weight": MegatronName("self_attention.q_layernorm.weight"),
+            "self_attn.k_norm.weight": MegatronName("self_attention.k_layernorm.weight"),
+        }
+
+    def shape_flags(self) -> dict[str, Any]:
+        return {
+            "num_attention_heads": self.heads,
+            "num_query_groups": self.kv_heads,
+            "kv_channels": self.head_dim,
+            "add_qkv_bias": self.qkv_bias,
+            "qk_layernorm": self.qk_norm,
+            "attention_output_gate": self.gated,
+        }
+
+    def engine_cache(self, serving: Serving) -> CacheBytes:
+        return CacheBytes(token=2 * self._kv_size(serving.ranks) * serving.kv_width, request=0)
+
     def core_memory(self, share: Share) -> Cost:
-        query_size, kv_size = self.mixed_size // share.tp, self._kv_size(share)
+        query_size, kv_size = self.mixed_size // share.tp, self._kv_size(share.tp)
         queries, keys = share.columns(query_size), share.columns(kv_size)
         gate = 2 * queries if self.gated else 0  # its sigmoid and the gated output; in backward, two gradients
         inputs = queries + keys * (3 if share.tp > self.kv_heads else 1)  # rotated; k and v of a head that ranks share
@@ -79,7 +105,7 @@ class Attention(Mixer):
             slices = share.columns(2 * self.kv_heads * self.head_dim) * (share.tp - 1) // share.tp
             exchanges += [Exchange("tp", slices, serves="kv_heads"), Exchange("tp", slices, backward=True)]
         if share.cp > 1:
-            others = share.columns(2 * self._kv_size(share)) * (share.cp - 1)
+            others = share.columns(2 * self._kv_size(share.tp)) * (share.cp - 1)
             own_keys = share.flops(0, self.pair_flops) / share.cp
             exchanges += [
                 Exchange("cp", others, own_keys, serves="attention"),
@@ -94,5 +120,15 @@ class Attention(Mixer):
         if self.kv_heads % tp and tp % self.kv_heads:
             yield f"--tensor-model-parallel-size {tp} must divide the {self.kv_heads} KV heads or be a multiple of them"
 
-    def _kv_size(self, share: Share) -> int:
-        return max(self.kv_heads // share.tp, 1) * self.head_dim
+    def _kv_size(self, ranks: int) -> int:
+        return max(self.kv_heads // ranks, 1) * self.head_dim
+
+    def _megatron_rows(self) -> tuple[tuple[int, ...], ...]:
+        """Each KV group holds its queries, their gates, k and v. Hugging Face puts each gate right after its query."""
+        queries, kinds = self.heads // self.kv_heads, 1 + self.gated
+        in_group = queries * kinds + 2
+        q = [gate * queries + query for query in range(queries) for gate in range(kinds)]
+        return tuple(
+            tuple((group * in_group + head) * self.head_dim for group in range(self.kv_heads) for head in heads)
+            for heads in (q, [in_group - 2], [in_group - 1])
+        )

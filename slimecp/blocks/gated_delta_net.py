@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from slimecp.blocks.initial import Constant, Initial, Uniform
+from slimecp.blocks.megatron_names import MegatronName, wrapped_names
 from slimecp.blocks.share import Share
-from slimecp.blocks.spec import Cost, Exchange, Keepable, Mixer, undivided
+from slimecp.blocks.spec import CacheBytes, Cost, Exchange, Keepable, Mixer, Serving, undivided
 from slimecp.blocks.table import Entry, HfTensor, Rows, Split, same_name
 
 Parts = tuple[tuple[Rows, ...], ...]
@@ -63,6 +65,21 @@ class GatedDeltaNet(Mixer):
             Entry.stacking("linear_attn.norm_weight", Split.NONE, norm, float32=True),
             same_name(prefix, "linear_attn.out_proj.weight", Split.COLUMNS, self.hidden_size, self.mixed_size),
         ]
+
+    def megatron_names(self) -> dict[str, MegatronName]:
+        """LoRA's targets go by the names of Megatron's own GDN."""
+        return wrapped_names(self.entries("")) | {
+            f"linear_attn.{name}.weight": MegatronName(f"self_attention.{name}.weight", wrapped=True)
+            for name in ("in_proj", "out_proj")
+        }
+
+    def shape_flags(self) -> dict[str, Any]:
+        return {}  # slime reads its sizes from config.json
+
+    def engine_cache(self, serving: Serving) -> CacheBytes:
+        state = serving.state_width * self.mixed_size * self.shape.key_dim
+        convolution = serving.width * sum(self.shape.qkv_sizes) * (self.shape.conv_width - 1)
+        return CacheBytes(token=0, request=(state + convolution) // serving.ranks)
 
     def initial(self, parameter: str, tensor: HfTensor) -> Initial | None:
         """Rates from 1 to 16 and steps from 0.001 to 0.1, as in Mamba 2: heads remember 1 to 1,000 tokens."""

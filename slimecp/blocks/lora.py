@@ -10,21 +10,13 @@ from fnmatch import fnmatchcase
 from itertools import cycle
 
 from slimecp.blocks.architecture import Architecture
-from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.model_table import megatron_name, weight_table
 from slimecp.blocks.table import Entry, HfTensor, Split
 from slimecp.errors import UsageError
 
 ALL_LINEAR = "all-linear"
 A_SUFFIX, B_SUFFIX = ".lora_A.weight", ".lora_B.weight"
 
-_MEGATRON_MODULES = {
-    "self_attn.qkv_proj": "self_attention.linear_qkv",
-    "self_attn.o_proj": "self_attention.linear_proj",
-    "linear_attn.in_proj": "self_attention.in_proj",
-    "linear_attn.out_proj": "self_attention.out_proj",
-    "mlp.experts.gate_up_proj": "mlp.experts.linear_fc1",
-    "mlp.experts.down_proj": "mlp.experts.linear_fc2",
-}
 # Qwen3-Next's names, which launchers also use for Qwen3.5.
 _JOINED = {
     "in_proj_qkv": "in_proj_qkvz",
@@ -115,7 +107,7 @@ def _module(tensor: HfTensor) -> str:
 def _names(model: Architecture, entry: Entry) -> dict[str, list[str]]:
     """The entry's modules, each with all the paths that name it."""
     parameter = entry.parameter.removesuffix(".weight")
-    megatron = f"decoder.layers.{entry.layer}.{_MEGATRON_MODULES.get(parameter, parameter)}"
+    megatron = f"decoder.layers.{entry.layer}.{megatron_name(model, entry).name}".removesuffix(".weight")
     if entry.split is Split.EXPERTS:
         module = model.names.layer.format(entry.layer) + parameter
         stored = {_module(rows.tensor) for rows in entry.parts[0][:2] if ".experts.0." in rows.tensor.name}

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from slimecp.blocks.megatron_names import NORM, MegatronName
 from slimecp.blocks.share import Share
 from slimecp.blocks.spec import Cost, Exchange, FeedForward, Keepable, projection_exchanges, undivided
 from slimecp.blocks.table import Entry, HfTensor, Split
+
+NORM_KEYS = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight")  # inside the projection, or apart
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,13 @@ class Mlp(FeedForward):
             Entry.stacking(f"{module}linear_fc1.weight", Split.ROWS, gate, up),
             Entry.stacking(f"{module}linear_fc2.weight", Split.COLUMNS, down),
         ]
+
+    def megatron_names(self) -> dict[str, MegatronName]:
+        names = {entry.parameter: MegatronName(entry.parameter) for entry in self.entries("")}
+        return names | {NORM: MegatronName("mlp.linear_fc1.layer_norm_weight", NORM_KEYS)}
+
+    def shape_flags(self) -> dict[str, Any]:
+        return {"ffn_hidden_size": self.size, "swiglu": self.activation == "silu"}
 
     def memory(self, share: Share) -> Cost:
         inner = share.columns(self.size // share.tp)

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from slimecp.blocks.architecture import Architecture
+from slimecp.blocks.megatron_names import MegatronName
 from slimecp.blocks.table import Entry, HfTensor, Split
 
 EMBEDDING_PARAMETER = "embedding.word_embeddings.weight"
 OUTPUT_PARAMETER = "output_layer.weight"
+_FINAL_NORM_PARAMETER = "decoder.final_norm.weight"
 
 
 def padded_vocab_size(shape: Architecture, tensor_parallel_size: int) -> int:
@@ -26,13 +28,17 @@ def weight_table(shape: Architecture, tensor_parallel_size: int = 1) -> list[Ent
     table = [vocabulary(EMBEDDING_PARAMETER, names.embedding)]
     for number, layer in enumerate(shape.stack):
         prefix = names.layer.format(number)
-        entries = [
-            norm("input_layernorm.weight", prefix + names.mixer_norm),
-            norm("post_attention_layernorm.weight", prefix + names.feed_forward_norm),
-            *layer.entries(prefix),
-        ]
-        table += [replace(entry, layer=number) for entry in entries]
-    table.append(norm("decoder.final_norm.weight", names.final_norm))
+        norms = [norm(f"{module}.weight", prefix + names.norms[place]) for place, module in enumerate(layer.norms)]
+        table += [replace(entry, layer=number) for entry in (*norms, *layer.entries(prefix))]
+    table.append(norm(_FINAL_NORM_PARAMETER, names.final_norm))
     if not shape.tied_embeddings:
         table.append(vocabulary(OUTPUT_PARAMETER, names.output))
     return table
+
+
+def megatron_name(shape: Architecture, entry: Entry) -> MegatronName:
+    """Relative to `decoder.layers.N.`, if the entry has a layer."""
+    if entry.layer is not None:
+        return shape.stack[entry.layer].megatron_names[entry.parameter]
+    is_norm = entry.parameter == _FINAL_NORM_PARAMETER
+    return MegatronName("decoder.final_layernorm.weight" if is_norm else entry.parameter)

@@ -1,9 +1,12 @@
-"""A mixture of experts: a router, experts split over EP, and perhaps a gated shared expert split over TP."""
+"""A mixture of experts: a router, experts split over EP, and perhaps a shared expert split over TP."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from slimecp.blocks.mlp import Mlp
+from slimecp.blocks.megatron_names import NORM, MegatronName
+from slimecp.blocks.mlp import NORM_KEYS, Mlp
+from slimecp.blocks.router import Router
 from slimecp.blocks.share import Share
 from slimecp.blocks.spec import Cost, Exchange, FeedForward, Keepable, undivided
 from slimecp.blocks.table import Entry, HfTensor, Split
@@ -20,14 +23,15 @@ class MoeShape:
     top_k: int
     expert_size: int
     shared_expert_size: int  # 0 if there is none
-    normalize_top_k: bool
 
 
 @dataclass(frozen=True)
 class Moe(FeedForward):
-    unread = "experts_out"  # the shared expert's result is read, by its gate's gradient
+    unread = "experts_out"  # a shared expert's result is read, by its gate's gradient
 
     shape: MoeShape
+    router: Router
+    gates_shared: bool = True  # the shared expert's output is scaled by a sigmoid of the token
 
     @property
     def shared(self) -> Mlp | None:
@@ -36,7 +40,7 @@ class Moe(FeedForward):
 
     @property
     def token_flops(self) -> int:
-        shared = self.shared.token_flops + 2 * self.hidden_size if self.shared else 0
+        shared = self.shared.token_flops + 2 * self.hidden_size * self.gates_shared if self.shared else 0
         return 2 * self.hidden_size * self.shape.experts + 3 * self.unread_flops + shared
 
     @property
@@ -53,17 +57,36 @@ class Moe(FeedForward):
             rows = tuple(HfTensor(name, size).rows() for name in names)
             return Entry(f"mlp.experts.{parameter}", Split.EXPERTS, (rows,))
 
-        router = HfTensor(f"{prefix}mlp.gate.weight", (shape.experts, hidden))
         entries = [
-            Entry.stacking("mlp.router.weight", Split.NONE, router),
+            *self.router.entries(prefix, shape.experts, hidden),
             experts("gate_up_proj", ("gate", "up"), shape.expert_size, hidden),
             experts("down_proj", ("down",), hidden, shape.expert_size),
         ]
         if self.shared:
-            gate = HfTensor(f"{prefix}mlp.shared_expert_gate.weight", (1, hidden))
             entries += self.shared.entries(prefix, "mlp.shared_experts.")
+        if self.shared and self.gates_shared:
+            gate = HfTensor(f"{prefix}mlp.shared_expert_gate.weight", (1, hidden))
             entries.append(Entry.stacking("mlp.shared_experts.gate_weight", Split.NONE, gate))
         return entries
+
+    def megatron_names(self) -> dict[str, MegatronName]:
+        def experts(name: str) -> MegatronName:
+            return MegatronName(f"mlp.experts.{name}", (f"mlp.experts.experts.{name}",), experts=self.shape.experts)
+
+        return {entry.parameter: MegatronName(entry.parameter) for entry in self.entries("")} | {
+            NORM: MegatronName("pre_mlp_layernorm.weight", NORM_KEYS),
+            "mlp.experts.gate_up_proj": experts("linear_fc1.weight"),
+            "mlp.experts.down_proj": experts("linear_fc2.weight"),
+        }
+
+    def shape_flags(self) -> dict[str, Any]:
+        return self.router.shape_flags() | {
+            "num_experts": self.shape.experts,
+            "moe_router_topk": self.shape.top_k,
+            "moe_ffn_hidden_size": self.shape.expert_size,
+            "moe_shared_expert_intermediate_size": self.shape.shared_expert_size or None,
+            "moe_shared_expert_gate": bool(self.shared) and self.gates_shared,
+        }
 
     def memory(self, share: Share) -> Cost:
         shape, (sent, received) = self.shape, self._rows(share)
@@ -77,7 +100,7 @@ class Moe(FeedForward):
         weight_gradient = row * shape.experts // share.ep * shape.expert_size  # of the last product
         gradients = tokens + max(inner + weight_gradient, 2 * weight_gradient - inner)
         return Cost(
-            saved=saved + shared.saved + share.stream * bool(self.shared),
+            saved=saved + shared.saved + share.stream * bool(self.shared and self.gates_shared),
             forward=routing + max(trip, 2 * tokens + 3 * inner, share.stream + shared.forward),
             backward=saved + max(trip, gradients, 2 * share.stream + shared.backward),
         )

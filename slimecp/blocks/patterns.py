@@ -4,30 +4,18 @@ import re
 from collections.abc import Iterator, Sequence
 
 from slimecp.blocks.architecture import Architecture
-from slimecp.blocks.attention import Attention
-from slimecp.blocks.mlp import Mlp
-from slimecp.blocks.table import Entry, HfTensor, Split
+from slimecp.blocks.megatron_names import WRAPPER
+from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, megatron_name
+from slimecp.blocks.table import Entry
 from slimecp.errors import UsageError
 
 type ParameterKey = tuple[int | None, str]  # an entry's layer and parameter
-
-_RENAMED = {
-    "decoder.final_norm.weight": "decoder.final_layernorm.weight",
-    "self_attn.qkv_proj.weight": "self_attention.linear_qkv.weight",
-    "self_attn.qkv_proj.bias": "self_attention.linear_qkv.bias",
-    "self_attn.o_proj.weight": "self_attention.linear_proj.weight",
-    "self_attn.q_norm.weight": "self_attention.q_layernorm.weight",
-    "self_attn.k_norm.weight": "self_attention.k_layernorm.weight",
-    "mlp.experts.gate_up_proj": "mlp.experts.linear_fc1.weight",
-    "mlp.experts.down_proj": "mlp.experts.linear_fc2.weight",
-}
-_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 def matching_parameters(model: Architecture, table: Sequence[Entry], patterns: Sequence[str]) -> set[ParameterKey]:
     """A pattern that finds none of Megatron's names is tried on the checkpoint's. Each must find something."""
     tensors = [(entry, tensor) for entry in table for tensor in entry.tensors]
-    megatron_names = [(name, t.name) for entry, t in tensors for name in _megatron_names(model, entry, t)]
+    megatron_names = [pair for entry in table for pair in _megatron_names(model, entry)]
     matched: set[str] = set()
     for pattern in patterns:
         try:
@@ -47,22 +35,16 @@ def matching_parameters(model: Architecture, table: Sequence[Entry], patterns: S
     return set(chosen)
 
 
-def _megatron_names(model: Architecture, entry: Entry, tensor: HfTensor) -> Iterator[str]:
-    name = _RENAMED.get(entry.parameter, entry.parameter)
-    if entry.layer is None:
-        yield name
-        if model.tied_embeddings and tensor.name == model.names.embedding:
-            yield "output_layer.weight"
-        return
-    layer = model.stack[entry.layer]
-    # Transformer Engine keeps a norm inside the projection that follows it, if that is one of its own.
-    if name == "input_layernorm.weight":
-        fused = isinstance(layer.mixer, Attention)
-        name = "self_attention.linear_qkv.layer_norm_weight" if fused else f"self_attention.{name}"
-    elif name == "post_attention_layernorm.weight":
-        name = "mlp.linear_fc1.layer_norm_weight" if isinstance(layer.feed_forward, Mlp) else "pre_mlp_layernorm.weight"
-    elif name.startswith(f"{layer.mixer.module}."):  # slime wraps other mixers, which keep their own names
-        name = "self_attention." + tensor.name.removeprefix(model.names.layer.format(entry.layer))
-    elif entry.split is Split.EXPERTS and (expert := _EXPERT.search(tensor.name)):
-        name += expert[1]
-    yield f"decoder.layers.{entry.layer}.{name}"
+def _megatron_names(model: Architecture, entry: Entry) -> Iterator[tuple[str, str]]:
+    """For each of the entry's tensors, the name of Megatron's parameter that holds it, and its own."""
+    megatron, tensors = megatron_name(model, entry), entry.tensors
+    layer = "" if entry.layer is None else f"decoder.layers.{entry.layer}."
+    for position, tensor in enumerate(tensors):
+        name = megatron.name
+        if megatron.wrapped:
+            name = WRAPPER + tensor.name.removeprefix(model.names.layer.format(entry.layer))
+        elif megatron.experts:
+            name += str(position * megatron.experts // len(tensors))
+        yield layer + name, tensor.name
+        if model.tied_embeddings and entry.parameter == EMBEDDING_PARAMETER:
+            yield OUTPUT_PARAMETER, tensor.name

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from slimecp.blocks.initial import Initial, Uniform
+from slimecp.blocks.megatron_names import MegatronName, wrapped_names
 from slimecp.blocks.share import Share
-from slimecp.blocks.spec import Cost, Exchange, Keepable, Mixer, undivided
+from slimecp.blocks.spec import CacheBytes, Cost, Exchange, Keepable, Mixer, Serving, undivided
 from slimecp.blocks.table import Entry, HfTensor, Split, same_name
 
 _ROTATION_BASE = 10000.0
@@ -57,6 +59,15 @@ class Retention(Mixer):
             Entry.stacking("retention.in_proj.weight", Split.ROWS, *inputs),
             same_name(prefix, "retention.out_proj.weight", Split.COLUMNS, self.hidden_size, self.mixed_size),
         ]
+
+    def megatron_names(self) -> dict[str, MegatronName]:
+        return wrapped_names(self.entries(""))
+
+    def shape_flags(self) -> dict[str, Any]:
+        return {"num_attention_heads": self.heads, "num_query_groups": self.heads, "kv_channels": self.key_dim}
+
+    def engine_cache(self, serving: Serving) -> CacheBytes:
+        return CacheBytes(token=0, request=serving.state_width * self.mixed_size * self.key_dim // serving.ranks)
 
     def initial(self, parameter: str, tensor: HfTensor) -> Initial:
         """torchscale's."""

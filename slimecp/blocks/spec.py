@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from slimecp.blocks.initial import Initial
+from slimecp.blocks.megatron_names import MegatronName
 from slimecp.blocks.share import Share
 from slimecp.blocks.table import Entry, HfTensor
 
@@ -40,15 +41,42 @@ class Exchange:
 
 
 @dataclass(frozen=True)
+class Serving:
+    """How an engine holds its cache. Widths are bytes per value."""
+
+    ranks: int  # that split the heads
+    width: int  # of activations
+    kv_width: int
+    state_width: int
+
+
+@dataclass(frozen=True)
+class CacheBytes:
+    """On one of an engine's ranks."""
+
+    token: int  # for each token of a sample, as keys and values are
+    request: int  # for a sample of any length, as a recurrent state is
+
+
+@dataclass(frozen=True)
 class Spec(ABC):
     """FLOPs are those of a forward pass of the whole model's block. Backward costs twice as much."""
 
     module: ClassVar[str]  # its attribute in a layer, with which its parameters' names begin
+    unread: ClassVar[str]  # its last result, which no gradient needs: a recomputation that ends with it skips that
     hidden_size: int
 
     @abstractmethod
     def entries(self, prefix: str) -> list[Entry]:
         """Its rows of the weight table. `prefix` begins the names of its layer's tensors."""
+
+    @abstractmethod
+    def megatron_names(self) -> dict[str, MegatronName]:
+        """For the parameter of each of its entries, and for `NORM`."""
+
+    @abstractmethod
+    def shape_flags(self) -> dict[str, Any]:
+        """The values that it gives to Megatron's shape flags, by their names in `config.sections.model`."""
 
     def initial(self, parameter: str, tensor: HfTensor) -> Initial | None:
         """How an untrained model's tensor is drawn, if not as any other matrix, bias or norm."""
@@ -57,6 +85,11 @@ class Spec(ABC):
     @property
     @abstractmethod
     def token_flops(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def unread_flops(self) -> int:
+        """Per token, of the products that give the `unread` result."""
 
     @property
     def pair_flops(self) -> int:
@@ -82,6 +115,7 @@ class Mixer(Spec):
     """A projection in, a core that mixes tokens, and a projection out. Heads are split over TP, and tokens over CP."""
 
     kind: ClassVar[str]  # as in config.json's `layer_types`
+    unread = "mixer_out"
 
     @property
     @abstractmethod
@@ -97,9 +131,17 @@ class Mixer(Spec):
     def core_memory(self, share: Share) -> Cost:
         """Its output included."""
 
+    @abstractmethod
+    def engine_cache(self, serving: Serving) -> CacheBytes:
+        """What an engine keeps of earlier tokens, for one such block."""
+
     @property
     def token_flops(self) -> int:
         return 2 * self.hidden_size * (self.projected_size + self.mixed_size)
+
+    @property
+    def unread_flops(self) -> int:
+        return 2 * self.hidden_size * self.mixed_size
 
     def memory(self, share: Share) -> Cost:
         core, projected = self.core_memory(share), share.columns(self.projected_size // share.tp)
@@ -124,13 +166,9 @@ class Mixer(Spec):
 
 @dataclass(frozen=True)
 class FeedForward(Spec):
-    module = "mlp"
-    unread: ClassVar[str]  # the name of its last result, which no gradient needs: a recomputation ends before it
+    """It treats each token alone, so an engine keeps nothing for it."""
 
-    @property
-    @abstractmethod
-    def unread_flops(self) -> int:
-        """Per token, of the products that give that result."""
+    module = "mlp"
 
 
 def projection_exchanges(share: Share, name: str, projected_size: int, mixed_size: int) -> list[Exchange]:

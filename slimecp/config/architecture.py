@@ -4,14 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from slimecp.blocks import Architecture, GdnShape, MoeShape
+from slimecp.blocks import Architecture
 from slimecp.config.rope_override import Override
 from slimecp.errors import UsageError
 from slimecp.families import READERS
-
-__all__ = ["FAMILIES", "Architecture", "GdnShape", "MoeShape", "read_architecture", "read_config_json"]
-
-FAMILIES = {model_type: reader.__name__ for model_type, reader in READERS.items()}
 
 
 def read_architecture(folder: Path, override: Override | None = None) -> Architecture:

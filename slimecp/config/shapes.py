@@ -6,27 +6,32 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from slimecp.blocks import Mlp, Moe
-from slimecp.config.architecture import Architecture
+from slimecp.blocks import Architecture, Moe
 from slimecp.config.job import FLAGS
+
+# What the blocks' flags are when no block gives them a value.
+_WITHOUT_THE_BLOCK = {
+    **dict.fromkeys(("ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels")),
+    **dict.fromkeys(("num_experts", "moe_router_topk", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size")),
+    **dict.fromkeys(("add_qkv_bias", "qk_layernorm", "attention_output_gate", "moe_shared_expert_gate"), False),
+    "swiglu": True,
+    "moe_router_score_function": "softmax",
+}
+_OF_ATTENTION = (
+    *("num_attention_heads", "num_query_groups", "kv_channels"),
+    *("add_qkv_bias", "qk_layernorm", "attention_output_gate"),
+)
 
 
 def shape_values(model: Architecture) -> dict[str, Any]:
     """The value that each shape flag has for this model."""
-    moe, sparse, mlp = model.moe, _sparse_layers(model), model.find(Mlp)
-    return {
+    sparse = _sparse_layers(model)
+    whole_model = {
         "num_layers": model.layers,
         "hidden_size": model.hidden_size,
-        "ffn_hidden_size": model.ffn_size,
-        "num_attention_heads": model.heads,
         "group_query_attention": True,
-        "num_query_groups": model.kv_heads,
-        "kv_channels": model.head_dim,
         "vocab_size": model.vocab_size,
         "disable_bias_linear": True,
-        "add_qkv_bias": model.qkv_bias,
-        "swiglu": mlp is None or mlp.activation == "silu",
-        "qk_layernorm": model.qk_norm,
         "normalization": "RMSNorm",
         "norm_epsilon": model.norm_eps,
         "apply_layernorm_1p": model.zero_centered_norm,
@@ -35,16 +40,13 @@ def shape_values(model: Architecture) -> dict[str, Any]:
         "rotary_percent": model.rope["partial_rotary_factor"],
         "rotary_base": model.rope["rope_theta"],
         "use_rope_scaling": model.rope["rope_type"] != "default",
-        "attention_output_gate": model.attention_gate,
         "untie_embeddings_and_output_weights": not model.tied_embeddings,
-        "num_experts": moe and moe.experts,
-        "moe_router_topk": moe and moe.top_k,
-        "moe_ffn_hidden_size": moe and moe.expert_size,
-        "moe_shared_expert_intermediate_size": (moe and moe.shared_expert_size) or None,
-        "moe_shared_expert_gate": bool(moe and moe.shared_expert_size),
-        "moe_router_score_function": "softmax",
         "moe_layer_freq": "1" if len(set(sparse)) == 1 else str(sparse).replace(" ", ""),
     }
+    values = whole_model | _WITHOUT_THE_BLOCK | model.shape_flags()
+    if unknown := values.keys() - FLAGS.keys():
+        raise KeyError(f"a block's shape_flags() names what is not a flag: {', '.join(sorted(unknown))}")
+    return values
 
 
 def shape_problems(given: dict[str, Any], model: Architecture) -> Iterator[str]:
@@ -62,12 +64,14 @@ def shape_problems(given: dict[str, Any], model: Architecture) -> Iterator[str]:
 def _agrees(key: str, value: Any, actual: Any, model: Architecture) -> bool:
     if key == "ffn_hidden_size" and actual is None:
         return True  # Megatron wants the flag even when no layer has a dense MLP
+    if key in _OF_ATTENTION and "num_attention_heads" not in model.shape_flags():
+        return True  # and these, when a hybrid is cut off before its first attention
     if key == "moe_layer_freq":
         with suppress(SyntaxError, ValueError, TypeError, RecursionError):
             pattern = _evaluated(ast.parse(value.strip(" '\""), mode="eval").body, model.layers)
             if isinstance(pattern, int):  # Megatron's meaning: every so many layers, from the first
                 pattern = [int(pattern > 0 and layer % pattern == 0) for layer in range(model.layers)]
-            return pattern == (_sparse_layers(model) if model.moe else [1] * model.layers)
+            return pattern == (_sparse_layers(model) if model.find(Moe) else [1] * model.layers)
         return False
     if isinstance(value, float):
         return math.isclose(value, actual, rel_tol=1e-6)
@@ -75,7 +79,7 @@ def _agrees(key: str, value: Any, actual: Any, model: Architecture) -> bool:
 
 
 def _sparse_layers(model: Architecture) -> list[int]:
-    return [int(isinstance(layer.feed_forward, Moe)) for layer in model.stack]
+    return [int(layer.find(Moe) is not None) for layer in model.stack]
 
 
 def _evaluated(node: ast.expr, most: int) -> Any:

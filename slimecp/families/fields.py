@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from slimecp.blocks import Architecture, Attention, Layer, Mixer, Mlp, Moe, MoeShape
+from slimecp.blocks import Architecture, Attention, Layer, Mixer, Mlp, Moe, MoeShape, SoftmaxRouter
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -40,7 +40,9 @@ class Fields:
         sizes = (self.text[key] for key in ("num_experts", "num_experts_per_tok", "moe_intermediate_size"))
         experts, top_k, expert_size = sizes
         normalized = self.text.get("norm_topk_prob", normalized_by_default)
-        return Moe(self.hidden_size, MoeShape(experts, top_k, expert_size, shared_expert_size, normalized))
+        return Moe(
+            self.hidden_size, MoeShape(experts, top_k, expert_size, shared_expert_size), SoftmaxRouter(normalized)
+        )
 
     def mixers(self, by_type: Mapping[str, Mixer], attention_interval: int = 1) -> list[Mixer]:
         """Each layer's, by `layer_types`, or else with full attention at every interval."""

@@ -25,8 +25,7 @@ _ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "swish": "silu"}
 _NAMES = TensorNames(
     embedding="embed_tokens.weight",
     layer="layers.{}.",
-    mixer_norm="retention_layer_norm.weight",
-    feed_forward_norm="final_layer_norm.weight",
+    norms=("retention_layer_norm.weight", "final_layer_norm.weight"),
     final_norm="layer_norm.weight",
     output="output_projection.weight",
 )

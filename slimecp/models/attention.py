@@ -9,17 +9,14 @@ from torch import Tensor, nn
 
 from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, RMSNorm, column_linear, row_linear, run_core
-from slimecp.models.rotary import rotate
+from slimecp.models.rotary import Rotary, rotate
 from slimecp.ops import causal_attention
 
 
 class Attention(nn.Module):
-    def __init__(
-        self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Attention | None = None
-    ) -> None:
+    def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Attention) -> None:
         super().__init__()
-        self.config, self.tp_group = config, groups.tp
-        self.spec = spec = spec or config.architecture.only(blocks.Attention)
+        self.config, self.tp_group, self.spec = config, groups.tp, spec
         query_size, key_size, value_size = spec.qkv_sizes
         self.local_sizes = [size // groups.tp.size() for size in (query_size, key_size + value_size)]
         self.qkv_proj = column_linear(config, groups, spec.projected_size, bias=spec.qkv_bias)
@@ -27,6 +24,7 @@ class Attention(nn.Module):
         head_norm = partial(RMSNorm, config, spec.head_dim, config.layernorm_epsilon, per_head=True)
         norm = head_norm if spec.qk_norm else nn.Identity
         self.q_norm, self.k_norm = norm(), norm()
+        self.rotary = Rotary(config.architecture, spec.head_dim, self.qkv_proj.weight.device)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         """hidden is [T, 1, H], or its share of T under sequence parallelism."""
@@ -41,7 +39,8 @@ class Attention(nn.Module):
             q, gate = q.unflatten(-1, (-1, 2, size)).unbind(2)
         else:
             q = q.unflatten(-1, (-1, size))
-        q, k = rotate(self.q_norm(q), *pack.rotary), rotate(self.k_norm(k), *pack.rotary)
+        cos, sin = self.rotary.angles(pack.layout)
+        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         output = causal_attention(q, k, v, pack.layout)
         if self.spec.gated:
             output = output * torch.sigmoid(gate)

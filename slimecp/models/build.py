@@ -11,6 +11,7 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec
 
+from slimecp.blocks import Moe
 from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, padded_vocab_size
 from slimecp.blocks.table import Entry, Split
 from slimecp.config import Config
@@ -62,16 +63,17 @@ def local_shards(model: HybridModel, table: Sequence[Entry], groups: ProcessGrou
 
 def _model_config(config: Config) -> MegatronConfig:
     shape, parallel = config.architecture, config.parallel
-    dtype = getattr(torch, config.dtype)
+    dtype, flags = getattr(torch, config.dtype), shape.shape_flags()
     return MegatronConfig(
         architecture=shape,
         gdn_backend=config.model.gdn_backend,
         num_layers=shape.layers,
         hidden_size=shape.hidden_size,
-        ffn_hidden_size=shape.ffn_size,
-        num_attention_heads=shape.heads,
-        num_query_groups=shape.kv_heads,
-        kv_channels=shape.head_dim or None,
+        ffn_hidden_size=flags.get("ffn_hidden_size"),
+        # Megatron only checks that TP divides them, and has to be given some.
+        num_attention_heads=flags.get("num_attention_heads", parallel.tensor_model_parallel_size),
+        num_query_groups=flags.get("num_query_groups"),
+        kv_channels=flags.get("kv_channels"),
         normalization="RMSNorm",
         layernorm_epsilon=shape.norm_eps,
         layernorm_zero_centered_gamma=shape.zero_centered_norm,
@@ -103,16 +105,12 @@ def _model_config(config: Config) -> MegatronConfig:
 
 
 def _moe_options(config: Config) -> dict[str, Any]:
-    moe = config.architecture.moe
+    moe = config.architecture.find(Moe)
     if moe is None:
         return {}
     return {
-        "num_moe_experts": moe.experts,
-        "moe_router_topk": moe.top_k,
-        "moe_ffn_hidden_size": moe.expert_size,
-        "moe_shared_expert_intermediate_size": moe.shared_expert_size or None,
-        "moe_shared_expert_gate": moe.shared_expert_size > 0,
-        "moe_router_pre_softmax": not moe.normalize_top_k,
+        "num_moe_experts": moe.shape.experts,
+        "moe_ffn_hidden_size": moe.shape.expert_size,
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "expert_model_parallel_size": config.parallel.expert_model_parallel_size,

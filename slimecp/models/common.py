@@ -31,7 +31,6 @@ class Pack(PackedSeqParams):
     """Rides through Megatron's stack in the place of its own packing metadata."""
 
     layout: SequenceLayout = field(kw_only=True)
-    rotary: tuple[Tensor, Tensor] = field(kw_only=True)  # cosines and sines, [T, 1, rotary dim / 2]
     runs: tuple[Run, ...] = ()  # how backward recomputes this stage; by default, as the flags say and keeping nothing
     # Given an expert block and the experts that its router would choose, [T, k], returns those to use.
     choose_experts: Callable[[nn.Module, Tensor], Tensor] | None = None

@@ -13,11 +13,9 @@ from slimecp.ops import causal_conv1d, check_backend, gated_delta_rule, gated_rm
 
 
 class GatedDeltaNet(nn.Module):
-    def __init__(
-        self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.GatedDeltaNet | None = None
-    ) -> None:
+    def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.GatedDeltaNet) -> None:
         super().__init__()
-        self.config, self.shape = config, (spec or config.architecture.only(blocks.GatedDeltaNet)).shape
+        self.config, self.shape = config, spec.shape
         ranks, dtype = groups.tp.size(), config.params_dtype
         heads = self.shape.value_heads // ranks
         key_size, value_size = self.shape.key_heads // ranks * self.shape.key_dim, heads * self.shape.value_dim

@@ -1,4 +1,4 @@
-"""One decoder layer of any family: a mixer and a feed-forward block, each behind a norm."""
+"""One decoder layer of any family: its blocks, each behind a norm."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,14 +33,11 @@ class DecoderLayer(MegatronModule):
         self.layer_number, self.tp_group = layer_number, pg_collection.tp  # counted from 1
         shape = config.architecture
         self.spec = spec = shape.stack[layer_number - 1]
-        for norm, block in (("input_layernorm", spec.mixer), ("post_attention_layernorm", spec.feed_forward)):
+        for norm, block in zip(spec.norms, spec.blocks, strict=True):
             self.add_module(norm, RMSNorm(config, shape.hidden_size, shape.norm_eps))
             self.add_module(block.module, MODULES[type(block)](config, pg_collection, block))
 
-    @property
-    def is_linear(self) -> bool:
-        return not self.spec.mixer.pair_flops
-
     def forward(self, hidden: Tensor, *, packed_seq_params: Pack, **_: Any) -> Tensor:
-        hidden = hidden + getattr(self, self.spec.mixer.module)(self.input_layernorm(hidden), packed_seq_params)
-        return hidden + self.mlp(self.post_attention_layernorm(hidden), packed_seq_params)
+        for norm, block in zip(self.spec.norms, self.spec.blocks, strict=True):
+            hidden = hidden + getattr(self, block.module)(getattr(self, norm)(hidden), packed_seq_params)
+        return hidden

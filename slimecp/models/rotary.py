@@ -4,18 +4,23 @@ import torch
 from megatron.core.jit import jit_fuser
 from torch import Tensor
 
-from slimecp.config.architecture import Architecture
+from slimecp.blocks import Architecture
+from slimecp.ops import SequenceLayout
 
 
 class Rotary:
-    def __init__(self, shape: Architecture, device: torch.device) -> None:
-        frequencies, self._scale = _frequencies(shape)
-        self._frequencies = frequencies.to(device)
+    def __init__(self, shape: Architecture, head_dim: int, device: torch.device) -> None:
+        frequencies, self._scale = _frequencies(shape, head_dim)
+        self._frequencies, self._key = frequencies.to(device), (Rotary, head_dim, repr(shape.rope))
 
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, [T, 1, rotary dim / 2], in float32."""
-        angles = positions.float()[:, None, None] * self._frequencies
-        return angles.cos() * self._scale, angles.sin() * self._scale
+    def angles(self, layout: SequenceLayout) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [T, 1, rotary dim / 2], in float32. Layers that rotate alike share them."""
+
+        def tables() -> tuple[Tensor, Tensor]:
+            angles = layout.positions(self._frequencies.device).float()[:, None, None] * self._frequencies
+            return angles.cos() * self._scale, angles.sin() * self._scale
+
+        return layout.cached(self._key, tables)
 
 
 @jit_fuser
@@ -26,16 +31,14 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)
 
 
-def _frequencies(shape: Architecture) -> tuple[Tensor, float]:
+def _frequencies(shape: Architecture, head_dim: int) -> tuple[Tensor, float]:
     rope = shape.rope
     if rope["rope_type"] == "default":
-        size = int(shape.head_dim * rope["partial_rotary_factor"])
+        size = int(head_dim * rope["partial_rotary_factor"])
         return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
     from transformers import LlamaConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     # The scaling rules read nothing but these fields, whatever the family.
-    config = LlamaConfig(
-        head_dim=shape.head_dim, max_position_embeddings=shape.max_positions, rope_parameters=dict(rope)
-    )
+    config = LlamaConfig(head_dim=head_dim, max_position_embeddings=shape.max_positions, rope_parameters=dict(rope))
     return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+from slimecp.blocks import Mixer, Moe
 from slimecp.config import Config
 from slimecp.config.flags import flags_of
 from slimecp.config.job import FLAGS, SECTIONS
@@ -66,9 +67,10 @@ def levers(config: Config, context_len: int) -> Iterator[list[Change]]:
         for key in ("offload_train", "offload_rollout"):
             if not getattr(cluster, key):
                 yield [Change(6, {key: True})]
-        size, heads = cluster.rollout_num_gpus_per_engine, config.architecture.heads
+        size = cluster.rollout_num_gpus_per_engine
         wider = [n for n in (2, 4, 8) if size < n <= cluster.num_gpus_per_node and cluster.rollout_num_gpus % n == 0]
-        yield [Change(5 * math.log2(n / size), {"rollout_num_gpus_per_engine": n}) for n in wider if heads % n == 0]
+        wider = [n for n in wider if _splits_heads(config, n)]
+        yield [Change(5 * math.log2(n / size), {"rollout_num_gpus_per_engine": n}) for n in wider]
     if cluster.update_weight_buffer_size > (usual := FLAGS["update_weight_buffer_size"].default):
         yield [Change(0.3, {"update_weight_buffer_size": usual})]
 
@@ -79,13 +81,18 @@ def wider_engines(config: Config) -> Iterator[Change]:
     cluster = config.cluster
     for size in (2, 4, 8, 16, 32):
         whole_nodes = size <= cluster.num_gpus_per_node or size % cluster.num_gpus_per_node == 0
-        if size <= cluster.rollout_num_gpus_per_engine or config.architecture.heads % size or not whole_nodes:
+        if size <= cluster.rollout_num_gpus_per_engine or not _splits_heads(config, size) or not whole_nodes:
             continue
         values: dict[str, Any] = {"rollout_num_gpus_per_engine": size}
         if missing := -cluster.rollout_num_gpus % size:
             values["rollout_num_gpus"] = cluster.rollout_num_gpus + missing
         if not (missing and cluster.colocate):
             yield Change(0, values)
+
+
+def _splits_heads(config: Config, engine_gpus: int) -> bool:
+    mixers = (spec for spec in config.architecture.specs if isinstance(spec, Mixer))
+    return not any(problem for mixer in mixers for problem in mixer.split_problems(engine_gpus, 1))
 
 
 def _smaller_micro_batches(config: Config, context_len: int) -> Iterator[Change]:
@@ -104,7 +111,7 @@ def _smaller_micro_batches(config: Config, context_len: int) -> Iterator[Change]
 
 def layouts(config: Config, doublings: int) -> Iterator[Change]:
     """Ways to split the model over that many doublings of its GPUs. Some may not be legal."""
-    cluster, parallel, moe = config.cluster, config.parallel, config.architecture.moe
+    cluster, parallel, moe = config.cluster, config.parallel, config.architecture.find(Moe)
     nodes, per_node = cluster.actor_num_nodes, cluster.actor_num_gpus_per_node
     for _ in range(doublings):
         fills_node = nodes == 1 and 2 * per_node <= cluster.num_gpus_per_node
@@ -115,7 +122,7 @@ def layouts(config: Config, doublings: int) -> Iterator[Change]:
     within_node = min(per_node, _MOST_TENSOR_RANKS)  # TP is too talkative to leave a node
     for tp in _divisors(world, max(within_node, now_tp)):
         for pp in _divisors(world // tp, max(_MOST_STAGES, now_pp)):
-            expert_splits = _divisors(world // pp, moe.experts) if moe else [1]
+            expert_splits = _divisors(world // pp, moe.shape.experts) if moe else [1]
             for cp, ep in product(_divisors(world // tp // pp, max(_MOST_CONTEXT_RANKS, now_cp)), expert_splits):
                 if ep < min(now_ep, expert_splits[-1]):
                     continue

@@ -6,6 +6,7 @@ The sums follow SGLang's. Its `--mamba-full-memory-ratio` is the states' bytes o
 from dataclasses import dataclass
 from typing import Any
 
+from slimecp.blocks import Serving
 from slimecp.config import Config
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.planner.estimate import engine_share
@@ -34,15 +35,12 @@ class EngineCache:
         ranks = max(1, config.cluster.rollout_num_gpus_per_engine // int(replicas or 1))
         has_draft = "speculative_algorithm" in flags
         kv_width = 1 if str(flags.get("kv_cache_dtype")).startswith("fp8") else width
-        kv_layers = shape.layer_types.count("full_attention") + has_draft
-        state = 0
-        if gdn := shape.gdn:
-            state_width = 2 if flags.get("mamba_ssm_dtype") in ("bfloat16", "float16") else 4
-            layer = state_width * gdn.value_heads * gdn.key_dim * gdn.value_dim
-            layer += width * sum(gdn.qkv_sizes) * (gdn.conv_width - 1)
-            drafts = has_draft * int(_number(flags, "speculative_num_draft_tokens") or _DEFAULT_DRAFT_TOKENS)
-            state = (_states_per_request(flags) + drafts) * shape.layer_types.count("linear_attention") * layer // ranks
-        token = kv_layers * 2 * max(1, shape.kv_heads // ranks) * shape.head_dim * kv_width
+        state_width = 2 if flags.get("mamba_ssm_dtype") in ("bfloat16", "float16") else 4
+        layers = shape.engine_caches(Serving(ranks, width, kv_width, state_width))
+        # A draft is one more layer of attention, and the engine keeps a state for each token that it drafts.
+        token = sum(layer.token for layer in layers) + has_draft * max(layer.token for layer in layers)
+        drafts = has_draft * int(_number(flags, "speculative_num_draft_tokens") or _DEFAULT_DRAFT_TOKENS)
+        state = (_states_per_request(flags) + drafts) * sum(layer.request for layer in layers)
         return cls(config, token, state, int(replicas or 1))
 
     def derived_ratio(self) -> float | None:

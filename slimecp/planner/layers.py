@@ -1,14 +1,7 @@
-"""The activations of a layer and of the head, in bytes."""
+"""The activations of the head, in bytes."""
 
 from slimecp.blocks import Cost
 from slimecp.planner.shapes import RankShape
-
-__all__ = ["Cost", "head_cost", "layer_cost"]
-
-
-def layer_cost(rank: RankShape, kind: str) -> Cost:
-    """Of the first layer with that kind of mixer. Its input is included; the gradient of its output is not."""
-    return rank.model.stack[rank.model.layer_types.index(kind)].memory(rank.share)
 
 
 def head_cost(rank: RankShape) -> Cost:

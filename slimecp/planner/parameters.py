@@ -59,12 +59,11 @@ class ParameterCounts:
     def largest_in_a_layer(self, rank: RankShape) -> int:
         return max(size // _ranks(rank)[split] for split, size in self._largest.items())
 
-    def of_stage(self, rank: RankShape, kinds: Sequence[Layer | str], first: bool, last: bool) -> StageParameters:
-        """`kinds` are the stage's layers, or the kinds of their mixers."""
+    def of_stage(self, rank: RankShape, layers: Sequence[Layer], first: bool, last: bool) -> StageParameters:
         ranks = _ranks(rank)
         held: Counter[Split] = Counter()
         for layer, sizes in self._sizes.items():
-            count = kinds.count(layer.mixer.kind if kinds and isinstance(kinds[0], str) else layer)
+            count = layers.count(layer)
             for split, size in sizes.items():
                 held[split] += count * size // ranks[split]
         vocabularies = (first or last) if self._model.tied_embeddings else first + last

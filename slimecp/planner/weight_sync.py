@@ -2,6 +2,7 @@
 
 import math
 
+from slimecp.blocks import Moe
 from slimecp.blocks.model_table import weight_table
 from slimecp.blocks.table import Split
 from slimecp.config import Config
@@ -28,10 +29,10 @@ def bucket_bytes(config: Config, free: int) -> int:
 
 def sends_fused_experts(config: Config) -> bool:
     """SGLang takes all of a layer's experts in one tensor for Qwen3.5 alone. A huge one would cost too much room."""
-    shape = config.architecture
-    if shape.family != "qwen3_5" or shape.moe is None:
+    moe = config.architecture.find(Moe)
+    if config.architecture.family != "qwen3_5" or moe is None:
         return False
-    return config.dtype_bytes * 2 * shape.moe.experts * shape.moe.expert_size * shape.hidden_size <= LARGEST_BUCKET
+    return config.dtype_bytes * 2 * moe.shape.experts * moe.shape.expert_size * moe.hidden_size <= LARGEST_BUCKET
 
 
 def sync_peak(config: Config, counts: ParameterCounts, first: bool) -> int:

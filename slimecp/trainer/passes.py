@@ -13,7 +13,6 @@ from slimecp.batch import MicroBatch
 from slimecp.config import Config
 from slimecp.losses.responses import Response
 from slimecp.models.common import Pack
-from slimecp.models.rotary import Rotary
 from slimecp.ops import SequenceLayout
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.workload import Workload
@@ -41,7 +40,6 @@ class Passes[Out]:
         self._config, self._model, self._groups, self._device = config, model, groups, device
         self._on_micro_batch, self._score_masked = on_micro_batch, score_masked
         self._head: ModelHead[Any] = head or LanguageHead(config, groups)
-        self._rotary = Rotary(config.architecture, device)
         self.recomputation = Recomputation(config, groups)
 
     @property
@@ -80,7 +78,7 @@ class Passes[Out]:
             layout = self.layout(responses)
             self._on_micro_batch(layout.stream_tokens)
             inputs = local_inputs(responses, layout, self._device, self._score_masked)
-            pack = Pack(layout=layout, rotary=self._rotary.angles(layout.positions(self._device)), runs=next(plans))
+            pack = Pack(layout=layout, runs=next(plans))
             hidden = model(inputs.tokens[None], None, None, packed_seq_params=pack, output_processor=_keep_hidden)
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Result | None]:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from slimecp.blocks import Moe
 from slimecp.config import Config
 from slimecp.cpu.scheduling import avoid_preemption_on_wakeup
 
@@ -24,7 +25,7 @@ def initialize_groups(config: Config) -> ProcessGroupCollection:
         pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
         context_parallel_size=parallel.context_parallel_size,
         expert_model_parallel_size=parallel.expert_model_parallel_size,
-        expert_tensor_parallel_size=1 if config.architecture.moe else None,
+        expert_tensor_parallel_size=1 if config.architecture.find(Moe) else None,
         distributed_timeout_minutes=config.cluster.distributed_timeout_minutes,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(config.rollout.seed)

@@ -14,10 +14,10 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp.batch import ROUTED_EXPERTS
+from slimecp.blocks import Moe
 from slimecp.config import Config
 from slimecp.losses.responses import Response
 from slimecp.models.layer import DecoderLayer
-from slimecp.models.moe import Moe
 from slimecp.ops import SequenceLayout
 from slimecp.routed_experts import RoutingShape, id_type, rows_that_matter
 from slimecp.trainer.inputs import local_column
@@ -53,7 +53,7 @@ class RoutingReplay:
         self._id_type = torch.from_numpy(np.empty(0, id_type(moe.experts))).dtype
         self.from_engine = config.routing.use_rollout_routing_replay
         self._is_split = config.parallel.sequence_parallel
-        layers = [each for each in model.modules() if isinstance(each, DecoderLayer) and isinstance(each.mlp, Moe)]
+        layers = [each for each in model.modules() if isinstance(each, DecoderLayer) and each.spec.find(Moe)]
         self._layers = [layer.layer_number - 1 for layer in layers]
         self._places: dict[nn.Module, int] = {layer.mlp: place for place, layer in enumerate(layers)}
         self._recorded: dict[Hashable, Tensor] = {}  # on the host, by what the micro-batch holds

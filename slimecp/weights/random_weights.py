@@ -66,8 +66,7 @@ def _in_files(contents: dict[str, tuple[str, tuple[int, ...]]]) -> dict[str, Sto
 
 def _initial(model: Architecture, entry: Entry, tensor: HfTensor) -> Initial:
     if entry.layer is not None:
-        layer = model.stack[entry.layer]
-        for spec in (layer.mixer, layer.feed_forward):
+        for spec in model.stack[entry.layer].blocks:
             if entry.parameter.startswith(f"{spec.module}.") and (own := spec.initial(entry.parameter, tensor)):
                 return own
     if len(tensor.shape) > 1:

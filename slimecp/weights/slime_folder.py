@@ -7,34 +7,19 @@ Values are stored as Hugging Face stores them, zero-centred norms included; only
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
-from slimecp.blocks.table import HfTensor
-from slimecp.config.architecture import Architecture
+from slimecp.blocks import Architecture
+from slimecp.blocks.megatron_names import WRAPPER, MegatronName
+from slimecp.blocks.model_table import megatron_name, weight_table
+from slimecp.blocks.table import Entry, HfTensor
 from slimecp.weights.dcp_folder import ChunkedTensor, Tile, read_metadata
 from slimecp.weights.hf_folder import EMBEDDING, OUTPUT, refuse_mismatches
 
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)*optimizer\.|.*\._extra_state")
 _UNTRAINED = re.compile(r"mtp\.|(model\.)?visual\.|vision_model\.")
 _MOST_VOCABULARY_PADDING = 128 * 64  # Megatron pads to a multiple of 128 x TP
-_OUTSIDE_LAYERS = {
-    EMBEDDING: "embedding.word_embeddings.weight",
-    OUTPUT: "output_layer.weight",
-    "model.norm.weight": "decoder.final_layernorm.weight",
-}
-# Transformer Engine keeps a norm inside the projection that follows it; the other keys are for layers without one.
-_RENAMED = {
-    "input_layernorm.weight": ("self_attention.linear_qkv.layer_norm_weight", "self_attention.input_layernorm.weight"),
-    "post_attention_layernorm.weight": ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"),
-    "self_attn.o_proj.weight": ("self_attention.linear_proj.weight",),
-    "self_attn.q_norm.weight": ("self_attention.q_layernorm.weight",),
-    "self_attn.k_norm.weight": ("self_attention.k_layernorm.weight",),
-    "mlp.gate.weight": ("mlp.router.weight",),
-    "mlp.shared_expert_gate.weight": ("mlp.shared_experts.gate_weight",),
-}
-_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_QKV = re.compile(r"self_attn\.([qkv])_proj\.(weight|bias)")
-_MLP = re.compile(r"mlp\.(shared_expert\.|experts\.(\d+)\.)?(gate|up|down)_proj\.weight")
 
 
 @dataclass(frozen=True)
@@ -54,8 +39,9 @@ def locate_slime_tensors(folder: Path, shape: Architecture, wanted: Mapping[str,
     """Refuses a checkpoint that does not hold exactly the wanted tensors."""
     stored = {key: tensor for key, tensor in _weights(folder).items() if not _UNTRAINED.match(key)}
     found, used, problems = {}, set(), []
+    known = {name: places for entry in weight_table(shape) for name, places in _places(shape, entry)}
     for name, tensor in wanted.items():
-        places = list(_places(shape, tensor))
+        places = known.get(name) or [_Place(name, tensor.shape)]  # a critic's head goes by slime's names already
         place = next((place for place in places if place.key in stored), None)
         if place is None:
             problems.append(f"{places[0].key} is missing")
@@ -87,49 +73,26 @@ def _with_padding(place: _Place, stored: ChunkedTensor) -> tuple[int, ...]:
     return (stored.shape[0], place.shape[1]) if is_padded else place.shape
 
 
-def _places(shape: Architecture, tensor: HfTensor) -> Iterator[_Place]:
-    in_layer = _LAYER.fullmatch(tensor.name)
-    if not in_layer:
-        yield _Place(_OUTSIDE_LAYERS.get(tensor.name, tensor.name), tensor.shape)
-        return
-    layer = int(in_layer[1])
-    for place in _places_in_layer(shape, in_layer[2], tensor.shape):
-        yield replace(place, key=f"decoder.layers.{layer}.{place.key}")
-        # Layers that are all alike share one key.
-        yield replace(place, key=f"decoder.layers.{place.key}").stacked(layer, shape.layers)
+def _places(shape: Architecture, entry: Entry) -> Iterator[tuple[str, list[_Place]]]:
+    """Each of the entry's tensors, with the usual way first."""
+    megatron, layer, tensors = megatron_name(shape, entry), entry.layer, entry.tensors
+    for tensor, places in zip(tensors, _in_parameter(megatron, tensors), strict=True):
+        if layer is not None:
+            # slime once ran Qwen3-Next's attention inside its wrapper too.
+            wrapped = _Place(WRAPPER + tensor.name.removeprefix(shape.names.layer.format(layer)), tensor.shape)
+            in_layer = [wrapped] if megatron.wrapped else [*places, wrapped]
+            places = [replace(place, key=f"decoder.layers.{layer}.{place.key}") for place in in_layer]
+            # Layers that are all alike share one key.
+            places += [replace(at, key=f"decoder.layers.{at.key}").stacked(layer, shape.layers) for at in in_layer]
+        yield tensor.name, places
 
 
-def _places_in_layer(shape: Architecture, name: str, size: tuple[int, ...]) -> Iterator[_Place]:
-    for key in _RENAMED.get(name, ()):
-        yield _Place(key, size)
-    if qkv := _QKV.fullmatch(name):
-        yield _qkv_place(shape, qkv[1], qkv[2], size)
-    if mlp := _MLP.fullmatch(name):
-        yield _mlp_place(shape, mlp, size)
-    else:  # slime runs GDN layers, and once ran Qwen3-Next's attention, as Hugging Face modules inside a wrapper
-        yield _Place(f"self_attention.{name}", size)
-
-
-def _qkv_place(shape: Architecture, projection: str, kind: str, size: tuple[int, ...]) -> _Place:
-    """Each KV group holds its queries, their gates, k and v. Hugging Face puts each gate right after its query."""
-    queries, kinds = shape.heads // shape.kv_heads, 2 if shape.attention_gate else 1
-    group_heads = queries * kinds + 2
-    heads = {
-        "q": [gate * queries + query for query in range(queries) for gate in range(kinds)],
-        "k": [group_heads - 2],
-        "v": [group_heads - 1],
-    }[projection]
-    starts = tuple((group * group_heads + head) * shape.head_dim for group in range(shape.kv_heads) for head in heads)
-    rows = shape.kv_heads * group_heads * shape.head_dim
-    return _Place(f"self_attention.linear_qkv.{kind}", (rows, *size[1:]), starts)
-
-
-def _mlp_place(shape: Architecture, name: re.Match[str], size: tuple[int, ...]) -> _Place:
+def _in_parameter(megatron: MegatronName, tensors: list[HfTensor]) -> Iterator[list[_Place]]:
     """All gate rows come before all up rows, whatever the TP that wrote them."""
-    owner, expert, projection = name.groups()
-    module = "mlp.experts.experts" if expert else "mlp.shared_experts" if owner else "mlp"
-    if projection == "down":
-        place = _Place(f"{module}.linear_fc2.weight", size)
-    else:
-        place = _Place(f"{module}.linear_fc1.weight", (2 * size[0], size[1]), (size[0] if projection == "up" else 0,))
-    return place.stacked(int(expert), shape.moe.experts) if expert and shape.moe else place
+    stacked = tensors[: len(tensors) // (megatron.experts or 1)]
+    *firsts, height = accumulate((tensor.shape[0] for tensor in stacked), initial=0)
+    starts = megatron.row_starts or [(first,) for first in firsts]
+    for position, tensor in enumerate(tensors):
+        expert, part = divmod(position, len(stacked))
+        places = [_Place(key, (height, *tensor.shape[1:]), starts[part]) for key in megatron.keys or [megatron.name]]
+        yield [place.stacked(expert, megatron.experts) for place in places] if megatron.experts else places

@@ -1,11 +1,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimecp.blocks import Attention, GatedDeltaNet, GdnShape, Layer, Mlp, Moe, MoeShape, Share
+from slimecp.blocks import Attention, GatedDeltaNet, GdnShape, Layer, Mlp, Moe, MoeShape, Share, SoftmaxRouter
 from slimecp.blocks.recomputation import StageShare, plain_runs
 
 ATTENTION, GDN = Attention(512, 8, 2, 64, gated=True), GatedDeltaNet(512, GdnShape(4, 8, 64, 64, 4))
-MLP, MOE = Mlp(512, 2048), Moe(512, MoeShape(16, 2, 128, 128, True))
+MLP, MOE = Mlp(512, 2048), Moe(512, MoeShape(16, 2, 128, 128), SoftmaxRouter(True))
 SHARE = Share(2, 2, 2, 512, 2, tokens=4096, own_tokens=2048, blocks=2, visible_keys=8192, pairs=8192 * 8193 // 2)
 LAYERS = st.lists(st.builds(Layer, st.sampled_from([ATTENTION, GDN]), st.sampled_from([MLP, MOE])), min_size=1)
 

@@ -4,6 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from harness.models import load_reference, tiny_checkpoint
 from harness.shapes import qwen35_shapes
+from slimecp.blocks import Attention
 from slimecp.config.architecture import read_architecture
 from slimecp.planner.flops import forward_flops
 
@@ -15,7 +16,7 @@ def test_the_formula_matches_torchs_count_of_transformers(tmp_path):
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         model(torch.zeros(1, tokens, dtype=torch.long))
     # Eager attention also multiplies out the half of the matrix that the causal mask then removes.
-    masked = 2 * shapes.layers * shapes.heads * shapes.head_dim * tokens * (tokens - 1)
+    masked = 2 * shapes.layers * shapes.find(Attention).mixed_size * tokens * (tokens - 1)
     assert forward_flops(shapes, tokens, tokens) + masked == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 

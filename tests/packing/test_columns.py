@@ -11,6 +11,7 @@ import torch.distributed as dist
 from harness.ranks import run_ranks
 from harness.training import random_sequences, trainer_config
 from slimecp.batch import ROLLOUT_LOG_PROBS, ROUTED_EXPERTS, TEACHER_LOG_PROBS, TrainSequence
+from slimecp.blocks import Moe
 from slimecp.errors import JobError
 from slimecp.losses.responses import Response
 from slimecp.ops import SequenceLayout
@@ -57,7 +58,9 @@ def test_unknown_columns_are_packed_and_cut_like_the_tokens(checkpoint):
 def test_a_samples_values_become_compact_arrays(checkpoint, kind):
     config = trainer_config(checkpoint("qwen3_5_moe"), "--use-rollout-routing-replay")
     shape = config.architecture
-    routed = np.random.default_rng(0).integers(shape.moe.experts, size=(3, shape.layers, shape.moe.top_k))
+    routed = np.random.default_rng(0).integers(
+        shape.find(Moe).shape.experts, size=(3, shape.layers, shape.find(Moe).shape.top_k)
+    )
     sample = Sample(tokens=[5, 6, 7, 8], response_length=2, reward=0, index=7)
     sample.teacher_log_probs, sample.rollout_routed_experts = kind(np.array([-0.5, -2])), kind(routed)
     (sequence,) = to_sequences([sample], config)
@@ -68,7 +71,7 @@ def test_a_samples_values_become_compact_arrays(checkpoint, kind):
         (routed[1:], "has the shape"),
         (routed[:, 1:], "has the shape"),
         (routed[:0], "is missing"),
-        (routed + shape.moe.experts, "must hold whole numbers"),
+        (routed + shape.find(Moe).shape.experts, "must hold whole numbers"),
         (routed * np.array([1, 1, 0, 1])[:, None], r"is all zero in the layers \[2\]"),
     ]:
         sample.rollout_routed_experts = kind(bad)

@@ -22,6 +22,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from harness.models import load_reference
 from harness.ranks import run_ranks
+from slimecp.blocks import Attention, Moe
 from slimecp.config.architecture import read_architecture
 
 
@@ -80,27 +81,28 @@ class _WrappedGdn(MegatronModule):
 
 
 def _gpt_model(shape, decoder, tp, ep):
+    full = shape.find(Attention)
     config = TransformerConfig(
         num_layers=shape.layers,
         hidden_size=shape.hidden_size,
-        ffn_hidden_size=shape.ffn_size,
-        num_attention_heads=shape.heads,
-        num_query_groups=shape.kv_heads,
-        kv_channels=shape.head_dim,
+        ffn_hidden_size=shape.shape_flags().get("ffn_hidden_size"),
+        num_attention_heads=full.heads,
+        num_query_groups=full.kv_heads,
+        kv_channels=full.head_dim,
         layernorm_epsilon=shape.norm_eps,
         layernorm_zero_centered_gamma=shape.zero_centered_norm,
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
-        add_qkv_bias=shape.qkv_bias,
-        qk_layernorm=shape.qk_norm,
-        attention_output_gate=shape.attention_gate,
+        add_qkv_bias=full.qkv_bias,
+        qk_layernorm=full.qk_norm,
+        attention_output_gate=full.gated,
         transformer_impl="local",
         perform_initialization=False,
         tensor_model_parallel_size=tp,
         expert_model_parallel_size=ep,
         hetereogenous_dist_checkpoint=len(set(shape.stack)) > 1,  # numbered layers; else they are stacked
-        **_moe_options(shape.moe),
+        **_moe_options(shape.find(Moe)),
     )
     specs = [_layer_spec(shape, layer) for layer in decoder.layers]
     return GPTModel(
@@ -117,10 +119,11 @@ def _gpt_model(shape, decoder, tp, ep):
 
 
 def _layer_spec(shape, layer):
+    full = shape.find(Attention)
     sparse = hasattr(layer.mlp, "experts")
-    spec = get_gpt_layer_local_spec(shape.moe.experts if sparse else None, qk_layernorm=shape.qk_norm)
+    spec = get_gpt_layer_local_spec(shape.find(Moe).shape.experts if sparse else None, qk_layernorm=full.qk_norm)
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
-    if shape.qk_norm:
+    if full.qk_norm:
         attention = spec.submodules.self_attention.submodules
         attention.q_layernorm = attention.k_layernorm = _Norm
     if sparse:  # Transformer Engine does not fuse the norm before a router, so it keeps its own name
@@ -131,9 +134,10 @@ def _layer_spec(shape, layer):
     return spec
 
 
-def _moe_options(moe):
-    if moe is None:
+def _moe_options(spec):
+    if spec is None:
         return {}
+    moe = spec.shape
     return {
         "num_moe_experts": moe.experts,
         "moe_router_topk": moe.top_k,
@@ -170,13 +174,14 @@ def _copy_weights(shape, decoder, head, model):
 
 
 def _copy_attention(shape, source, attention):
-    for kind in ("weight", "bias") if shape.qkv_bias else ("weight",):
+    full = shape.find(Attention)
+    for kind in ("weight", "bias") if full.qkv_bias else ("weight",):
         q, k, v = (getattr(linear, kind) for linear in (source.q_proj, source.k_proj, source.v_proj))
-        queries_and_gates = q.unflatten(0, (shape.heads, -1, shape.head_dim)).movedim(1, 0).flatten(1, 2)
-        groups = torch.cat([part.unflatten(0, (shape.kv_heads, -1)) for part in (*queries_and_gates, k, v)], 1)
+        queries_and_gates = q.unflatten(0, (full.heads, -1, full.head_dim)).movedim(1, 0).flatten(1, 2)
+        groups = torch.cat([part.unflatten(0, (full.kv_heads, -1)) for part in (*queries_and_gates, k, v)], 1)
         getattr(attention.linear_qkv, kind).copy_(_cut(groups.flatten(0, 1)))
     attention.linear_proj.weight.copy_(_cut(source.o_proj.weight, 1))
-    if shape.qk_norm:
+    if full.qk_norm:
         attention.q_layernorm.weight.copy_(source.q_norm.weight)
         attention.k_layernorm.weight.copy_(source.k_norm.weight)
 
