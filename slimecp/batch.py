@@ -25,12 +25,13 @@ class TrainSequence:
 
     tokens: NDArray[np.int32]  # [prompt + response], with at least one prompt token
     loss_mask: NDArray[np.bool_]  # [response]
-    mask_total: int  # mask sum, pooled over the siblings of a list-returning generator
+    mask_total: float  # mask sum, pooled over siblings, unless a plugin gave its own
     reward: float = 0.0  # after group normalisation
     raw_reward: float = 0.0
     rollout_log_probs: NDArray[np.float32] | None = None  # [response]
     truncated: bool = False
     index: int = 0  # the sample's running number, for messages
+    rollout_id: int | None = field(default=None, kw_only=True)  # shared by the siblings of an episode
     columns: Mapping[str, Column] = field(default_factory=dict, kw_only=True)  # read them with `column`
     # Packing sets this: how many first tokens it has in common with the sequence before it in its micro-batch.
     shared_prefix: int = field(default=0, kw_only=True)

@@ -3,10 +3,12 @@
 Plugins import this very class as `slime.utils.types.Sample`, so its fields and methods keep slime's names.
 """
 
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
 from typing import Any, ClassVar
+from zlib import crc32
 
 from slimecp.errors import JobError
 from slimecp.routed_experts import RoutingShape, with_reply
@@ -115,6 +117,8 @@ class Sample:
     sampled_turns: int = 0
     sampled_token_count: int = 0
     engine_failed: bool = False  # an engine or the router left a request unanswered, so no reward was earned
+    returned_group: int | None = None  # which of the rollout function's groups it was in; this outranks `group_index`
+    routed_tokens_checksum: int | None = None  # of the tokens that `rollout_routed_experts` has rows for
 
     @property
     def effective_response_length(self) -> int:
@@ -150,8 +154,7 @@ class Sample:
             self.response += text
         if meta_info is not None:
             if meta_info.get("routed_experts") is not None:
-                held, rows = self.rollout_routed_experts, len(self.tokens) - 1
-                self.rollout_routed_experts = with_reply(held, meta_info, rows, RoutingShape.of_args(args))
+                self._take_routed_experts(meta_info, RoutingShape.of_args(args))
             self._count_engine_call(meta_info)
             if update_terminal_info:
                 self._take_finish_reason(meta_info)
@@ -191,6 +194,18 @@ class Sample:
         self.loss_mask = _extended(mask, [int(trainable)] * len(tokens))
         self.rollout_log_probs = _extended(earlier_log_probs, log_probs)
         self.response_length += len(tokens)
+
+    def _take_routed_experts(self, meta_info: Mapping[str, Any], shape: RoutingShape) -> None:
+        """A reply may repeat earlier rows, as newer weights choose them. A token keeps those it was sampled with."""
+        held = self.rollout_routed_experts
+        rows = with_reply(held, meta_info, len(self.tokens) - 1, shape)
+        if rows is held:
+            return
+        tokens = array("q", as_list(self.tokens))
+        # A plugin may have rewritten the tokens, or started over.
+        if held is not None and len(held) <= len(rows) and self.routed_tokens_checksum == crc32(tokens[: len(held)]):
+            rows[: len(held)] = held
+        self.rollout_routed_experts, self.routed_tokens_checksum = rows, crc32(tokens[: len(rows)])
 
     def _count_engine_call(self, meta_info: Mapping[str, Any]) -> None:
         self.spec_info.add(meta_info)

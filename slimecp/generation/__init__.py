@@ -6,7 +6,7 @@
     rollout_function  the built-in function, under slime's names
     groups/           fills a batch with groups, at once or from a stream, and judges each
     samples/          generates, scores and checks one sample
-    http              sends its requests
+    http              sends its requests, and notes the replies in the episode's `ledger`
 
 `conversion` then turns the samples into training sequences, and `reports` into metrics.
 

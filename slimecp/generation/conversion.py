@@ -2,7 +2,8 @@
 
 import logging
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -74,7 +75,16 @@ def _from_train_data(data: Any, hook: Hook, config: Config) -> list[TrainSequenc
             else:
                 setattr(sample, _SAMPLE_FIELD_BY_COLUMN[key], value)
     rewards = _checked_rewards((data.get("raw_reward", data["rewards"]), data["rewards"]), samples, hook)
-    return _convert(samples, config, rewards, hook.name)
+    sequences = _convert(samples, config, rewards, hook.name)
+    totals = data.get("rollout_mask_sums")
+    return sequences if totals is None else _with_mask_totals(sequences, totals, hook)
+
+
+def _with_mask_totals(sequences: list[TrainSequence], totals: Any, hook: Hook) -> list[TrainSequence]:
+    is_one_each = isinstance(totals, Collection) and len(totals) == len(sequences)
+    if not is_one_each or not all(is_finite_number(total) and total >= 0 for total in totals):
+        raise JobError(f"{hook.name}: 'rollout_mask_sums' must hold one count for each sample, not {totals!r:.80}")
+    return [replace(sequence, mask_total=float(total)) for sequence, total in zip(sequences, totals, strict=True)]
 
 
 def _checked_rewards(pair: Any, samples: Sequence[Sample], hook: Hook) -> tuple[list[float], list[float]]:

@@ -75,22 +75,23 @@ def load_eval_set(args: Namespace, dataset: EvalDataset) -> EvalSet:
 async def evaluate(eval_set: EvalSet, sampler: Sampler, max_failed_share: float) -> EvalOutcome:
     failed = 0
 
-    async def run(group: Group) -> list[Sample]:
+    async def run(group: Group) -> Group:
         nonlocal failed
         try:
-            return list(flatten(await sampler.run_group(group, eval_set.sampling_params, evaluation=True)))
+            return await sampler.run_group(group, eval_set.sampling_params, evaluation=True)
         except SampleError as error:
             failed += 1
             tolerate_failure(error, failed, len(eval_set.prompts), max_failed_share)
             return []
 
-    samples = list(flatten(await gather_or_cancel(run(group) for group in _groups(eval_set))))
-    scored = [sample for sample in samples if sample.reward is not None]
+    groups = await gather_or_cancel(run(group) for group in _groups(eval_set))
+    episodes = [list(flatten([episode])) for group in groups for episode in group]
+    scored = [each for each in episodes if not any(sample.reward is None or sample.engine_failed for sample in each)]
     if not scored:
         raise JobError(f"no sample of the evaluation set {eval_set.name!r} was scored: all failed or were aborted")
-    if len(scored) < len(samples):
-        logger.warning("Left %d aborted samples out of the score of %s", len(samples) - len(scored), eval_set.name)
-    return EvalOutcome(scored, failed)
+    if len(scored) < len(episodes):
+        logger.warning("Left %d aborted samples out of the score of %s", len(episodes) - len(scored), eval_set.name)
+    return EvalOutcome(list(flatten(scored)), failed)
 
 
 def _groups(eval_set: EvalSet) -> list[Group]:

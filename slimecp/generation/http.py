@@ -22,6 +22,7 @@ import orjson
 
 from slimecp.config.sections.resources import EngineConfig
 from slimecp.errors import JobError
+from slimecp.generation.ledger import ledger_for
 from slimecp.generation.stock_router import dropped_fields
 from slimecp.generation.window import Window, no_room_reply
 from slimecp.routed_experts import RoutingShape
@@ -38,6 +39,10 @@ _SECONDS_BETWEEN_WARNINGS = 30
 
 class RequestError(JobError):
     """A request was refused, or failed on every attempt."""
+
+
+class RequestRefused(RequestError):
+    """The fault is the request's, and not the server's."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,16 @@ async def post(url: str, payload: Any, max_retries: int = 60, headers: Mapping[s
     """The parsed JSON reply, or its text if it is not JSON. A request to the engines is kept within their window."""
     if (payload := fitted(url, payload or {})) is None:
         return no_room_reply()
-    return await with_retries(url, payload, max_retries, policy.deadline_seconds, headers)
+    ledger = ledger_for(url, payload)
+    try:
+        reply = await with_retries(url, payload, max_retries, policy.deadline_seconds, headers)
+    except RequestError as error:
+        if ledger and not isinstance(error, RequestRefused):
+            ledger.note_failure(payload)
+        raise
+    if ledger:
+        ledger.note_reply(payload, reply)
+    return reply
 
 
 async def get(url: str) -> Any:
@@ -109,8 +123,8 @@ async def with_retries(
             attempts += bool(service) or not policy.engines_recovering()
             refused = isinstance(error, aiohttp.InvalidURL) or getattr(error, "status", None) in final_statuses
             if refused or attempts >= most:
-                tries = "was refused" if refused else f"failed {attempts} times"
-                raise RequestError(f"{service or f'a request to {url}'} {tries}: {describe_failure(error)}") from None
+                kind, tries = (RequestRefused, "was refused") if refused else (RequestError, f"failed {attempts} times")
+                raise kind(f"{service or f'a request to {url}'} {tries}: {describe_failure(error)}") from None
             _retries_of(service or _without_credentials(url)).note(error, attempts, most)
         # The random part keeps a whole batch from coming back at one moment.
         pauses = min(2 ** (attempts - 1), _LONGEST_BACKOFF) + random.random() if service else 1

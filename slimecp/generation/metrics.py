@@ -7,8 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from slimecp.episodes import by_episode, episode_positions, episode_values, group_positions
 from slimecp.packing.fields import is_finite_number
-from slimecp.sample import Sample, SampleStatus
+from slimecp.sample import Sample, SampleStatus, flatten
 
 type Metrics = dict[str, float]
 
@@ -26,7 +27,7 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     cached = sum(sample.prefix_cache_info.cached_tokens for sample in samples)
     prompt_tokens = sum(sample.prefix_cache_info.total_prompt_tokens for sample in samples)
     metrics = _spread_and_median("response_len/", lengths) | {
-        "truncated_ratio": statistics.fmean(sample.status is SampleStatus.TRUNCATED for sample in samples),
+        "truncated_ratio": share_of_episodes(samples, [each.status is SampleStatus.TRUNCATED for each in samples]),
         "repetition_frac": statistics.fmean(has_repetition(sample.response) for sample in samples),
         "prefix_cache_hit_rate": cached / prompt_tokens if prompt_tokens else 0.0,
         "avg_cached_tokens_per_sample": cached / len(samples),
@@ -38,11 +39,29 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     return metrics
 
 
-def rewards_by_group(samples: Sequence[Sample], rewards: Sequence[Any]) -> list[list[Any]]:
-    groups = defaultdict(list)
-    for sample, reward in zip(samples, rewards, strict=True):
-        groups[sample.group_index].append(reward)
-    return list(groups.values())
+def episode_metrics(samples: Sequence[Sample]) -> Metrics:
+    """Turns and sampled tokens are known of episodes whose requests went through `post` or an adapter."""
+    episodes = by_episode(samples)
+    metrics = {"samples_per_episode": len(samples) / len(episodes)}
+    if counted := [episode for episode in episodes if any(sample.sampled_token_count for sample in episode)]:
+        members = list(flatten(counted))
+        trained = sum(sample.effective_response_length for sample in members if not sample.remove_sample)
+        metrics["turns_per_episode"] = sum(sample.sampled_turns for sample in members) / len(counted)
+        metrics["trained_token_share"] = trained / sum(sample.sampled_token_count for sample in members)
+    return metrics
+
+
+def share_of_episodes(samples: Sequence[Sample], holds: Sequence[Any]) -> float:
+    """Of those with a sample for which it holds."""
+    return statistics.fmean(any(holds[position] for position in members) for members in episode_positions(samples))
+
+
+def rewards_by_group(samples: Sequence[Sample], rewards: Sequence[Any], group_size: int) -> list[list[Any]]:
+    """One for each episode."""
+    return [
+        episode_values([samples[position] for position in members], [rewards[position] for position in members])
+        for members in group_positions(samples, group_size)
+    ]
 
 
 def zero_std_counts(groups: Iterable[Sequence[Any]]) -> Metrics:
@@ -68,14 +87,19 @@ def pass_rates(groups: Sequence[Sequence[Any]], group_size: int) -> Metrics:
 
 
 def category_shares(samples: Sequence[Sample], key: str) -> Metrics:
-    counts = Counter(sample.reward.get(key) if isinstance(sample.reward, Mapping) else None for sample in samples)
-    return {f"error_cat/{category}": count / len(samples) for category, count in counts.items()}
+    episodes, shares = by_episode(samples), defaultdict[str, float](float)
+    for episode in episodes:
+        for sample in episode:
+            category = sample.reward.get(key) if isinstance(sample.reward, Mapping) else None
+            shares[f"error_cat/{category}"] += 1 / len(episode)
+    return {name: share / len(episodes) for name, share in shares.items()}
 
 
 def multi_turn_metrics(samples: Sequence[Sample]) -> Metrics:
     metrics = _spread("raw_response_length/response_length_", [each.response_length for each in samples])
     metrics |= _spread("wo_obs_response_length/response_length_", [each.effective_response_length for each in samples])
-    if rounds := [sample.metadata["round_number"] for sample in samples if "round_number" in sample.metadata]:
+    if counted := [sample for sample in samples if "round_number" in sample.metadata]:
+        rounds = [max(sample.metadata["round_number"] for sample in episode) for episode in by_episode(counted)]
         metrics |= _spread("multi_turn_metric/round_number_", rounds)
     return metrics
 
@@ -99,14 +123,15 @@ def reward_value(sample: Sample, key: str | None) -> Any:
 
 
 def _reward_components(samples: Sequence[Sample]) -> Metrics:
-    """The mean of each number in dict rewards, over the samples that have it."""
-    values = defaultdict(list)
+    """The mean of each number in dict rewards, over the episodes that have it."""
+    owners, values = defaultdict(list), defaultdict(list)
     for sample in samples:
         if isinstance(sample.reward, Mapping):
             for name, value in _numbers_in(sample.reward):
+                owners[name].append(sample)
                 values[name].append(value)
     names = list(values)[:_MOST_REWARD_COMPONENTS]
-    return {name: statistics.fmean(values[name]) for name in names}
+    return {name: statistics.fmean(episode_values(owners[name], values[name])) for name in names}
 
 
 def _numbers_in(reward: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

@@ -21,8 +21,9 @@ def rollout_metrics(
     log = configured_hook(args, "custom_rollout_log_function_path")
     if log and log(rollout_id, args, samples, extra, seconds):
         return {}
-    groups = _reward_groups(samples, args.reward_key)
+    groups = _reward_groups(args, samples)
     report = dict(extra or {}) | prefixed("rollout/", _sample_metrics(args, samples, groups))
+    report |= prefixed("rollout/", metrics.episode_metrics(samples))
     report |= prefixed("perf/", metrics.speed_metrics(samples, seconds, args.rollout_num_gpus))
     if args.log_passrate and groups:
         report |= prefixed("passrate/", metrics.pass_rates(groups, args.n_samples_per_prompt))
@@ -45,15 +46,17 @@ def _eval_set_metrics(args: Namespace, name: str, result: Mapping[str, Any]) -> 
     rewards = list(result.get("rewards", ())) if isinstance(result, Mapping) else []
     if not rewards or not all(map(is_finite_number, rewards)):
         raise JobError(f"--eval-function-path {args.eval_function_path}: set {name!r} needs 'rewards', finite numbers")
-    report = {"": statistics.fmean(rewards)}
-    if len(truncated := result.get("truncated", ())):
-        report["-truncated_ratio"] = statistics.fmean(truncated)
     sizes = {dataset.name: dataset.n_samples_per_eval_prompt for dataset in args.eval_datasets}
     group_size = sizes.get(name, args.n_samples_per_eval_prompt)
     samples = result.get("samples") or []
     groups: Sequence[Sequence[Any]] = list(batched(rewards, group_size))
-    if len(samples) == len(rewards) and all(sample.group_index is not None for sample in samples):
-        groups = metrics.rewards_by_group(samples, rewards)
+    if len(samples) == len(rewards):  # else nothing tells which rewards are those of siblings
+        groups = metrics.rewards_by_group(samples, rewards, group_size)
+    report = {"": statistics.fmean(reward for group in groups for reward in group)}
+    if len(truncated := result.get("truncated", ())):
+        by_sample = len(truncated) == len(samples)
+        share = metrics.share_of_episodes(samples, truncated) if by_sample else statistics.fmean(truncated)
+        report["-truncated_ratio"] = share
     if samples:
         report |= prefixed("/", _sample_metrics(args, samples, groups))
     if args.log_passrate:
@@ -68,7 +71,8 @@ def _sample_metrics(args: Namespace, samples: Sequence[Sample], groups: Sequence
     return report
 
 
-def _reward_groups(samples: Sequence[Sample], key: str | None) -> list[list[Any]]:
+def _reward_groups(args: Namespace, samples: Sequence[Sample]) -> list[list[Any]]:
     """Empty if the rewards are in a form that only the user's hooks can read."""
-    rewards = [metrics.reward_value(each, key) for each in samples]
-    return metrics.rewards_by_group(samples, rewards) if all(map(is_finite_number, rewards)) else []
+    rewards = [metrics.reward_value(each, args.reward_key) for each in samples]
+    are_numbers = all(map(is_finite_number, rewards))
+    return metrics.rewards_by_group(samples, rewards, args.n_samples_per_prompt) if are_numbers else []

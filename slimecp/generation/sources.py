@@ -11,7 +11,7 @@ from slimecp.data.source import DataSource
 from slimecp.errors import JobError, UsageError
 from slimecp.generation import dumps, preflight, sft
 from slimecp.generation.evaluation import EvalSet
-from slimecp.generation.groups.returned import without_bad_groups
+from slimecp.generation.groups.returned import mark_groups, without_bad_groups
 from slimecp.generation.metrics import Metrics
 from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, generate_rollout
 from slimecp.generation.state import GenerateState
@@ -50,7 +50,9 @@ class Source:
     def next(self, rollout_id: int, data_source: DataSource) -> RolloutResult:
         output = self._function(self._args, rollout_id, data_source, evaluation=False)
         nested, metrics = (output.samples, output.metrics) if isinstance(output, RolloutFnTrainOutput) else (output, {})
-        return RolloutResult(self._samples_in(nested), metrics or {})
+        samples = self._samples_in(nested)
+        mark_groups(self._args, nested)
+        return RolloutResult(samples, metrics or {})
 
     def take_back(self, groups: list[Group], data_source: DataSource) -> None:
         """The prompts that a checkpoint's stream had started and not trained on."""
@@ -122,11 +124,9 @@ class Replayed(Source):
 class UsersFunction(Source):
     def next(self, rollout_id: int, data_source: DataSource) -> RolloutResult:
         rollout = super().next(rollout_id, data_source)
-        samples, failed = without_bad_groups(self._args, rollout.samples, self._function.name)
-        if not failed:
-            return rollout
-        failed += int(rollout.metrics.get("rollout/failed_groups", 0))
-        return RolloutResult(samples, rollout.metrics | {"rollout/failed_groups": failed})
+        samples, drops = without_bad_groups(self._args, rollout.samples, self._function.name)
+        totals = {name: count + rollout.metrics.get(name, 0) for name, count in drops.items()}
+        return RolloutResult(samples, rollout.metrics | totals)
 
 
 _BUILT_IN = ((generate_rollout, Generated), (sft.generate_rollout, Supervised))

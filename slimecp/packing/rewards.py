@@ -1,11 +1,9 @@
-"""Rewards, made relative to the other samples of the same prompt."""
+"""Rewards, made relative to the other episodes of the same prompt."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from slimecp.config import Config
+from slimecp.episodes import episode_positions, group_positions, mean_and_deviation
 from slimecp.packing.fields import reward_number
 from slimecp.sample import Sample
 
@@ -24,21 +22,13 @@ def normalize_rewards(samples: Sequence[Sample], raw_rewards: Sequence[float], c
     if algorithm.advantage_estimator not in _CENTRED or not algorithm.rewards_normalization:
         return list(raw_rewards)
     scaled = algorithm.advantage_estimator in _SCALED and algorithm.grpo_std_normalization
-    raw = np.array(raw_rewards, np.float64)
-    normalized = np.zeros_like(raw)
-    for members in _groups(samples, config.rollout.n_samples_per_prompt):
-        group = raw[members]
+    normalized = [0.0] * len(samples)
+    for members in group_positions(samples, config.rollout.n_samples_per_prompt):
+        rewards = [raw_rewards[position] for position in members]
         # The mean of equal numbers can be off by a rounding error, which the division would blow up.
-        if group.min() < group.max():
-            normalized[members] = (group - group.mean()) / (group.std(ddof=1) + 1e-6 if scaled else 1.0)
-    return normalized.tolist()
-
-
-def _groups(samples: Sequence[Sample], group_size: int) -> list[list[int]]:
-    """Positions by prompt. Samples that a plugin built without `group_index` are grouped in runs, as slime does."""
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    units: dict[Hashable, int] = {}
-    for position, sample in enumerate(samples):
-        unit = units.setdefault(position if sample.rollout_id is None else ("siblings", sample.rollout_id), len(units))
-        groups[("run", unit // group_size) if sample.group_index is None else sample.group_index].append(position)
-    return list(groups.values())
+        if min(rewards) < max(rewards):
+            episodes = episode_positions([samples[position] for position in members])
+            mean, deviation = mean_and_deviation([[rewards[member] for member in each] for each in episodes])
+            for position, reward in zip(members, rewards, strict=True):
+                normalized[position] = (reward - mean) / (deviation + 1e-6 if scaled else 1.0)
+    return normalized

@@ -1,26 +1,19 @@
 """Reduces samples to compact training sequences."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
+from slimecp.episodes import episode_positions
 from slimecp.errors import JobError
 from slimecp.packing.columns import read_columns
 from slimecp.packing.fields import finite, loss_mask, token_ids
 from slimecp.packing.rewards import normalize_rewards, raw_reward
 from slimecp.sample import Sample
-
-
-@dataclass(frozen=True)
-class SiblingSequence(TrainSequence):
-    """One of the sequences that a generator returned together. They count as one sample of the batch."""
-
-    rollout_id: int = 0
 
 
 def to_sequences(
@@ -33,19 +26,16 @@ def to_sequences(
     if any(len(values) != len(samples) for values in rewards):
         raise JobError(f"got {len(rewards[0])} raw and {len(rewards[1])} final rewards for {len(samples)} samples")
     sequences = [_naming_the_sample(_sequence, *row, config) for row in zip(samples, *rewards, strict=True)]
-    pooled: Counter[int] = Counter()
-    for sequence in sequences:
-        if isinstance(sequence, SiblingSequence):
-            pooled[sequence.rollout_id] += sequence.mask_total
-    return [
-        replace(sequence, mask_total=pooled[sequence.rollout_id]) if isinstance(sequence, SiblingSequence) else sequence
-        for sequence in sequences
-    ]
+    for siblings in episode_positions(sequences):
+        pooled = sum(sequences[position].mask_total for position in siblings)
+        for position in siblings:
+            sequences[position] = replace(sequences[position], mask_total=pooled)
+    return sequences
 
 
 def _sequence(sample: Sample, raw: float, reward: float, config: Config) -> TrainSequence:
     tokens, mask = token_ids(sample, config.architecture.vocab_size), loss_mask(sample)
-    sequence = TrainSequence(
+    return TrainSequence(
         tokens=tokens,
         loss_mask=mask,
         mask_total=int(np.count_nonzero(mask)),
@@ -53,9 +43,9 @@ def _sequence(sample: Sample, raw: float, reward: float, config: Config) -> Trai
         raw_reward=finite("the reward", (sample.metadata or {}).get("raw_reward", raw)),
         truncated=sample.status == Sample.Status.TRUNCATED,
         index=sample.index or 0,
+        rollout_id=sample.rollout_id,
         columns=read_columns(sample, config),
     )
-    return sequence if sample.rollout_id is None else SiblingSequence(**vars(sequence), rollout_id=sample.rollout_id)
 
 
 def _naming_the_sample[Result](read: Callable[..., Result], sample: Sample, *arguments: Any) -> Result:

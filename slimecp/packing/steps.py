@@ -1,17 +1,17 @@
 """Cuts a rollout into optimizer steps, each step into micro-batches, and deals those to the data-parallel ranks."""
 
 import logging
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.config import Config
+from slimecp.episodes import by_episode
 from slimecp.errors import JobError
 from slimecp.packing.balance import balanced_order
 from slimecp.packing.bins import Bin, first_fit, partition_equal_counts, split_bins, spread_evenly, total
 from slimecp.packing.bundles import Bundle, Bundler
-from slimecp.packing.sequences import SiblingSequence
 from slimecp.planner.budget import least_micro_batches, packing_budget
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.pipeline import busiest_order
@@ -29,7 +29,7 @@ def pack_rollout(
     budget. Then the counts differ by one, and no rank is left without; under expert parallelism an empty micro-batch
     makes up the difference.
     """
-    units, size = _units(sequences), config.rollout.global_batch_size
+    units, size = by_episode(sequences), config.rollout.global_batch_size
     if len(units) < size:
         raise JobError(f"the rollout gave {len(units)} samples, fewer than one step of --global-batch-size {size}")
     if len(units) % size and len(units) != config.rollout.samples_per_rollout:  # else it was announced at start
@@ -42,16 +42,7 @@ def pack_rollout(
 
 def pack_validation(sequences: Sequence[TrainSequence], config: Config, capacity: int | None = None) -> list[TrainStep]:
     """Each rank's share of any number of sequences, in micro-batches no larger than training's. It may be empty."""
-    return _pack_step(_units(sequences), config, packing_budget(config, capacity))
-
-
-def _units(sequences: Sequence[TrainSequence]) -> list[list[TrainSequence]]:
-    """What counts as one sample of the batch: a sequence, or all the siblings of one generator call."""
-    units: dict[Hashable, list[TrainSequence]] = {}
-    for position, sequence in enumerate(sequences):
-        key = ("siblings", sequence.rollout_id) if isinstance(sequence, SiblingSequence) else position
-        units.setdefault(key, []).append(sequence)
-    return list(units.values())
+    return _pack_step(by_episode(sequences), config, packing_budget(config, capacity))
 
 
 def _pack_step(units: list[list[TrainSequence]], config: Config, budget: int | None) -> list[TrainStep]:

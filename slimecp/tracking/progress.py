@@ -10,6 +10,7 @@ from typing import Any
 
 from slimecp.batch import Shares, TrainReport, TrainSequence
 from slimecp.config import Config
+from slimecp.episodes import by_episode, episode_values
 from slimecp.planner.flops import causal_pairs, forward_flops, training_flops
 from slimecp.sample import Sample
 from slimecp.tracking.correct_samples import correct_sample_metrics
@@ -50,14 +51,14 @@ class Progress:
     ) -> None:
         self._sequences = sequences
         self._staleness = metrics.get("rollout/fully_async/max_staleness")
-        reward = fmean(sequence.raw_reward for sequence in sequences)
+        reward = fmean(episode_values(sequences, [sequence.raw_reward for sequence in sequences]))
         length = fmean(sequence.response_length for sequence in sequences)
         means = {
             "rollout/raw_reward": reward,
-            "rollout/rewards": fmean(sequence.reward for sequence in sequences),
+            "rollout/rewards": fmean(episode_values(sequences, [sequence.reward for sequence in sequences])),
             "rollout/response_lengths": length,
             "rollout/total_lengths": fmean(len(sequence.tokens) for sequence in sequences),
-            "rollout/truncated": fmean(sequence.truncated for sequence in sequences),
+            "rollout/truncated": fmean(any(each.truncated for each in episode) for episode in by_episode(sequences)),
         }
         if self._config.tracking.log_correct_samples:
             means |= correct_sample_metrics(sequences, self._config.rollout.rollout_max_response_len)

@@ -24,15 +24,17 @@ def turn(sample, meta_info):
     return sample.rollout_routed_experts[:, 0, 0].tolist()
 
 
-def test_a_reply_replaces_the_rows_from_its_start():
+def test_a_token_keeps_its_rows_unless_the_tokens_were_rewritten():
     sample = Sample(tokens=[5, 6])
     assert turn(sample, reply(2, 7)) == [7, 7]
     sample.append_response_tokens(tokens=[2], trainable=False)
     assert turn(sample, reply(2, 300, routed_experts_start_len=2)) == [7, 7, 300, 300]
-    assert turn(sample, reply(5, 9)) == [9] * 5
-    assert turn(sample, reply(0, 0, finish_reason={"type": "abort"})) == [9] * 5
+    assert turn(sample, reply(5, 9)) == [7, 7, 300, 300, 9]
+    assert turn(sample, reply(0, 0, finish_reason={"type": "abort"})) == [7, 7, 300, 300, 9]
+    sample.tokens[0] = 4
+    assert turn(sample, reply(7, 8)) == [8] * 7
     assert sample.rollout_routed_experts.dtype == np.int16
-    with pytest.raises(ValueError, match="has 6 ids, but tokens 0 to 7 need 7 x 3 layers x 2 experts"):
+    with pytest.raises(ValueError, match="has 6 ids, but tokens 0 to 8 need 8 x 3 layers x 2 experts"):
         turn(sample, reply(1, 9))
 
 
@@ -57,6 +59,19 @@ def test_a_partial_sample_keeps_its_rows_through_a_resume_and_a_dump(job, replay
     rollouts = replaying("--load run --load-debug-rollout-data dumps/rollout_data/{rollout_id}.pt")
     (replayed,) = rollouts.to_sequences(rollouts.generate(1).samples)
     assert np.array_equal(replayed.column(ROUTED_EXPERTS), sequence.column(ROUTED_EXPERTS))
+
+
+def test_tokens_that_an_abort_returns_without_their_experts_are_sampled_again(job, replaying):
+    def script(prompt, request):
+        if prompt == "q1":  # SGLang has no rows for a request that it retracted
+            del request["return_routed_experts"]
+        return Reply("abc", hang=prompt == "q1", delay=0.1)
+
+    job.engine.script = script
+    rollouts = replaying("--partial-rollout --over-sampling-batch-size 2")
+    rollouts.generate(0)
+    job.engine.script = lambda prompt, request: Reply("de", hang=not prompt.startswith("q1"))
+    assert [sample.response for sample in rollouts.generate(1).samples] == ["de"]
 
 
 def test_tool_output_at_the_end_needs_no_rows_and_evaluation_asks_for_none(job, replaying):

@@ -4,8 +4,7 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from slimecp.episodes import mean_and_deviation
 from slimecp.generation.groups.judge import DynamicFilterOutput
 from slimecp.generation.metrics import reward_name
 from slimecp.hooks.args import complete_args
@@ -17,10 +16,10 @@ _SMALLEST_STD = 1e-6
 def check_reward_nonzero_std(args: Namespace, samples: Group, **kwargs: Any) -> DynamicFilterOutput:
     """Drops a group whose rewards are all equal, since its advantages would all be zero."""
     args = complete_args(args)
-    rewards = [sample.get_reward_value(args) for sample in flatten(samples)]
-    if len(rewards) > 1 and np.std(np.array(rewards, dtype=np.float64), ddof=1) > _SMALLEST_STD:
+    rewards = [[sample.get_reward_value(args) for sample in flatten([episode])] for episode in samples]
+    if mean_and_deviation([list(map(float, each)) for each in rewards])[1] > _SMALLEST_STD:
         return DynamicFilterOutput(keep=True)
-    return DynamicFilterOutput(keep=False, reason=f"zero_std_{reward_name(rewards[0])}")
+    return DynamicFilterOutput(keep=False, reason=f"zero_std_{reward_name(rewards[0][0])}")
 
 
 def check_reward_nonzero_std_with_fallback(args: Namespace, samples: Group, **kwargs: Any) -> DynamicFilterOutput:

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass, field
 
+from slimecp.episodes import common_value
 from slimecp.errors import JobError
 from slimecp.generation.metrics import Metrics, reward_value
 from slimecp.generation.samples.sampler import is_cut_short
@@ -110,8 +111,10 @@ class Judge:
         if self._filter is None:
             return DynamicFilterOutput(keep=True)
         key = self._args.reward_key
-        rewards = (sample.metadata.get("raw_reward", reward_value(sample, key)) for sample in flatten(group))
-        self.batch.unfiltered_rewards += map(float, filter(is_finite_number, rewards))
+        for episode in group:
+            rewards = [sample.metadata.get("raw_reward", reward_value(sample, key)) for sample in flatten([episode])]
+            if rewards and all(map(is_finite_number, rewards)):
+                self.batch.unfiltered_rewards.append(common_value(list(map(float, rewards))))
         try:
             answer = self._filter.function(self._args, group)
             return answer if isinstance(answer, DynamicFilterOutput) else DynamicFilterOutput(keep=bool(answer))

@@ -18,6 +18,8 @@ _FIELD_TYPES: dict[str, tuple[Any, str]] = {
     "index": (numbers.Integral | None, "a whole number"),
     "group_index": (Hashable, "a number"),
     "rollout_id": (Hashable, "a number"),
+    "sampled_turns": (numbers.Integral, "a whole number"),
+    "sampled_token_count": (numbers.Integral, "a whole number"),
     "weight_versions": (list, "a list"),
     "spec_info": (SpecInfo, "a SpecInfo"),
     "prefix_cache_info": (PrefixCacheInfo, "a PrefixCacheInfo"),

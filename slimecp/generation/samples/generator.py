@@ -65,11 +65,14 @@ async def generate(
         raise JobError(f"{url} did not answer as SGLang does: {reply!r:.200}")
     meta_info = reply["meta_info"]
     scored = meta_info.get("output_token_logprobs") or []  # absent when the request was aborted in the queue
+    text, is_abort = reply.get("text"), (meta_info.get("finish_reason") or {}).get("type") == "abort"
+    if is_abort and payload.get("return_routed_experts") and meta_info.get("routed_experts") is None:
+        scored, text = [], None  # as after a retraction: their experts are lost, so these tokens are sampled again
     sample.append_response_tokens(
         args,
         tokens=[entry[1] for entry in scored],
         log_probs=[entry[0] for entry in scored],
-        text=reply.get("text"),
+        text=text,
         meta_info=meta_info | start,
     )
     return sample

@@ -5,11 +5,14 @@ import copy
 import uuid
 from argparse import Namespace
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from slimecp.data.settings import tokenizer_of
 from slimecp.data.tokenizer import Tokenizer
+from slimecp.generation.http import router_url
+from slimecp.generation.ledger import keeping_ledger
 from slimecp.generation.samples import generator
 from slimecp.generation.samples.checks import SampleRules, check_fields
 from slimecp.generation.samples.rewards import async_rm, batched_async_rm, reward_source
@@ -123,14 +126,20 @@ class Sampler:
         return params
 
     async def _generate(self, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Episode:
-        sample.session_id = sample.session_id or str(uuid.uuid4())
+        sample.session_id, sample.engine_failed = sample.session_id or str(uuid.uuid4()), False
         async with self.semaphore:
             if self.aborted:
                 sample.status = SampleStatus.ABORTED
                 return sample
             unstarted, step = without_response(sample), self._generator(sample, sampling_params, evaluation)
-            episode = await self._run(step, sample)
-        samples = _adopt(episode, sample, step.culprit)
+            row_metadata = sample.metadata
+            with keeping_ledger(self._generate_url) as ledger:
+                episode = await self._run(step, sample)
+        samples = _adopt(episode, sample, row_metadata, step.culprit)
+        samples[0].sampled_turns += ledger.turns
+        samples[0].sampled_token_count += ledger.tokens
+        if ledger.unanswered or any(each.engine_failed for each in samples):
+            return self._cut_short(episode, unstarted, evaluation)
         for each in samples:
             if not (each.status is SampleStatus.ABORTED and self.aborted):  # else it may be continued later
                 self._rules.check(each, step.culprit, evaluation)
@@ -139,6 +148,18 @@ class Sampler:
             return episode if isinstance(episode, Sample) else unstarted
         hooked = [await self._through_hooks(each, step.culprit, evaluation) for each in samples]
         return hooked[0] if isinstance(episode, Sample) else hooked
+
+    def _cut_short(self, episode: Episode, unstarted: Sample, evaluation: bool) -> Sample:
+        """Whatever the generator made of a request that went unanswered, the policy did not earn that reward."""
+        if isinstance(episode, Sample) and episode.status is SampleStatus.ABORTED and not evaluation:
+            episode.reward = None
+            return episode  # which a later rollout may continue
+        return unstarted if self.aborted else replace(unstarted, status=SampleStatus.ABORTED, engine_failed=True)
+
+    @property
+    def _generate_url(self) -> str | None:
+        host, port = self.args.sglang_router_ip, self.args.sglang_router_port
+        return router_url(host, port) if host and port else None
 
     def _generator(self, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Step:
         args = self.args
@@ -202,15 +223,20 @@ def without_response(sample: Sample) -> Sample:
     )
 
 
-def _adopt(episode: Any, source: Sample, culprit: str) -> list[Sample]:
-    """The samples that a generator returned, each tied to the group of the sample that it was given."""
+def _adopt(episode: Any, source: Sample, row_metadata: Any, culprit: str) -> list[Sample]:
+    """The samples that a generator returned, each with the group and the row of the sample that it was given."""
     samples = episode if isinstance(episode, list) else [episode]
     if not samples or not all(isinstance(each, Sample) for each in samples):
         raise SampleError(culprit, source, f"it returned {episode!r:.60}, not a Sample or a list of them")
     for each in samples:
         each.group_index = source.group_index if each.group_index is None else each.group_index
         each.index = source.index if each.index is None else each.index
+        each.label = source.label if each.label is None else each.label
+        each.prompt = source.prompt if isinstance(each.prompt, str) and not each.prompt else each.prompt
+        each.custom_rm_path = each.custom_rm_path or source.custom_rm_path
         check_fields(each, culprit)
+        if row_metadata and each.metadata is not row_metadata:
+            each.metadata = {**row_metadata, **each.metadata}
     if len({each.rollout_id for each in samples}) > 1:
         raise SampleError(culprit, source, "the samples of one call must share one rollout_id")
     for each in samples:

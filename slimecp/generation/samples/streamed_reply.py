@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 
 from slimecp.generation import http
+from slimecp.generation.ledger import ledger_for
 from slimecp.generation.window import no_room_reply
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,10 @@ async def post_streaming(
         key=lambda chunk: len(chunk["meta_info"].get("output_token_logprobs") or ()),
         default=no_room_reply(),
     )
-    return reply | {"meta_info": reply["meta_info"] | {"finish_reason": finish or {"type": "abort"}}}
+    reply = reply | {"meta_info": reply["meta_info"] | {"finish_reason": finish or {"type": "abort"}}}
+    if ledger := ledger_for(url, payload):
+        ledger.note_reply(payload, reply)
+    return reply
 
 
 async def _read_chunks(
