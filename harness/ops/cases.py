@@ -113,27 +113,40 @@ def retention_case(lengths, heads=2, key_dim=16, value_dim=24, seed=0):
     return Case(lengths, tokens, normal(total, heads, value_dim), definition, op)
 
 
-def convolution_case(lengths, channels=24, width=4, seed=0):
+def convolution_case(lengths, channels=24, width=4, seed=0, bias=False):
     normal, total = _normal(seed), sum(lengths)
     tokens, weights = {"x": normal(total, channels)}, {"weight": normal(channels, width) / 2}
-    return Case(lengths, tokens, normal(total, channels), definitions.convolution, ops.causal_conv1d, weights)
+    d_out, op = normal(total, channels), _biased_convolution if bias else ops.causal_conv1d
+    return Case(
+        lengths, tokens, d_out, definitions.convolution, op, weights | ({"bias": normal(channels)} if bias else {})
+    )
 
 
-def attention_case(lengths, heads=4, kv_heads=2, dim=16, seed=0):
-    normal, total = _normal(seed), sum(lengths)
-    tokens = {"q": normal(total, heads, dim), "k": normal(total, kv_heads, dim), "v": normal(total, kv_heads, dim)}
-    return Case(lengths, tokens, normal(total, heads, dim), definitions.attention, _attention)
+def attention_case(lengths, heads=4, kv_heads=2, dim=16, seed=0, value_dim=None, scale=None):
+    normal, total, value_dim = _normal(seed), sum(lengths), value_dim or dim
+    tokens = {
+        "q": normal(total, heads, dim),
+        "k": normal(total, kv_heads, dim),
+        "v": normal(total, kv_heads, value_dim),
+    }
+    definition, op = (partial(function, scale=scale) for function in (definitions.attention, _attention))
+    return Case(lengths, tokens, normal(total, heads, value_dim), definition, op)
 
 
-def norm_case(lengths, heads=3, dim=24, seed=0):
+def norm_case(lengths, heads=3, dim=24, seed=0, activation="silu"):
     normal, total = _normal(seed), sum(lengths)
     tokens = {"x": normal(total, heads, dim), "gate": normal(total, heads, dim)}
-    return Case(lengths, tokens, normal(total, heads, dim), definitions.gated_norm, _norm, {"weight": normal(dim)})
+    definition, op = (partial(function, activation=activation) for function in (definitions.gated_norm, _norm))
+    return Case(lengths, tokens, normal(total, heads, dim), definition, op, {"weight": normal(dim)})
 
 
-def _attention(q, k, v, layout, backend):
-    return ops.causal_attention(q, k, v, layout)
+def _biased_convolution(x, weight, bias, layout, backend):
+    return ops.causal_conv1d(x, weight, layout, backend, bias)
 
 
-def _norm(x, gate, weight, layout, backend):
-    return ops.gated_rms_norm(x, gate, weight, 1e-6, backend)
+def _attention(q, k, v, layout, backend, scale):
+    return ops.causal_attention(q, k, v, layout, scale)
+
+
+def _norm(x, gate, weight, layout, backend, activation):
+    return ops.gated_rms_norm(x, gate, weight, 1e-6, backend, activation)

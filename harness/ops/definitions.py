@@ -17,20 +17,20 @@ def delta_rule(q, k, v, g, beta):
     return torch.stack(outputs)
 
 
-def convolution(x, weight):
+def convolution(x, weight, bias=None):
     padded = F.pad(x.T, (weight.shape[1] - 1, 0))
-    return F.silu(F.conv1d(padded, weight[:, None], groups=len(weight))).T
+    return F.silu(F.conv1d(padded, weight[:, None], bias, groups=len(weight))).T
 
 
-def attention(q, k, v):
+def attention(q, k, v, scale=None):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    scores = torch.einsum("ihd,jhd->hij", q, k) * q.shape[-1] ** -0.5
+    scores = torch.einsum("ihd,jhd->hij", q, k) * (scale or q.shape[-1] ** -0.5)
     future = torch.ones(len(q), len(q), dtype=torch.bool, device=q.device).triu(1)
     return torch.einsum("hij,jhd->ihd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
 
 
-def gated_norm(x, gate, weight):
-    return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weight * F.silu(gate)
+def gated_norm(x, gate, weight, activation="silu"):
+    return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weight * getattr(F, activation)(gate)
 
 
 def retention(q, k, v, log_decay):

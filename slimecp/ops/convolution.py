@@ -24,28 +24,38 @@ from slimecp.ops.replay import remembered
 _SLICE_ELEMENTS = 2**19
 
 
-def causal_conv1d(x: Tensor, weight: Tensor, layout: SequenceLayout, backend: str = "auto") -> Tensor:
+def causal_conv1d(
+    x: Tensor, weight: Tensor, layout: SequenceLayout, backend: str = "auto", bias: Tensor | None = None
+) -> Tensor:
     """SiLU of the depthwise convolution of x [T, C] with weight [C, W], whose last tap meets the current token.
 
-    It restarts at every sample. The gradient of `weight` is this rank's share: sum it over the group.
+    It restarts at every sample. `bias` [C] is added before SiLU. Its gradient and that of `weight` are this rank's
+    share: sum them over the group.
     """
     if x.ndim != 2 or weight.ndim != 2 or len(weight) != x.shape[1]:
         raise ValueError(f"expected x [T, C] and weight [C, W], got {list(x.shape)} and {list(weight.shape)}")
+    if bias is not None and bias.shape != x.shape[1:]:
+        raise ValueError(f"expected x [T, C] and bias [C], got {list(x.shape)} and {list(bias.shape)}")
     layout.check_tokens(x=x)
     if resolve_backend(backend, x.device) == "torch":
-        return _Convolution.apply(x, weight, layout, _conv_fwd, _conv_bwd)
+        return _Convolution.apply(x, weight, bias, layout, _conv_fwd, _conv_bwd)
     from slimecp.ops.kernels.convolution import conv_bwd, conv_fwd
 
-    return _Convolution.apply(x, weight, layout, conv_fwd, conv_bwd)
+    return _Convolution.apply(x, weight, bias, layout, conv_fwd, conv_bwd)
 
 
 class _Convolution(torch.autograd.Function):
-    """A back end takes a halo of [blocks, W - 1, C], or None to read zeros instead. The halo's gradient is fp32."""
+    """A back end takes a halo of [blocks, W - 1, C], or None to read zeros instead. The halo's gradient is fp32.
+
+    So is the weight's, which has one more column for a bias.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, layout: SequenceLayout, fwd: Callable, bwd: Callable) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layout: SequenceLayout, fwd: Callable, bwd: Callable
+    ) -> Tensor:
         reach = weight.shape[1] - 1
-        convolved, halo = cache(lambda: fwd(x, None, weight, layout)), None
+        convolved, halo = cache(lambda: fwd(x, None, weight, bias, layout)), None
         if seams := plan_seams(layout, reach, x.device):
 
             def exchange() -> Tensor:
@@ -55,30 +65,38 @@ class _Convolution(torch.autograd.Function):
 
             halo = remembered("halo", exchange)
             if len(halo):
-                convolved().index_copy_(0, seams.rows, seams.unload(fwd(seams.load(x), halo, weight, seams.layout)))
-        ctx.save_for_backward(x, halo, weight)
+                convolved().index_copy_(
+                    0, seams.rows, seams.unload(fwd(seams.load(x), halo, weight, bias, seams.layout))
+                )
+        ctx.save_for_backward(x, halo, weight, bias)
         ctx.layout, ctx.seams, ctx.bwd = layout, seams, bwd
         return convolved()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, halo, weight = ctx.saved_tensors
+        x, halo, weight, bias = ctx.saved_tensors
         layout, seams = ctx.layout, ctx.seams
         if seams is None:
-            d_x, _, d_weight = ctx.bwd(d_out, x, None, weight, layout)
-            return d_x, d_weight.to(weight.dtype), None, None, None
+            d_x, _, d_weight = ctx.bwd(d_out, x, None, weight, bias, layout)
+            return d_x, *_apart(d_weight, weight, bias), None, None, None
         d_offers = x.new_zeros(layout.cp_size * len(seams.offered), x.shape[1], dtype=accumulator_dtype(x))
         if len(halo):
-            d_seams, d_halo, d_weight_at_seams = ctx.bwd(seams.load(d_out), seams.load(x), halo, weight, seams.layout)
+            d_seams, d_halo, d_weight_at_seams = ctx.bwd(
+                seams.load(d_out), seams.load(x), halo, weight, bias, seams.layout
+            )
             d_offers.index_add_(0, seams.halos, d_halo.flatten(0, 1))
         d_offered = layout.start_reduce_scatter(d_offers)
-        d_x, _, d_weight = ctx.bwd(d_out, x, None, weight, layout, seams.rows)
+        d_x, _, d_weight = ctx.bwd(d_out, x, None, weight, bias, layout, seams.rows)
         if len(halo):
             d_x.index_add_(0, seams.rows, seams.unload(d_seams))
             d_weight += d_weight_at_seams
         d_x.index_add_(0, seams.offered, d_offered().to(d_x.dtype))
-        return d_x, d_weight.to(weight.dtype), None, None, None
+        return d_x, *_apart(d_weight, weight, bias), None, None, None
+
+
+def _apart(gradient: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return gradient[:, : weight.shape[1]].to(weight.dtype), None if bias is None else gradient[:, -1].to(bias.dtype)
 
 
 # The torch back end sets the pieces apart by gaps of W - 1 rows, which hold zeros or the halo. No tap needs a mask.
@@ -104,7 +122,7 @@ def _halo_slices(layout: LocalBlocks, reach: int) -> list[tuple[slice, slice]]:
 
 
 def _convolve(
-    x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks, channels: slice
+    x: Tensor, halo: Tensor | None, weight: Tensor, bias: Tensor | None, layout: LocalBlocks, channels: slice
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The spread input, the taps [W, C], and their convolution before SiLU."""
     x, dtype, reach = x[:, channels], accumulator_dtype(x), weight.shape[1] - 1
@@ -117,7 +135,7 @@ def _convolve(
     total = spread[reach:] * taps[reach]
     for tap in range(reach):
         total.addcmul_(spread[tap : tap + len(total)], taps[tap])
-    return spread, taps, total
+    return spread, taps, total if bias is None else total.add_(bias[channels])
 
 
 def _channel_slices(x: Tensor) -> list[slice]:
@@ -126,30 +144,37 @@ def _channel_slices(x: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, x.shape[1], step)]
 
 
-def _conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks) -> Tensor:
+def _conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, bias: Tensor | None, layout: LocalBlocks) -> Tensor:
     out, rows = x.new_empty(x.shape), _spread_rows(layout, weight.shape[1] - 1, x.device)
     for channels in _channel_slices(x):
-        _, _, total = _convolve(x, halo, weight, layout, channels)
+        _, _, total = _convolve(x, halo, weight, bias, layout, channels)
         out[:, channels] = F.silu(total.index_select(0, rows), inplace=True)
     return out
 
 
 def _conv_bwd(
-    d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks, skipped: Tensor | None = None
+    d_out: Tensor,
+    x: Tensor,
+    halo: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    layout: LocalBlocks,
+    skipped: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """The rows `skipped` of d_out count as zero."""
     dtype, reach = accumulator_dtype(x), weight.shape[1] - 1
     rows = _spread_rows(layout, reach, x.device)
-    d_x, d_weight = x.new_empty(x.shape), weight.new_empty(weight.shape, dtype=dtype)
+    d_x, d_weight = x.new_empty(x.shape), weight.new_empty(len(weight), reach + 1 + (bias is not None), dtype=dtype)
     d_halo = None if halo is None else torch.zeros_like(halo, dtype=dtype)
     for channels in _channel_slices(x):
-        spread, taps, total = _convolve(x, halo, weight, layout, channels)
+        spread, taps, total = _convolve(x, halo, weight, bias, layout, channels)
         d_rows = torch.ops.aten.silu_backward(d_out[:, channels].to(dtype), total.index_select(0, rows))
         if skipped is not None:
             d_rows.index_fill_(0, skipped, 0)
         d_total = torch.zeros_like(total).index_copy_(0, rows, d_rows)
         windows = [spread[tap : tap + len(total)] for tap in range(len(taps))]
-        d_weight[channels] = torch.stack([torch.mul(window, d_total, out=total).sum(0) for window in windows], dim=1)
+        sums = [torch.mul(window, d_total, out=total).sum(0) for window in windows]
+        d_weight[channels] = torch.stack(sums if bias is None else [*sums, d_rows.sum(0)], dim=1)
         d_spread = spread.zero_()
         for window, tap in zip(windows, taps, strict=True):
             window.addcmul_(d_total, tap)

@@ -127,7 +127,7 @@ def test_the_gpus_fp32_attention_is_right_around_a_stand_in_for_its_kernel(monke
     monkeypatch.setattr(torch_kernels, "aten", SimpleNamespace(**{name: forward, f"{name}_backward": backward}))
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(attention, "choose_kernel", lambda q, k: torch_kernels.CudaEfficient())
-    case = attention_case([5, 70, 9], dim=20)
+    case = attention_case([5, 70, 9], dim=20, scale=0.3)
     case.check(run_ranks(2, lambda: case.run("torch", dist.group.WORLD))[0])
 
 

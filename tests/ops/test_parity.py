@@ -1,6 +1,7 @@
 """Outputs and every gradient against the float64 definitions, at every CP size."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -49,6 +50,15 @@ def check_all(cp, backend, cases, **options):
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_ops_match_their_definitions(backend, cp):
     check_all(cp, backend, cases(backend))
+
+
+@pytest.mark.parametrize(("backend", "cp"), [("torch", 1), ("torch", 3), ("triton", 2)])
+def test_scales_value_widths_biases_and_sigmoid_gates(backend, cp):
+    pack = [7, 130, 40]
+    made = [convolution_case(pack, bias=True), norm_case([9], activation="sigmoid")]
+    made += [attention_case(pack, dim=24, **options) for options in ({"scale": 0.4}, {"value_dim": 16})]
+    made.append(attention_case(pack, value_dim=24, scale=0.1))
+    check_all(cp, backend, [*made, *(replace(case, shared=[0, 5, 21]) for case in made if case.lengths == pack)])
 
 
 @pytest.mark.parametrize("cp", [1, 3])

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -20,38 +21,46 @@ from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.replay import remembered
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout) -> Tensor:
-    """Softmax attention within each sample, scaled by D**-0.5, for q [T, H, D] and k, v [T, Hkv, D]."""
-    if not (q.ndim == k.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2]):
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout, scale: float | None = None) -> Tensor:
+    """Softmax attention within each sample, for q [T, H, D], k [T, Hkv, D] and v [T, Hkv, Dv].
+
+    Scores are multiplied by `scale`, by default D**-0.5. Where Dv is not D, it costs what the larger one would.
+    """
+    if not (q.ndim == k.ndim == v.ndim == 3 and k.shape[:2] == v.shape[:2] and q.shape[2] == k.shape[2]):
         raise ValueError(
-            f"expected q [T, H, D] and k, v [T, Hkv, D], got {list(q.shape)}, {list(k.shape)}, {list(v.shape)}"
+            f"expected q [T, H, D], k [T, Hkv, D] and v [T, Hkv, Dv], got {list(q.shape)}, {list(k.shape)}, "
+            f"{list(v.shape)}"
         )
     if q.shape[1] % k.shape[1]:
         raise ValueError(f"{q.shape[1]} query heads cannot be shared evenly among {k.shape[1]} key-value heads")
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must share a dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     layout.check_tokens(q=q, k=k)
-    return _Attention.apply(*(x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)), layout)
+    if (size := k.shape[2]) != (value_size := v.shape[2]):  # most kernels take one size, and zeros change no score
+        q, k, v = (F.pad(x, (0, more)) if (more := max(size, value_size) - x.shape[2]) else x for x in (q, k, v))
+        return causal_attention(q, k, v, layout, size**-0.5 if scale is None else scale)[..., :value_size]
+    return _Attention.apply(*(x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)), layout, scale)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout) -> Tensor:
-        kernel = choose_kernel(q, k)
-        out, log_sum = remembered("attention", lambda: _attend(kernel, q, k, v, layout))
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout, scale: float | None) -> Tensor:
+        kernel, calls = choose_kernel(q, k), plan_calls(layout, q.device, scale)
+        out, log_sum = remembered("attention", lambda: _attend(kernel, calls, q, k, v, layout))
         ctx.save_for_backward(q, k, v, out, log_sum)
-        ctx.kernel, ctx.layout = kernel, layout
+        ctx.kernel, ctx.calls, ctx.layout = kernel, calls, layout
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx.kernel, d_out.contiguous(), ctx.saved_tensors, ctx.layout), None
+        return *_gradients(ctx.kernel, ctx.calls, d_out.contiguous(), ctx.saved_tensors, ctx.layout), None, None
 
 
-def _attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout) -> tuple[Tensor, Tensor]:
+def _attend(
+    kernel: Kernel, calls: Calls, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout
+) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp as [T, H]."""
-    calls = plan_calls(layout, q.device)
     arrival = _start_gather(k, v, calls, layout)
 
     def attend(call: Call, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,10 +84,11 @@ def _attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, layout: SequenceLay
     return out, log_sum
 
 
-def _gradients(kernel: Kernel, d_out: Tensor, saved: tuple[Tensor, ...], layout: SequenceLayout) -> Gradients:
+def _gradients(
+    kernel: Kernel, calls: Calls, d_out: Tensor, saved: tuple[Tensor, ...], layout: SequenceLayout
+) -> Gradients:
     """Given the merged output and log-sum-exp, each call yields exactly its keys' share of the gradients."""
     q, k, v, out, log_sum = saved
-    calls = plan_calls(layout, q.device)
     if len(calls.causal) == 1 and not calls.own:
         return kernel.backward(d_out, q, k, v, out, log_sum.T.contiguous(), calls.causal[0].window)
     arrival = _start_gather(k, v, calls, layout)

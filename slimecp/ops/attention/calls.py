@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -51,11 +51,11 @@ class Calls:
     remote: list[Call]  # unmasked, over the other ranks' keys, as all-gathered
 
 
-def plan_calls(layout: SequenceLayout, device: torch.device) -> Calls:
-    return layout.cached(("attention calls", device), lambda: _plan(layout, device))
+def plan_calls(layout: SequenceLayout, device: torch.device, scale: float | None) -> Calls:
+    return layout.cached(("attention calls", device, scale), lambda: _plan(layout, device, scale))
 
 
-def _plan(layout: SequenceLayout, device: torch.device) -> Calls:
+def _plan(layout: SequenceLayout, device: torch.device, scale: float | None) -> Calls:
     def held(start: int, stop: int, here: bool = True) -> Rows:
         return Rows(
             slice(first := row + (0 if here else rank * layout.local_tokens), first + length)
@@ -71,9 +71,10 @@ def _plan(layout: SequenceLayout, device: torch.device) -> Calls:
         queries, keys = zip(*real, strict=True)
         window = Window.build(0, 0, _counts(queries), _counts(keys), device, causal=False)
         all_queries, all_keys = (Rows(rows for part in side for rows in part.slices) for side in (queries, keys))
-        return [Call(all_queries, all_keys, window)]
+        return [Call(all_queries, all_keys, replace(window, scale=scale))]
 
-    causal = [Call(Rows([w.queries]), Rows([w.keys]), w) for w in block_windows(layout, device, own_keys=True)]
+    windows = block_windows(layout, device, own_keys=True)
+    causal = [Call(Rows([each.queries]), Rows([each.keys]), replace(each, scale=scale)) for each in windows]
     own, remote = [], []
     for block in layout.blocks:
         piece, first = block.pieces[0], block.index * layout.block_tokens

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -46,6 +47,7 @@ def first_working(
 ) -> Kernel:
     """flash-attn's releases differ in what they support, so each is tried once on a small problem."""
     windows = [Window.build(0, 0, (70, 90), (200, 90), device, causal) for causal in (True, False)]
+    windows[1] = replace(windows[1], scale=0.5 * dim**-0.5)
     generator = torch.Generator().manual_seed(0)
     shapes = (160, heads, dim), (160, heads, dim), (290, kv_heads, dim), (290, kv_heads, dim)
     tensors = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]

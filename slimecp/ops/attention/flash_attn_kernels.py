@@ -20,9 +20,8 @@ class FlashAttention2:
         self.api = import_module("flash_attn.flash_attn_interface")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window) -> tuple[Tensor, Tensor]:
-        return self.api.flash_attn_varlen_func(q, k, v, *window.varlen, causal=window.causal, return_attn_probs=True)[
-            :2
-        ]
+        options = {"softmax_scale": window.scale, "causal": window.causal, "return_attn_probs": True}
+        return self.api.flash_attn_varlen_func(q, k, v, *window.varlen, **options)[:2]
 
     def backward(
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, window: Window
@@ -30,7 +29,7 @@ class FlashAttention2:
         d_q, d_k, d_v = _empty_like(q, k, v)
         self.api._flash_attn_varlen_backward(
             d_out, q, k, v, out, log_sum, d_q, d_k, d_v, *window.varlen,
-            dropout_p=0.0, softmax_scale=q.shape[-1] ** -0.5, causal=window.causal, window_size_left=-1,
+            dropout_p=0.0, softmax_scale=window.scale_for(q), causal=window.causal, window_size_left=-1,
             window_size_right=-1, softcap=0.0, alibi_slopes=None,
             deterministic=torch.are_deterministic_algorithms_enabled(),
         )  # fmt: skip
@@ -43,7 +42,7 @@ class FlashAttention3:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window) -> tuple[Tensor, Tensor]:
         out, log_sum = self.api.flash_attn_varlen_func(
-            q, k, v, *window.varlen, causal=window.causal, return_attn_probs=True
+            q, k, v, *window.varlen, softmax_scale=window.scale, causal=window.causal, return_attn_probs=True
         )
         return out, log_sum
 
@@ -51,7 +50,7 @@ class FlashAttention3:
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, window: Window
     ) -> Gradients:
         d_q, d_k, d_v = _empty_like(q, k, v)
-        edges, longest, scale, causal = window.varlen[:2], window.varlen[2:], q.shape[-1] ** -0.5, window.causal
+        edges, longest, scale, causal = window.varlen[:2], window.varlen[2:], window.scale_for(q), window.causal
         options = {"deterministic": True} if torch.are_deterministic_algorithms_enabled() else {}
         # By position, because releases differ in the names.
         self.api._flash_attn_backward(
@@ -68,11 +67,13 @@ class FlashAttention4:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window) -> tuple[Tensor, Tensor]:
         varlen = dict(zip(self._VARLEN, window.varlen, strict=True))
-        return self.api.flash_attn_varlen_func(q, k, v, **varlen, causal=window.causal, return_lse=True)
+        return self.api.flash_attn_varlen_func(
+            q, k, v, **varlen, softmax_scale=window.scale, causal=window.causal, return_lse=True
+        )
 
     def backward(
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, window: Window
     ) -> Gradients:
         varlen = dict(zip(self._VARLEN, window.varlen, strict=True))
         options = {"causal": window.causal, "deterministic": torch.are_deterministic_algorithms_enabled()}
-        return self.api._flash_attn_bwd(q, k, v, out, d_out, log_sum, q.shape[-1] ** -0.5, **options, **varlen)[:3]
+        return self.api._flash_attn_bwd(q, k, v, out, d_out, log_sum, window.scale_for(q), **options, **varlen)[:3]

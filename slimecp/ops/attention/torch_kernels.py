@@ -27,7 +27,7 @@ class CpuFlash:
         out, log_sum = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=accumulator_dtype(q))
         for queries, keys, causal in self._calls(window):
             query, key, value = map(_heads_first, (q[queries], k[keys], v[keys]))
-            part = map(_tokens_first, self._attend(query, key, value, causal))
+            part = map(_tokens_first, self._attend(query, key, value, causal, window.scale_for(q)))
             if causal == window.causal:
                 out[queries], log_sum[queries] = part
             else:
@@ -40,15 +40,16 @@ class CpuFlash:
         d_q, d_k, d_v = q.new_zeros(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         for queries, keys, causal in self._calls(window):
             tensors = d_out[queries], q[queries], k[keys], v[keys], out[queries], log_sum.T[queries]
-            part, d_k[keys], d_v[keys] = map(_tokens_first, self._differentiate([*map(_heads_first, tensors)], causal))
+            gradients = self._differentiate([*map(_heads_first, tensors)], causal, window.scale_for(q))
+            part, d_k[keys], d_v[keys] = map(_tokens_first, gradients)
             d_q[queries].add_(part)
         return d_q, d_k, d_v
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Sequence[Tensor]:
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
 
-    def _differentiate(self, tensors: list[Tensor], causal: bool) -> Sequence[Tensor]:
-        return aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal)
+    def _differentiate(self, tensors: list[Tensor], causal: bool, scale: float) -> Sequence[Tensor]:
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=scale)
 
     @staticmethod
     def _calls(window: Window) -> list[tuple[slice, slice, bool]]:
@@ -66,14 +67,25 @@ class CudaFlash:
     """The FlashAttention-2 inside torch, whose causal mask is aligned bottom-right. 16-bit only."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window) -> tuple[Tensor, Tensor]:
-        return aten._flash_attention_forward(q, k, v, *window.varlen, 0.0, window.causal, False)[:2]
+        return aten._flash_attention_forward(q, k, v, *window.varlen, 0.0, window.causal, False, scale=window.scale)[:2]
 
     def backward(
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, window: Window
     ) -> Gradients:
         no_seed = q.new_empty(2, dtype=torch.uint64)  # read only with dropout
         return aten._flash_attention_backward(
-            d_out, q, k, v, out, log_sum, *window.varlen, 0.0, window.causal, no_seed, q.new_empty(0)
+            d_out,
+            q,
+            k,
+            v,
+            out,
+            log_sum,
+            *window.varlen,
+            0.0,
+            window.causal,
+            no_seed,
+            q.new_empty(0),
+            scale=window.scale,
         )
 
 
@@ -83,25 +95,25 @@ class CudaEfficient(CpuFlash):
     That kernel wants one key head per query head, aligned rows, and a log-sum-exp padded to 32 queries.
     """
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Sequence[Tensor]:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
         if q.is_cpu:
-            return super()._attend(q, k, v, causal)
+            return super()._attend(q, k, v, causal, scale)
         _, heads, queries, dim = q.shape
         out, log_sum, *_ = aten._scaled_dot_product_efficient_attention(
-            *(self._widen(x, heads) for x in (q, k, v)), None, True, 0.0, causal, scale=dim**-0.5
+            *(self._widen(x, heads) for x in (q, k, v)), None, True, 0.0, causal, scale=scale
         )
         return out[..., :dim], log_sum[..., :queries]
 
-    def _differentiate(self, tensors: list[Tensor], causal: bool) -> Sequence[Tensor]:
+    def _differentiate(self, tensors: list[Tensor], causal: bool, scale: float) -> Sequence[Tensor]:
         if tensors[0].is_cpu:
-            return super()._differentiate(tensors, causal)
+            return super()._differentiate(tensors, causal, scale)
         (_, heads, queries, dim), kv_heads = tensors[1].shape, tensors[2].shape[1]
         d_out, q, k, v, out = (self._widen(x, heads) for x in tensors[:5])
         log_sum = F.pad(tensors[5], (0, -queries % 32), value=torch.inf).contiguous()
         no_seed = torch.empty((), dtype=torch.int64)  # read only with dropout
         wanted = [True, True, True, False]
         d_q, *d_kv, _ = aten._scaled_dot_product_efficient_attention_backward(
-            d_out, q, k, v, None, out, log_sum, no_seed, no_seed, 0.0, wanted, causal, scale=dim**-0.5
+            d_out, q, k, v, None, out, log_sum, no_seed, no_seed, 0.0, wanted, causal, scale=scale
         )
         return d_q[..., :dim], *(x[..., :dim].unflatten(1, (kv_heads, -1)).sum(2) for x in d_kv)
 

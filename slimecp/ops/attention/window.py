@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slimecp.ops.layout import Block, SequenceLayout, upload
+from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.local_blocks import Block, upload
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -24,6 +25,7 @@ class Window:
     query_edges: Tensor  # int32 running sums of the lengths, from 0
     key_edges: Tensor
     causal: bool = True
+    scale: float | None = None  # of the scores; None for one over the root of a head's size
 
     @staticmethod
     def build(
@@ -42,6 +44,9 @@ class Window:
     def varlen(self) -> tuple[Tensor, Tensor, int, int]:
         """The four arguments that every flash kernel takes."""
         return self.query_edges, self.key_edges, max(self.query_lengths), max(self.key_lengths)
+
+    def scale_for(self, q: Tensor) -> float:
+        return q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
     @property
     def pairs(self) -> int:

@@ -29,12 +29,15 @@ def _load_tap(taps, columns, back, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _convolve(
-    x, halo, taps, stride, rows, columns, positions, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HALO: tl.constexpr
-):
+    x, halo, taps, stride, rows, columns, positions,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HALO: tl.constexpr, BIAS: tl.constexpr,
+):  # fmt: skip
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for back in tl.static_range(WIDTH):
         earlier = _load_rows(x, halo, stride, rows - back, columns, positions >= back, CHANNELS, HALO)
         total += earlier * _load_tap(taps, columns, back, CHANNELS, WIDTH)
+    if BIAS:  # the row after the taps
+        total += _load_tap(taps, columns, -1, CHANNELS, WIDTH)
     return total
 
 
@@ -42,6 +45,7 @@ def _convolve(
 def conv_fwd_kernel(
     x, halo, taps, token_positions, out, stride: tl.constexpr, block_tokens,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HALO: tl.constexpr,
+    BIAS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -50,7 +54,7 @@ def conv_fwd_kernel(
     x += first * stride
     halo += block * (HALO * CHANNELS)
     positions = tl.load(token_positions + first + rows, rows < block_tokens, -1)
-    total = _convolve(x, halo, taps, stride, rows, columns, positions, CHANNELS, WIDTH, HALO)
+    total = _convolve(x, halo, taps, stride, rows, columns, positions, CHANNELS, WIDTH, HALO, BIAS)
     mask = (rows < block_tokens)[:, None] & (columns < CHANNELS)[None, :]
     tl.store(out + (first + rows)[:, None] * CHANNELS + columns[None, :], total * tl.sigmoid(total), mask)
 
@@ -60,6 +64,7 @@ def conv_bwd_kernel(
     d_out, x, halo, taps, token_positions, d_x, d_halo, d_weight,
     d_out_stride: tl.constexpr, stride: tl.constexpr, block_tokens,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HALO: tl.constexpr,
+    BIAS: tl.constexpr,
 ):  # fmt: skip
     """A row's gradient needs the W - 1 rows after it, so tiles overlap and each owns all but its last W - 1 rows."""
     tile, within = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
@@ -72,7 +77,7 @@ def conv_bwd_kernel(
     inside, in_columns = (rows >= 0) & (rows < block_tokens), (columns < CHANNELS)[None, :]
 
     positions = tl.load(token_positions + first + rows, inside, -1)
-    total = _convolve(x, halo, taps, stride, rows, columns, positions, CHANNELS, WIDTH, HALO)
+    total = _convolve(x, halo, taps, stride, rows, columns, positions, CHANNELS, WIDTH, HALO, BIAS)
     counted = (positions >= 0)[:, None] & in_columns
     d_y = tl.load(d_out + (first + rows)[:, None] * d_out_stride + columns[None, :], counted, 0.0)
     opening = tl.sigmoid(total)
@@ -80,7 +85,10 @@ def conv_bwd_kernel(
 
     owned = (within < ROWS - WIDTH + 1) & (rows < block_tokens)
     values = _load_rows(x, halo, stride, rows, columns, owned, CHANNELS, HALO)
-    d_weight += (block * tl.num_programs(0) + tile) * (WIDTH * CHANNELS)
+    d_weight += (block * tl.num_programs(0) + tile) * ((WIDTH + BIAS) * CHANNELS)
+    if BIAS:
+        d_bias = tl.sum(tl.where(owned[:, None], d_total, 0.0), 0)
+        tl.store(d_weight + WIDTH * CHANNELS + columns, d_bias, columns < CHANNELS)
     d_values = tl.zeros((ROWS, COLUMNS), tl.float32)
     for back in tl.static_range(WIDTH):
         later = d_total
@@ -100,39 +108,50 @@ def conv_bwd_kernel(
         tl.store(d_halo + offsets, d_values, (rows < 0)[:, None] & in_columns)
 
 
-def _constants(weight: Tensor, halo: Tensor | None) -> dict[str, int]:
+def _taps(weight: Tensor, bias: Tensor | None) -> Tensor:
+    return weight.T.contiguous() if bias is None else torch.cat([weight.T, bias[None]])
+
+
+def _constants(weight: Tensor, bias: Tensor | None, halo: Tensor | None) -> dict[str, int]:
     channels, width = weight.shape
     rows, halo_rows = max(64, tile_size(4 * width)), 0 if halo is None else width - 1  # only tile 0 sees the halo
-    return {"CHANNELS": channels, "WIDTH": width, "ROWS": rows, "COLUMNS": _COLUMNS, "HALO": halo_rows}
+    sizes = {"CHANNELS": channels, "WIDTH": width, "ROWS": rows, "COLUMNS": _COLUMNS, "HALO": halo_rows}
+    return sizes | {"BIAS": int(bias is not None)}
 
 
-def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks) -> Tensor:
-    x, out, constants = dense_rows(x), x.new_empty(x.shape), _constants(weight, halo)
+def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, bias: Tensor | None, layout: LocalBlocks) -> Tensor:
+    x, out, constants = dense_rows(x), x.new_empty(x.shape), _constants(weight, bias, halo)
     grid = (triton.cdiv(layout.block_tokens, constants["ROWS"]), triton.cdiv(len(weight), _COLUMNS), len(layout.blocks))
     launch(
-        conv_fwd_kernel, grid, x, x if halo is None else halo, weight.T.contiguous(), layout.positions(x.device), out,
+        conv_fwd_kernel, grid, x, x if halo is None else halo, _taps(weight, bias), layout.positions(x.device), out,
         x.stride(0), layout.block_tokens, **constants, num_warps=8, maxnreg=128,
     )  # fmt: skip
     return out
 
 
 def conv_bwd(
-    d_out: Tensor, x: Tensor, halo: Tensor | None, weight: Tensor, layout: LocalBlocks, skipped: Tensor | None = None
+    d_out: Tensor,
+    x: Tensor,
+    halo: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    layout: LocalBlocks,
+    skipped: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """The rows `skipped` of d_out count as zero."""
     positions = layout.positions(x.device)
     if skipped is not None:
         positions = positions.index_fill(0, skipped, -1)
-    d_out, x, constants = dense_rows(d_out), dense_rows(x), _constants(weight, halo)
+    d_out, x, constants = dense_rows(d_out), dense_rows(x), _constants(weight, bias, halo)
     channels, width = weight.shape
     halo_rows = constants["HALO"]
     tiles = triton.cdiv(layout.block_tokens + halo_rows, constants["ROWS"] - width + 1)
     d_x = x.new_empty(x.shape)
     d_halo = x.new_empty(len(layout.blocks), halo_rows, channels, dtype=torch.float32)
-    d_weights = x.new_empty(len(layout.blocks) * tiles, width, channels, dtype=torch.float32)
+    d_weights = x.new_empty(len(layout.blocks) * tiles, width + constants["BIAS"], channels, dtype=torch.float32)
     launch(
         conv_bwd_kernel, (tiles, triton.cdiv(channels, _COLUMNS), len(layout.blocks)),
-        d_out, x, x if halo is None else halo, weight.T.contiguous(), positions,
+        d_out, x, x if halo is None else halo, _taps(weight, bias), positions,
         d_x, d_halo, d_weights, d_out.stride(0), x.stride(0), layout.block_tokens, **constants,
         num_warps=8, maxnreg=128,
     )  # fmt: skip

@@ -21,7 +21,7 @@ def _load_rows(x, stride, rows, columns, mask, HEADS: tl.constexpr, DIM: tl.cons
 @triton.jit(do_not_specialize=["count"])
 def norm_fwd_kernel(
     x, gate, weight, out, x_stride: tl.constexpr, gate_stride: tl.constexpr, count, eps,
-    HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     mask = (rows < count)[:, None] & (columns < DIM)[None, :]
@@ -29,7 +29,10 @@ def norm_fwd_kernel(
     z = _load_rows(gate, gate_stride, rows, columns, mask, HEADS, DIM)
     gain = tl.load(weight + columns, columns < DIM, 0.0).to(tl.float32)
     unit = values * tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None]
-    tl.store(out + rows[:, None] * DIM + columns[None, :], unit * gain[None, :] * z * tl.sigmoid(z), mask)
+    scaled = unit * gain[None, :]
+    if SILU:
+        scaled *= z
+    tl.store(out + rows[:, None] * DIM + columns[None, :], scaled * tl.sigmoid(z), mask)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -37,6 +40,7 @@ def norm_bwd_kernel(
     d_out, x, gate, weight, d_x, d_gate, d_weight,
     d_out_stride: tl.constexpr, x_stride: tl.constexpr, gate_stride: tl.constexpr, count, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
+    SILU: tl.constexpr,
 ):  # fmt: skip
     program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     gain = tl.load(weight + columns, columns < DIM, 0.0).to(tl.float32)[None, :]
@@ -50,23 +54,25 @@ def norm_bwd_kernel(
         d_y = _load_rows(d_out, d_out_stride, rows, columns, mask, HEADS, DIM)
         scale = tl.where(rows < count, tl.rsqrt(tl.sum(values * values, 1) / DIM + eps), 0.0)[:, None]
         unit, opening = values * scale, tl.sigmoid(z)
-        d_scaled = d_y * z * opening
+        d_scaled = (d_y * z if SILU else d_y) * opening
         d_gain += d_scaled * unit
         d_unit = d_scaled * gain
         offsets = rows[:, None] * DIM + columns[None, :]
         tl.store(d_x + offsets, (d_unit - unit * (tl.sum(d_unit * unit, 1) / DIM)[:, None]) * scale, mask)
-        tl.store(d_gate + offsets, d_y * unit * gain * opening * (1 + z * (1 - opening)), mask)
+        slope = 1 + z * (1 - opening) if SILU else 1 - opening
+        tl.store(d_gate + offsets, d_y * unit * gain * opening * slope, mask)
     tl.store(d_weight + program * DIM + columns, tl.sum(d_gain, 0), columns < DIM)
 
 
-def _constants(x: Tensor) -> dict[str, int]:
+def _constants(x: Tensor, silu: bool) -> dict[str, int]:
     columns = tile_size(x.shape[2])
-    return {"HEADS": x.shape[1], "DIM": x.shape[2], "ROWS": max(1, _TILE_ELEMENTS // columns), "COLUMNS": columns}
+    rows = max(1, _TILE_ELEMENTS // columns)
+    return {"HEADS": x.shape[1], "DIM": x.shape[2], "ROWS": rows, "COLUMNS": columns, "SILU": silu}
 
 
-def norm_fwd(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def norm_fwd(x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool) -> Tensor:
     x, gate, out = dense_rows(x), dense_rows(gate), x.new_empty(x.shape)
-    count, constants = len(x) * x.shape[1], _constants(x)
+    count, constants = len(x) * x.shape[1], _constants(x, silu)
     grid = (triton.cdiv(count, constants["ROWS"]),)
     launch(
         norm_fwd_kernel, grid, x, gate, weight.contiguous(), out, x.stride(0), gate.stride(0), count, eps, **constants
@@ -74,9 +80,11 @@ def norm_fwd(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
-def norm_bwd(d_out: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def norm_bwd(
+    d_out: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     tensors = [dense_rows(tensor) for tensor in (d_out, x, gate)]
-    count, constants = len(x) * x.shape[1], _constants(x)
+    count, constants = len(x) * x.shape[1], _constants(x, silu)
     programs = triton.cdiv(count, constants["ROWS"] * _TILES_PER_PROGRAM)
     d_x, d_gate = x.new_empty(x.shape), gate.new_empty(gate.shape)
     d_weights = x.new_empty(programs, len(weight), dtype=torch.float32)
