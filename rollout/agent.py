@@ -2,8 +2,7 @@
 
 --custom-generate-function-path rollout.agent.generate --custom-config-path rollout/tool_use.yaml --rm-type math
 
-Leave out --apply-chat-template: the adapter renders each call. For JSON tool calls, as Qwen3 writes them, add
---sglang-tool-call-parser qwen. Replace `solve` with your own agent.
+Leave out --apply-chat-template: the adapter renders each call. Replace `solve` with your own agent.
 """
 
 import functools
@@ -41,35 +40,34 @@ async def solve(client: openai.AsyncOpenAI, messages: list[Any], max_turns: int)
 async def generate(
     args: Namespace, sample: Sample, sampling_params: dict[str, Any], evaluation: bool = False
 ) -> list[Sample]:
-    """One sample for each stretch of the session whose calls continue one another token for token."""
+    """One sample for each branch of the session. A tool loop has one."""
     state, session = GenerateState(args), uuid.uuid4().hex
-    adapter, client = _serve(state)
+    adapter, client = serve(state)
     limit = args.eval_max_context_len if evaluation else args.rollout_max_context_len
     adapter.open_session(session, sampling_defaults=sampling_params, max_context_tokens=limit)
     messages = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else list(sample.prompt)
     try:
         answer = await solve(client.with_options(api_key=session), messages, args.max_turns)
     except BaseException as error:
-        await adapter.drop_session(session)
-        if isinstance(error, openai.APIError) and state.aborted:  # the batch is full
-            return [replace(sample, status=Sample.Status.ABORTED)]
-        raise
+        if not _is_marked_on_the_samples(error):
+            await adapter.drop_session(session)
+            raise
+        answer = ""
     reward = await async_rm(args, replace(sample, response=answer))
-    samples = await adapter.finish_session(session, base_sample=sample, reward=reward)
-    return samples[-1:] if evaluation else samples  # a session counts once in a score
+    return await adapter.finish_session(session, base_sample=sample, reward=reward)
+
+
+def _is_marked_on_the_samples(error: BaseException) -> bool:
+    """An engine's failure or abort makes the session ABORTED, and a full context TRUNCATED."""
+    if not isinstance(error, openai.APIStatusError):
+        return False
+    return error.status_code >= 500 or error.code == "context_length_exceeded"
 
 
 @functools.cache
-def _serve(state: GenerateState) -> tuple[OpenAIAdapter, openai.AsyncOpenAI]:
+def serve(state: GenerateState) -> tuple[OpenAIAdapter, openai.AsyncOpenAI]:
     """Once for the job, on loopback, since the agent runs in this process."""
-    args = state.args
-    adapter = OpenAIAdapter(
-        tokenizer=state.tokenizer,
-        sglang_url=get_model_url(args, "policy", endpoint=""),
-        tool_parser=args.sglang_tool_call_parser,
-        reasoning_parser=args.sglang_reasoning_parser,
-        fork_threshold_tokens=0,  # every turn is trained on, even if that takes another sample
-    )
+    adapter = OpenAIAdapter(tokenizer=state.tokenizer, sglang_url=get_model_url(state.args, "policy", endpoint=""))
     server = run_app_in_thread(adapter.app, host="127.0.0.1", thread_name="adapter")
     connections = openai.DefaultAsyncHttpxClient(trust_env=False)
     url = f"http://{server.host}:{server.port}/v1"

@@ -44,7 +44,7 @@ def run_app_in_thread(
     start_timeout_sec: float = 15,
     runner_kwargs: Mapping[str, Any] | None = None,
 ) -> AppHandle:
-    """The default host is slime's, for sandboxes on other machines. An adapter has no authentication."""
+    """The default host is slime's, for sandboxes on other machines. A session's id is its only key."""
     started = concurrent.futures.Future[AppHandle]()
     # Cancelling the handler of a client that went away is what aborts its request.
     options: dict[str, Any] = {"handler_cancellation": True, "access_log_class": FilteredAccessLogger}

@@ -1,4 +1,4 @@
-"""Turns the calls of an agent's session into samples that hold exactly the tokens that were sampled.
+"""slime's way from an agent's calls to samples, for plugins that record their own turns. Adapters use `session`.
 
 An agent sends text, and may retry, branch or rewrite its history. Messages decide which calls belong to one path, and
 tokens decide which of a path's calls can share a sample.
@@ -10,12 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from slimecp.agents.experts import CallExperts
+from slimecp.agents.history import Message
+from slimecp.agents.token_tree import Prefix, Tokens, TokenTree, as_tokens
 from slimecp.sample import Sample, SampleStatus
-
-type Message = dict[str, Any]
 
 _FORK_THRESHOLD_TOKENS = 1024
 
@@ -30,19 +28,17 @@ class TurnRecord:
     output_log_probs: list[float] = field(default_factory=list)
     ill_formed: bool = False
     weight_versions: list[str] = field(default_factory=list)
-    experts: CallExperts | None = None
 
 
 @dataclass(eq=False)
 class _Turn:
-    prompt: NDArray[np.int32]  # each call repeats the whole history, which as lists would take gigabytes
+    prompt: Prefix
     output: list[int]
     log_probs: list[float]
     weight_versions: list[str]
     truncated: bool
     ill_formed: bool
     metadata: dict[str, Any]
-    experts: CallExperts | None
 
 
 @dataclass(eq=False)
@@ -59,21 +55,21 @@ class _Node:
 @dataclass
 class _Session:
     root: _Node = field(default_factory=lambda: _Node({}))
+    prompts: TokenTree = field(default_factory=TokenTree)
     turn_count: int = 0
 
 
 class _Draft:
     """The tokens of one sample so far."""
 
-    def __init__(self, prompt: NDArray[np.int32]) -> None:
+    def __init__(self, prompt: Tokens) -> None:
         self.tokens, self.prompt_length = prompt, len(prompt)
         self.mask: list[int] = []
         self.log_probs: list[float] = []
         self.weight_versions: list[str] = []
-        self.experts: CallExperts | None = None  # of the last call, whose tokens these are
         self._last_response_start, self._versions_before_it = len(prompt), 0
 
-    def continue_with(self, prompt: NDArray[np.int32], may_replace: bool) -> bool:
+    def continue_with(self, prompt: Tokens, may_replace: bool) -> bool:
         """False if the prompt does not continue these tokens."""
         kept = len(self.tokens)
         if not np.array_equal(prompt[:kept], self.tokens):
@@ -89,11 +85,10 @@ class _Draft:
 
     def append(self, turn: _Turn, trained: bool) -> None:
         self._last_response_start, self._versions_before_it = len(self.tokens), len(self.weight_versions)
-        self.tokens = np.concatenate([self.tokens, np.array(turn.output, np.int32)])
+        self.tokens = np.concatenate([self.tokens, as_tokens(turn.output)])
         self.mask += [int(trained)] * len(turn.output)
         self.log_probs += turn.log_probs if trained and turn.log_probs else [0.0] * len(turn.output)
         self.weight_versions += turn.weight_versions if trained else []
-        self.experts = turn.experts
 
 
 class TrajectoryManager:
@@ -134,14 +129,13 @@ class TrajectoryManager:
                 child, matching = self._rewritten(node, message), False
             node = child or node.add(message)
         kept = _Turn(
-            np.array(turn.prompt_ids, np.int32),
+            session.prompts.add(as_tokens(turn.prompt_ids)),
             list(turn.output_ids),
             list(turn.output_log_probs),
             list(turn.weight_versions),
             turn.finish_reason == "length",
             turn.ill_formed,
             dict(metadata or {}),
-            turn.experts,
         )
         node.add(response_message or {"role": "assistant", "content": ""}, kept)
         session.turn_count += 1
@@ -185,8 +179,9 @@ class TrajectoryManager:
     def _drafts(self, turns: Sequence[_Turn], trained: set[_Turn]) -> list[_Draft]:
         drafts: list[_Draft] = []
         for turn in turns:
-            if not (drafts and drafts[-1].continue_with(turn.prompt, may_replace=len(turn.output) < self._threshold)):
-                drafts.append(_Draft(turn.prompt))
+            prompt = turn.prompt.tokens()
+            if not (drafts and drafts[-1].continue_with(prompt, may_replace=len(turn.output) < self._threshold)):
+                drafts.append(_Draft(prompt))
             drafts[-1].append(turn, trained=turn not in trained)
             trained.add(turn)
         return drafts
@@ -214,8 +209,6 @@ def _as_sample(draft: _Draft, max_tokens: int, base: Sample) -> Sample | None:
     sample.tokens, sample.response_length, sample.status = tokens.tolist(), length, SampleStatus.COMPLETED
     sample.loss_mask, sample.rollout_log_probs = draft.mask[:length], draft.log_probs[:length]
     sample.weight_versions = draft.weight_versions
-    if draft.experts:
-        sample.rollout_routed_experts = draft.experts.rows()[: len(tokens) - 1]
     return sample
 
 

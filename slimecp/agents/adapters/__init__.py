@@ -1,7 +1,16 @@
 """Model APIs that an unmodified agent can call, served from the job's engines."""
 
-from slimecp.agents.adapters.anthropic import AnthropicAdapter
 from slimecp.agents.adapters.base import BaseAdapter
-from slimecp.agents.adapters.openai import OpenAIAdapter
+from slimecp.agents.adapters.chat_completions import ChatCompletions
+from slimecp.agents.adapters.messages import Messages
 
 __all__ = ["AnthropicAdapter", "BaseAdapter", "OpenAIAdapter"]
+
+
+class OpenAIAdapter(BaseAdapter):
+    apis = (ChatCompletions,)
+
+
+class AnthropicAdapter(BaseAdapter):
+    apis = (Messages,)
+    counting_apis = (Messages,)

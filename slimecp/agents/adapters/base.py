@@ -1,51 +1,51 @@
-"""Serves an agent's calls from SGLang, token in and token out, and records them by session."""
+"""Serves an agent's calls from SGLang, and records them by session."""
 
-import abc
 import asyncio
-import concurrent.futures
 import contextlib
+import functools
+import inspect
+import json
 import logging
-import threading
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, ClassVar
 
 from aiohttp import web
 
-from slimecp.agents.adapters.protocol import DEFAULT_SESSION, Call, Completion, Refusal
-from slimecp.agents.experts import CallExperts
-from slimecp.agents.parsing import ParsedModelOutput, parse_model_output
-from slimecp.agents.trajectory import Message, TrajectoryManager, TurnRecord, sibling_of
+from slimecp.agents.adapters import sampling
+from slimecp.agents.adapters.delivery import Stream, Whole
+from slimecp.agents.adapters.protocol import MODEL, Call, Completion, Exchange, Refusal, api_key, assistant_message
+from slimecp.agents.adapters.registry import OpenSession, Registry
+from slimecp.agents.history import History, Message
+from slimecp.agents.prompts import Conversation, FarTooLong, PromptWriter
+from slimecp.agents.reply_format import Reading, ReplyFormat
+from slimecp.agents.session import Prompt, Sampled
+from slimecp.agents.trajectory import TurnRecord
 from slimecp.data.tokenizer import Tokenizer
 from slimecp.generation import http
-from slimecp.graders.stop_tokens import without_end_marks
-from slimecp.sample import Sample, SampleStatus
+from slimecp.sample import Sample
 
 logger = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 64 * 2**20
-_ABORT_SECONDS = 5.0
-_SAMPLING = {
-    "max_new_tokens": 4096,
-    "skip_special_tokens": False,
-    "no_stop_trim": True,
-    "spaces_between_special_tokens": False,
-}
+_DEFAULT_SESSION = "default"
+_TOO_LONG = "context_length_exceeded"
 
 
-@dataclass
-class _Session:
-    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
-    max_context_tokens: int = 0
-    # Each with a future that any thread's event loop can wait for.
-    running: dict[asyncio.Task[Any], concurrent.futures.Future[None]] = field(default_factory=dict)
-    aborted: bool = False  # the engine aborted its latest call, so the agent's work is unfinished
-    experts: list[CallExperts] = field(default_factory=list)  # of its recorded calls, under routing replay
+@dataclass(frozen=True)
+class _Question:
+    session: OpenSession
+    call: Call
+    history: History
+    prompt: Prompt
+    params: dict[str, Any]
 
 
-class BaseAdapter(abc.ABC):
-    route: ClassVar[str]
+class BaseAdapter:
+    apis: ClassVar[tuple[type[Exchange], ...]] = ()  # they share the adapter's sessions
+    counting_apis: ClassVar[tuple[type[Exchange], ...]] = ()  # those that also have `/count_tokens`
 
     def __init__(
         self,
@@ -58,64 +58,42 @@ class BaseAdapter(abc.ABC):
         fork_threshold_tokens: int | None = None,
         debug_callback: Callable[..., Any] | None = None,
     ) -> None:
-        self.tokenizer, self.sglang_url = tokenizer, sglang_url.rstrip("/")
-        self.tool_parser, self.reasoning_parser = tool_parser, reasoning_parser
-        self.max_turns_per_sid, self.debug_callback = max_turns_per_sid, debug_callback
-        self.manager = TrajectoryManager(fork_threshold_tokens=fork_threshold_tokens)
-        self.app = web.Application(client_max_size=_MAX_BODY_BYTES)
-        self.app.add_routes([web.post(self.route, self._serve), web.get("/healthz", _ok), web.get("/v1/models", _ok)])
-        self._sessions: dict[str, _Session] = {}
-        self._closed: set[str] = set()
-        self._lock = threading.Lock()  # the app usually has a thread of its own
-
-    @abc.abstractmethod
-    def session_id(self, request: web.Request, body: dict[str, Any]) -> str | None: ...
-
-    @abc.abstractmethod
-    def translate(self, body: dict[str, Any]) -> Call: ...
-
-    @abc.abstractmethod
-    def reply(self, completion: Completion) -> dict[str, Any]: ...
-
-    @abc.abstractmethod
-    def events(self, reply: dict[str, Any]) -> Iterable[str]:
-        """The finished reply as a stream."""
-
-    @abc.abstractmethod
-    def recorded_message(self, output: ParsedModelOutput) -> Message:
-        """What `history` will give once the agent sends the reply back."""
-
-    def history(self, call: Call) -> list[Message]:
-        return call.messages
+        if fork_threshold_tokens:
+            logger.info("fork_threshold_tokens has no effect: an adapter trains on every turn")
+        self.tokenizer, self.sglang_url, self.debug_callback = tokenizer, sglang_url.rstrip("/"), debug_callback
+        self.manager = Registry(max_turns_per_sid)
+        self._format = ReplyFormat.of(
+            tokenizer,
+            tool_parser or sampling.job_setting("sglang_tool_call_parser"),
+            reasoning_parser or sampling.job_setting("sglang_reasoning_parser"),
+        )
+        self.tool_parser, self.reasoning_parser = self._format.tool_parser, self._format.reasoning_parser
+        self._writer = PromptWriter(tokenizer, self._format.template_knows_reasoning)
+        self._started = int(time.time())
+        self.app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_answer_refusals])
+        self.app.add_routes([web.get("/healthz", _healthy), web.get("/v1/models", self._list_models)])
+        for api in self.apis:
+            self.app.router.add_post(api.route, functools.partial(self._serve, api))
+        for api in self.counting_apis:
+            self.app.router.add_post(f"{api.route}/count_tokens", functools.partial(self._count_tokens, api))
 
     def open_session(
-        self, sid: str, *, sampling_defaults: Mapping[str, Any] | None = None, max_context_tokens: int = 0
+        self,
+        sid: str,
+        *,
+        sampling_defaults: Mapping[str, Any] | None = None,
+        max_context_tokens: int = 0,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        with self._lock:
-            if sid in self._sessions:
-                raise ValueError(f"the session {sid!r} already exists")
-            self._closed.discard(sid)
-            self._sessions[sid] = _Session(dict(sampling_defaults or {}), max_context_tokens or 0)
+        """`sid` is the agent's API key. `chat_template_kwargs` go over the job's, and a request's over both."""
+        defaults, options = dict(sampling_defaults or {}), dict(chat_template_kwargs or {})
+        self.manager.open(OpenSession(sid, defaults, max_context_tokens or 0, options))
 
     async def shutdown_session(self, sid: str, *, wait_timeout: float = 5.0) -> None:
-        with self._lock:
-            self._closed.add(sid)
-            running = dict(self._sessions[sid].running) if sid in self._sessions else {}
-        if not running:
-            return
-        ends = [asyncio.wrap_future(ended) for ended in running.values()]
-        await asyncio.wait(ends, timeout=wait_timeout)
-        for task, ended in running.items():
-            if not ended.done():
-                task.get_loop().call_soon_threadsafe(task.cancel)
-        await asyncio.wait(ends, timeout=2 * _ABORT_SECONDS)
+        await self.manager.close(sid, wait_timeout)
 
     async def drop_session(self, sid: str, *, wait_timeout: float = 5.0) -> None:
-        try:
-            await self.shutdown_session(sid, wait_timeout=wait_timeout)
-        finally:
-            self._sessions.pop(sid, None)
-            self.manager.drop_session(sid)
+        await self._end(sid, wait_timeout)
 
     async def finish_session(
         self,
@@ -126,157 +104,171 @@ class BaseAdapter(abc.ABC):
         extra_metadata: Mapping[str, Any] | None = None,
         wait_timeout: float = 5.0,
     ) -> list[Sample]:
-        """A session that an abort cut short gives one aborted, unscored sample: its reward would be unfair."""
-        await self.shutdown_session(sid, wait_timeout=wait_timeout)
-        session = self._sessions.pop(sid, _Session())
-        if session.aborted:
-            self.manager.drop_session(sid)
-            return [replace(sibling_of(base_sample), status=SampleStatus.ABORTED)]
-        samples = self.manager.get_trajectory(
-            sid,
-            base_sample=base_sample,
-            reward=reward,
-            extra_metadata=extra_metadata,
-            max_sample_tokens=session.max_context_tokens,
-        )
-        for sample in samples:
+        """A session that an engine cut short gives one aborted sample without a reward."""
+        session = await self._end(sid, wait_timeout)
+        if session is None:
+            return []
+        return await asyncio.to_thread(self._samples, session, base_sample, reward, dict(extra_metadata or {}))
+
+    async def _end(self, sid: str, wait_timeout: float) -> OpenSession | None:
+        try:
+            await self.shutdown_session(sid, wait_timeout=wait_timeout)
+        finally:
+            session = self.manager.drop_session(sid)
+        return session
+
+    def _samples(self, session: OpenSession, base: Sample, reward: Any, metadata: dict[str, Any]) -> list[Sample]:
+        temperature = sampling.temperature_of(session.sampling_defaults)
+        if sampling.job_setting("rollout_temperature") not in (None, temperature):  # the job will not train on these
+            metadata["sampling_temperature"] = temperature
+        samples = session.record.samples(base, reward, metadata)
+        for sample in (each for each in samples if each.response_length):
             sample.response = self.tokenizer.decode(sample.tokens[-sample.response_length :], skip_special_tokens=False)
         return samples
 
-    async def _serve(self, request: web.Request) -> web.StreamResponse:
-        task, ended = asyncio.current_task(), concurrent.futures.Future[None]()
-        assert task is not None
-        ended.set_running_or_notify_cancel()  # so that a waiter who gives up does not cancel it
-        try:
-            with _as_bad_request():
-                body = await request.json()
-                sid, call = str(self.session_id(request, body) or DEFAULT_SESSION), self.translate(body)
-            session = self._admit(sid, task, ended)
+    async def _serve(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
+        session, exchange = await self._admit(api, request)
+        streamed = exchange.body.get("stream") or "text/event-stream" in request.headers.get("Accept", "")
+        delivery = Stream(request, exchange) if streamed else Whole(request, exchange)
+        with self.manager.turn(session):
             try:
-                return await self._answer(request, body, sid, session, call)
-            finally:
-                with self._lock:
-                    del session.running[task]
-                ended.set_result(None)
-        except Refusal as refusal:
-            return refusal.response
+                question = await self._read(session, exchange)
+            except Refusal as refusal:
+                session.record.ran_out |= refusal.body["error"]["code"] == _TOO_LONG
+                raise
+            try:
+                return await self._answer(question, delivery)
+            except ConnectionError:  # an agent that never saw the turn did not act on it
+                return web.Response(status=499)
 
-    def _admit(self, sid: str, task: asyncio.Task[Any], ended: concurrent.futures.Future[None]) -> _Session:
-        with self._lock:
-            if sid in self._closed:
-                raise Refusal(503, "api_error", "the session is closed")
-            session, cap = self._sessions.setdefault(sid, _Session()), self.max_turns_per_sid
-            if cap is not None and self.manager.turn_count(sid) + len(session.running) >= cap:
-                raise Refusal(429, "rate_limit_error", f"the session has used its {cap} turns")
-            session.running[task] = ended
-        return session
-
-    async def _answer(
-        self, request: web.Request, body: dict[str, Any], sid: str, session: _Session, call: Call
-    ) -> web.StreamResponse:
+    async def _admit(self, api: type[Exchange], request: web.Request) -> tuple[OpenSession, Exchange]:
+        key = api_key(request)
+        session = self.manager.find(key, request.remote) if key else None  # before a stranger's body is read
+        try:
+            text = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            if session:
+                session.record.ran_out = True
+            limit = f"prompt is too long: a request may have {_MAX_BODY_BYTES >> 20} MiB"
+            raise Refusal(413, "request_too_large", limit, _TOO_LONG) from None
         with _as_bad_request():
-            prompt_ids = await asyncio.to_thread(self._render, call)
-            params = _sampling_params(session, body, call, len(prompt_ids))
-        turn = await self._generate(sid, session, prompt_ids, params)
-        session.aborted = turn.finish_reason == "abort"
-        if session.aborted:
-            raise Refusal(503, "api_error", "the engine aborted the request")
-        output = await asyncio.to_thread(self._parse, turn, call)
-        turn = replace(turn, ill_formed=output.ill_formed)
-        reply = self.reply(Completion(str(body.get("model") or "policy"), output, turn))
-        if body.get("stream") or "text/event-stream" in request.headers.get("Accept", ""):
-            response = web.Response(text="".join(self.events(reply)), content_type="text/event-stream")
-        else:
-            response = web.json_response(reply)
-        with contextlib.suppress(ConnectionError):  # an agent that never saw the turn did not act on it
-            await response.prepare(request)
-            await response.write_eof()
-            self._record(sid, call, self.recorded_message(output), turn)
-            if turn.experts:
-                session.experts.append(turn.experts)
+            exchange = api(json.loads(text))
+            sid = key or str(exchange.session_id() or _DEFAULT_SESSION)
+        return session or self.manager.find(sid, request.remote), exchange
+
+    async def _read(self, session: OpenSession, exchange: Exchange) -> _Question:
+        context = _context_of(session)
+        with _as_bad_request():
+            call = exchange.call()
+            conversation = Conversation(call.messages, call.tools, self._template_options(session, call))
+            history = History.of(call.messages, call.tools, conversation.options)
+            echoed = session.record.echoed_turn(call.messages, history)
+            prompt = await asyncio.to_thread(self._writer.write, conversation, echoed, history.last_reply, context)
+            room = context - len(prompt.tokens) if context else None
+            params = sampling.sampling_params(session.sampling_defaults, call, room)
+        return _Question(session, call, history, prompt, params)
+
+    def _template_options(self, session: OpenSession, call: Call) -> dict[str, Any]:
+        asked = dict(call.template_options or {})
+        if asked and (own := asked.keys() & inspect.signature(self.tokenizer.apply_chat_template).parameters):
+            raise ValueError(f"chat_template_kwargs holds variables of the template, and may not set {sorted(own)}")
+        thinking = {} if call.thinking is None else {self._format.thinking_option: call.thinking}
+        return {
+            **(sampling.job_setting("apply_chat_template_kwargs") or {}),
+            **session.template_options,
+            **thinking,
+            **asked,
+        }
+
+    async def _answer(self, question: _Question, delivery: Whole | Stream) -> web.StreamResponse:
+        call, prompt_tokens = question.call, len(question.prompt.tokens)
+        try:
+            sampled, reading = await delivery.wait(self._generate(question, delivery.engine_attempts), prompt_tokens)
+        except Refusal as refusal:
+            return await delivery.refuse(refusal)
+        output = reading.output
+        stop_text = reading.stop_text if reading.stop_text in sampling.stop_texts(call.stop) else None
+        response = await delivery.send(
+            Completion(output, prompt_tokens, len(sampled.tokens), sampled.finish_reason == "length", stop_text)
+        )
+        reply = assistant_message(output.text, output.tool_uses, output.reasoning)
+        question.session.record.record(question.history, question.prompt, sampled, reply, output.ill_formed)
+        self._report(question, sampled, reply, output.ill_formed)
         return response
 
-    def _render(self, call: Call) -> list[int]:
-        ids = self.tokenizer.apply_chat_template(
-            call.messages, tools=call.tools, tokenize=True, add_generation_prompt=True
-        )
-        return list(ids["input_ids"] if isinstance(ids, Mapping) else ids)
+    async def _generate(self, question: _Question, attempts: int) -> tuple[Sampled, Reading]:
+        session, call, prompt, params = question.session, question.call, question.prompt, question.params
+        routing_key = None if session.sid == _DEFAULT_SESSION else session.sid
+        async with _noting_failures(question):
+            sampled = await sampling.sample(self.sglang_url, session.record, routing_key, prompt, params, attempts)
+            tools, stops = call.tools if call.may_use_tools else None, params.get("stop", ())
+            return sampled, await asyncio.to_thread(self._format.read, prompt.tokens, sampled, tools, stops)
 
-    async def _generate(self, sid: str, session: _Session, prompt_ids: list[int], params: dict[str, Any]) -> TurnRecord:
-        shape = http.policy.routing
-        experts = CallExperts.inherited(prompt_ids, reversed(session.experts), shape) if shape else None
-        if params["max_new_tokens"] <= 0:
-            return TurnRecord(prompt_ids, [], "length", experts=experts)
-        rid = uuid.uuid4().hex
-        payload = {"rid": rid, "input_ids": prompt_ids, "sampling_params": params, "return_logprob": True}
-        if experts:
-            payload |= experts.request_fields
-        headers = None if sid == DEFAULT_SESSION else {"X-SMG-Routing-Key": sid}
-        try:  # one try, and those during an engine's restart: the agent's client has its own retries
-            reply = await http.post(f"{self.sglang_url}/generate", payload, max_retries=1, headers=headers)
-        except asyncio.CancelledError:
-            await self._abort(rid)
-            raise
-        except http.RequestError as error:
-            await self._abort(rid)
-            logger.warning("An agent's call failed: %s", error)
-            raise Refusal(502, "api_error", str(error)) from None
-        meta_info, counted = reply["meta_info"], Sample()
-        counted.update_from_meta_info(None, meta_info | {"routed_experts": None})
-        scored = meta_info.get("output_token_logprobs") or []
-        output_ids = [entry[1] for entry in scored]
-        return TurnRecord(
-            prompt_ids,
-            output_ids,
-            (meta_info.get("finish_reason") or {}).get("type", "stop"),
-            [entry[0] for entry in scored],
-            weight_versions=counted.weight_versions,
-            experts=experts.with_reply(prompt_ids + output_ids, meta_info) if experts else None,
-        )
-
-    async def _abort(self, rid: str) -> None:
-        with contextlib.suppress(Exception):  # the engine may be the one that is gone
-            await http.request(f"{self.sglang_url}/abort_request", {"rid": rid}, _ABORT_SECONDS)
-
-    def _parse(self, turn: TurnRecord, call: Call) -> ParsedModelOutput:
-        text = self.tokenizer.decode(turn.output_ids, skip_special_tokens=False) if turn.output_ids else ""
-        # The template ends the turn itself when the agent sends the text back.
-        text = without_end_marks(text.removesuffix(getattr(self.tokenizer, "eos_token", None) or ""))
-        return parse_model_output(
-            text,
-            tools_schema=call.tools,
-            tool_parser_name=self.tool_parser,
-            reasoning_parser_name=self.reasoning_parser,
-        )
-
-    def _record(self, sid: str, call: Call, message: Message, turn: TurnRecord) -> None:
+    def _report(self, question: _Question, sampled: Sampled, reply: Message, ill_formed: bool) -> None:
         if self.debug_callback:
+            ids = question.prompt.tokens.tolist(), sampled.tokens.tolist()
+            versions = list(sampled.weight_versions)
+            turn = TurnRecord(*ids, sampled.finish_reason, sampled.log_probs.tolist(), ill_formed, versions)
             try:
-                self.debug_callback(sid, call.messages, call.tools, message, turn)
+                self.debug_callback(question.session.sid, question.call.messages, question.call.tools, reply, turn)
             except Exception:
                 logger.exception("debug_callback failed")
-        self.manager.record_turn(sid, turn=turn, prompt_messages=self.history(call), response_message=message)
+
+    async def _count_tokens(self, api: type[Exchange], request: web.Request) -> web.Response:
+        """Of the prompt that the same call would get. Agents compact their history by it."""
+        question = await self._read(*await self._admit(api, request))
+        return web.json_response({"input_tokens": len(question.prompt.tokens)})
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        """With the fields of both vendors. The context is that of the key's session."""
+        context = _context_of(self.manager.get(api_key(request)))
+        created = datetime.fromtimestamp(self._started, UTC).isoformat()
+        model = {"id": MODEL, "object": "model", "created": self._started, "owned_by": "slimecp"}
+        model |= {"type": "model", "display_name": MODEL, "created_at": created}
+        model |= {"max_model_len": context, "max_input_tokens": context}
+        page = {"object": "list", "data": [model], "has_more": False, "first_id": MODEL, "last_id": MODEL}
+        return web.json_response(page)
 
 
-def _sampling_params(session: _Session, body: dict[str, Any], call: Call, prompt_length: int) -> dict[str, Any]:
-    asked = {key: body.get(key) for key in ("temperature", "top_p", "top_k")} | {"stop": call.stop or None}
-    params: dict[str, Any] = _SAMPLING | {
-        key: value for each in (session.sampling_defaults, asked) for key, value in each.items() if value is not None
-    }
-    room = session.max_context_tokens - prompt_length if session.max_context_tokens else None
-    limits = [int(limit) for limit in (params["max_new_tokens"], call.max_tokens, room) if limit is not None]
-    return params | {"max_new_tokens": min(limits)}
+def _context_of(session: OpenSession | None) -> int | None:
+    limits = session and session.max_context_tokens, http.policy.window and http.policy.window.tokens
+    return min((limit for limit in limits if limit), default=None)
+
+
+@contextlib.asynccontextmanager
+async def _noting_failures(question: _Question) -> AsyncIterator[None]:
+    """An agent that runs as a program gives up on an error, or on a restart that lasts, and is then scored."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        if http.policy.engines_recovering():
+            question.session.record.fail(question.history)
+        raise
+    except Exception as error:
+        question.session.record.fail(question.history)
+        if isinstance(error, Refusal):
+            raise
+        logger.exception("An engine's reply to an agent could not be read")
+        raise Refusal(500, "api_error", "the reply could not be read; the job's log has the cause") from None
 
 
 @contextlib.contextmanager
 def _as_bad_request() -> Iterator[None]:
     try:
         yield
-    except web.HTTPException:
-        raise
+    except FarTooLong as error:
+        raise Refusal(400, "invalid_request_error", str(error), _TOO_LONG) from None
     except Exception as error:  # the body may have any shape, and a template may raise anything
         raise Refusal(400, "invalid_request_error", f"{type(error).__name__}: {error}") from None
 
 
-async def _ok(request: web.Request) -> web.Response:
+@web.middleware
+async def _answer_refusals(request: web.Request, handler: Callable[..., Any]) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refusal as refusal:
+        return refusal.response()
+
+
+async def _healthy(request: web.Request) -> web.Response:
     return web.json_response({"ok": True})

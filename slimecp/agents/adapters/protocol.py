@@ -1,38 +1,82 @@
-"""What the two APIs have in common: the form of a request once translated, and of a finished reply."""
+"""What a vendor's API has to supply: an `Exchange`, which reads one request and words its answer."""
 
+import abc
 import json
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from aiohttp import web
 
+from slimecp.agents.history import Message
 from slimecp.agents.parsing import ParsedModelOutput, Tools, ToolUse
-from slimecp.agents.trajectory import Message, TurnRecord
 
-DEFAULT_SESSION = "default"
+MODEL = "policy"  # the name that is listed. A request may use any
 
 
 @dataclass(frozen=True)
 class Call:
-    messages: list[Message]  # for the chat template
+    messages: list[Message]  # each has a `role` and a text `content`. The assistant's come from `assistant_message`
     tools: Tools
-    max_tokens: int | None
-    stop: str | list[str] | None
+    max_tokens: int | None = None
+    stop: str | list[str] | None = None
+    thinking: bool | None = None  # None leaves it to the job
+    may_use_tools: bool = True
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # from `asked_sampling`
+    template_options: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class Completion:
-    model: str
     output: ParsedModelOutput
-    turn: TurnRecord
+    prompt_tokens: int
+    output_tokens: int
+    out_of_tokens: bool
+    stop_text: str | None  # the one of the request's that ended the reply
 
 
 class Refusal(Exception):
-    """Answered in a shape that the clients of both APIs read."""
+    """Answered in a shape that both vendors' clients read. They repeat a call on 429 and 5xx unless told not to."""
 
-    def __init__(self, status: int, kind: str, message: str) -> None:
+    def __init__(self, status: int, kind: str, message: str, code: str | None = None, final: bool = True) -> None:
         super().__init__(message)
-        self.response = web.json_response({"type": "error", "error": {"type": kind, "message": message}}, status=status)
+        self.status, self.final = status, final
+        self.body: dict[str, Any] = {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+
+    def response(self) -> web.Response:
+        return web.json_response(self.body, status=self.status, headers={"x-should-retry": json.dumps(not self.final)})
+
+
+class Exchange(abc.ABC):
+    """Made for each request. A stream is `opening`, any number of `ping`, and then `events` or `failure`."""
+
+    route: ClassVar[str]
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        self.body, self.model = body, str(body.get("model") or MODEL)
+
+    def session_id(self) -> str | None:
+        """For a request without a key."""
+        return None
+
+    @abc.abstractmethod
+    def call(self) -> Call:
+        """Whatever it raises is a 400. A reply that comes back must give `assistant_message` of what it held."""
+
+    @abc.abstractmethod
+    def reply(self, completion: Completion) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def opening(self, prompt_tokens: int) -> str: ...
+
+    @abc.abstractmethod
+    def ping(self) -> str: ...
+
+    @abc.abstractmethod
+    def events(self, completion: Completion) -> Iterable[str]: ...
+
+    @abc.abstractmethod
+    def failure(self, refusal: Refusal) -> str: ...
 
 
 def flatten_content(c: Any) -> str:
@@ -53,14 +97,20 @@ def assistant_message(text: str, uses: list[ToolUse], reasoning: str = "") -> Me
 
 
 def function_schema(tool: dict[str, Any], parameters: Any) -> dict[str, Any]:
+    name, description = tool["name"], tool.get("description") or ""
+    if not (isinstance(name, str) and isinstance(description, str)):
+        raise ValueError("a tool's name and description must be text")
     parameters = parameters or {"type": "object", "properties": {}}
-    function = {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-def bearer_token(request: web.Request) -> str:
+def asked_sampling(body: dict[str, Any]) -> dict[str, Any]:
+    return {key: body[key] for key in ("temperature", "top_p", "top_k") if body.get(key) is not None}
+
+
+def api_key(request: web.Request) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else ""
+    return (token.strip() if scheme.lower() == "bearer" else "") or request.headers.get("X-Api-Key", "").strip()
 
 
 def event(data: Any, name: str | None = None) -> str:
