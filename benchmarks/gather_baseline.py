@@ -31,4 +31,4 @@ class _GatherSequence(torch.autograd.Function):
         gathered = grad.new_zeros(layout.cp_size * layout.local_tokens, *grad.shape[1:])
         for block, part in zip(layout.stream_blocks(gathered), grad.split(layout.block_tokens), strict=False):
             block[: len(part)] = part
-        return layout.reduce_scatter(gathered), None
+        return layout.start_reduce_scatter(gathered)(), None

@@ -1,6 +1,6 @@
-"""The trainer's step under each --recompute-granularity, alone or beside another checkout of this project.
+"""The trainer's step under each --recompute-granularity, beside `full`.
 
-    python -m benchmarks.recomputation [--against CHECKOUT] [--model head|layers]
+    python -m benchmarks.recomputation [--model head|layers]
 
 `head` is the model of `benchmarks.trainer_step`, whose time is mostly its 49K-token vocabulary. `layers` has the 27B's
 proportions, with a head of 3% of its FLOPs. The trainers take turns, each on one thread, and are timed in CPU seconds.
@@ -9,7 +9,6 @@ proportions, with a head of 3% of its FLOPs. The trainers take turns, each on on
 import argparse
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -35,9 +34,7 @@ LAYERS = {
 }
 
 
-def serve_steps(connection: Connection, checkout: Path, model: Path, setting: str, tokens: int) -> None:
-    """Uses only released names, so that it runs on any checkout."""
-    sys.path.insert(0, str(checkout))
+def serve_steps(connection: Connection, model: Path, setting: str, tokens: int) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     import numpy as np
     import torch.distributed as dist
@@ -60,12 +57,12 @@ def serve_steps(connection: Connection, checkout: Path, model: Path, setting: st
         connection.send((time.process_time() - start, report.steps[0]["train/grad_norm"]))
 
 
-def take_turns(sides: list[tuple[Path, str]], model: Path, tokens: int) -> list[float]:
-    """Each side's best seconds, after a step to warm up. On a shared host, medians vary by a tenth between runs."""
+def take_turns(settings: tuple[str, ...], model: Path, tokens: int) -> list[float]:
+    """Each setting's best seconds, after a step to warm up. On a shared host, medians vary by a tenth between runs."""
     context, connections, processes = multiprocessing.get_context("spawn"), [], []
-    for checkout, setting in sides:
+    for setting in settings:
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=serve_steps, args=(theirs, checkout, model, setting, tokens)))
+        processes.append(context.Process(target=serve_steps, args=(theirs, model, setting, tokens)))
         processes[-1].start()
         theirs.close()
         connections.append(ours)
@@ -83,23 +80,16 @@ def main() -> None:
     from slimecp.cli.quickstart.model import write_checkpoint
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--against", type=Path, help="another checkout; it need not know `auto`")
     parser.add_argument("--model", choices=("head", "layers"), default="layers")
     parser.add_argument("--tokens", type=int, default=8192)
     args = parser.parse_args()
-    here, shared = Path(__file__).parents[1], ("full", "selective", "none")
-    sides = [(here, setting) for setting in ("auto", *shared)] + [
-        (args.against, each) for each in shared if args.against
-    ]
+    settings = ("auto", "full", "selective", "none")
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder)
         small_hybrid(model) if args.model == "head" else write_checkpoint(model, "qwen3_5_text", LAYERS)
-        seconds = dict(zip(sides, take_turns(sides, model, args.tokens), strict=True))
-    peer = args.against or here
-    for setting in ("auto", *shared):
-        beside = setting if args.against and setting != "auto" else "full"
-        mine, theirs = seconds[here, setting], seconds[peer, beside]
-        print(f"{setting:<10}{mine:6.2f} s   {theirs / mine:.2f}x as fast as {beside} in {peer.name} ({theirs:.2f} s)")
+        seconds = dict(zip(settings, take_turns(settings, model, args.tokens), strict=True))
+    for setting, own in seconds.items():
+        print(f"{setting:<10}{own:6.2f} s   {seconds['full'] / own:.2f}x as fast as full")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A job's settings: slime's flags as frozen dataclasses. Imports without torch."""
 
-from slimecp.config.architecture import Architecture
+from slimecp.blocks import Architecture
 from slimecp.config.job import Config
 from slimecp.config.parse import parse_config
 from slimecp.config.sections.generation import EvalDataset

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
 
+from slimecp.blocks import Architecture
 from slimecp.config import hub
-from slimecp.config.architecture import Architecture, read_architecture
+from slimecp.config.architecture import read_architecture
 from slimecp.config.checks import (
     data_problems,
     flag_problems,

@@ -19,10 +19,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slimecp.ops.local_blocks import Block, LocalBlocks, Piece, T, upload
+from slimecp.ops.local_blocks import Block, LocalBlocks, Piece
 from slimecp.ops.segments import cut_segments
-
-__all__ = ["Block", "Piece", "SequenceLayout", "T", "upload"]
 
 # Newer releases of torch rename both.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -150,9 +148,6 @@ class SequenceLayout(LocalBlocks):
     def start_reduce_scatter(self, gathered: Tensor) -> Callable[[], Tensor]:
         """The adjoint of `start_all_gather`."""
         return self._start(_reduce_scatter, gathered, len(gathered) // self.cp_size)
-
-    def reduce_scatter(self, gathered: Tensor) -> Tensor:
-        return self.start_reduce_scatter(gathered)()
 
     def _start(self, collective: Callable[..., Any], given: Tensor, rows: int) -> Callable[[], Tensor]:
         if self.cp_size == 1:

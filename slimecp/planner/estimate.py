@@ -57,9 +57,9 @@ class StagePlan:
     in_flight: int  # micro-batches between their forward and their backward
     phases: dict[str, Usage]
     host_bytes: int  # per GPU
-    runs: tuple[Run, ...] = ()  # how the largest micro-batch is recomputed
-    may_save: int = 0  # bytes that any micro-batch may hold between its forward and its backward
-    forgone: int = 0  # results that full recomputation keeps where it has room, and here has none for
+    runs: tuple[Run, ...]  # how the largest micro-batch is recomputed
+    may_save: int  # bytes that any micro-batch may hold between its forward and its backward
+    forgone: int  # results that full recomputation keeps where it has room, and here has none for
 
     @property
     def peak(self) -> int:

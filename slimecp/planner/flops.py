@@ -14,6 +14,6 @@ def causal_pairs(tokens: int) -> int:
     return tokens * (tokens + 1) // 2
 
 
-def training_flops(products: float, attention: float, frozen: bool = False) -> float:
+def training_flops(products: float, attention: float, frozen: bool) -> float:
     """Forward and backward, from the two parts of a forward pass. Frozen weights need no gradient of their own."""
     return (2 if frozen else 3) * products + 3 * attention

@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import asdict, fields
 from typing import Any
 
+from slimecp.blocks import GatedDeltaNet, Moe
+from slimecp.blocks.moe import ROUTING_IMBALANCE
 from slimecp.planner import estimate
 from slimecp.planner.engine_report import engine_json, engine_lines
 from slimecp.planner.estimate import GIB, StagePlan, Usage
 from slimecp.planner.plan import Plan
 from slimecp.planner.recomputation import USABLE
-from slimecp.planner.shapes import ROUTING_IMBALANCE
 from slimecp.planner.time_report import fastest_lines, time_json, time_lines
 from slimecp.planner.workload import samples_on_one_prompt, shared_prompt, token_budget
 
@@ -66,7 +67,7 @@ def _job(plan: Plan) -> list[str]:
         "DP": config.data_parallel_size,
     }
     layout = [" x ".join(f"{name}{size}" for name, size in sizes.items())]
-    layout += [f"EP{parallel.expert_model_parallel_size}"] * bool(config.architecture.moe)
+    layout += [f"EP{parallel.expert_model_parallel_size}"] * bool(config.architecture.find(Moe))
     layout += ["sequence parallel"] * parallel.sequence_parallel
     layout += [f"{parallel.recompute_granularity or 'no'} recompute", config.dtype]
     return [
@@ -131,7 +132,7 @@ def _assumptions(plan: Plan) -> list[str]:
         lines.append(f"The busiest rank's experts get {ROUTING_IMBALANCE:g}x an even share of the tokens.")
     if config.algorithm.loss_type == "custom_loss":
         lines.append("A custom loss gets all the logits, and is taken to hold four float32 copies of them.")
-    if config.architecture.gdn and config.model.gdn_backend not in ("auto", "triton"):
+    if config.architecture.find(GatedDeltaNet) and config.model.gdn_backend not in ("auto", "triton"):
         lines.append(f"GDN layers are planned with the Triton kernels; {config.model.gdn_backend} may need more.")
     if config.hooks.custom_config_path:
         lines.append("`slimecp plan` does not read --custom-config-path, so it misses any flag which that overrides.")

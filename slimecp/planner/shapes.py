@@ -4,12 +4,9 @@ import math
 
 from slimecp.blocks import Share
 from slimecp.blocks.model_table import padded_vocab_size
-from slimecp.blocks.moe import ROUTING_IMBALANCE
 from slimecp.config import Config
 from slimecp.planner.pieces import head_tile, token_multiple
 from slimecp.planner.workload import Workload
-
-__all__ = ["ROUTING_IMBALANCE", "RankShape"]
 
 
 class RankShape:

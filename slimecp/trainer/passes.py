@@ -16,11 +16,9 @@ from slimecp.models.common import Pack
 from slimecp.ops import SequenceLayout
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.workload import Workload
-from slimecp.trainer.heads import LanguageHead, ModelHead, Output
+from slimecp.trainer.heads import ModelHead
 from slimecp.trainer.inputs import local_inputs
 from slimecp.trainer.recomputation import Recomputation
-
-__all__ = ["Output", "Passes"]
 
 Result = TypeVar("Result")
 
@@ -34,12 +32,12 @@ class Passes[Out]:
         device: torch.device,
         on_micro_batch: Callable[[int], None],
         score_masked: bool,
-        head: ModelHead[Out] | None = None,
+        head: ModelHead[Out],
     ) -> None:
         """`on_micro_batch` is told the token count of each micro-batch as it starts."""
         self._config, self._model, self._groups, self._device = config, model, groups, device
         self._on_micro_batch, self._score_masked = on_micro_batch, score_masked
-        self._head: ModelHead[Any] = head or LanguageHead(config, groups)
+        self._head = head
         self.recomputation = Recomputation(config, groups)
 
     @property

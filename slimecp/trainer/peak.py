@@ -9,7 +9,7 @@ from slimecp.planner.hardware import GPUS, recognized
 
 
 @functools.cache
-def peak_flops(device: str, dtype: str, gpu_type: str | None = None) -> float:
+def peak_flops(device: str, dtype: str, gpu_type: str | None) -> float:
     """A listed card's rated speed in bf16. Otherwise the best of a few large matrix products, timed here."""
     if device == "cuda" and dtype == "bfloat16":
         gpu = GPUS[gpu_type] if gpu_type else recognized(torch.cuda.get_device_name())

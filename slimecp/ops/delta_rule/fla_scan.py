@@ -13,7 +13,7 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor
 
 from slimecp.ops.delta_rule.scan import Inputs, Scan
-from slimecp.ops.layout import upload
+from slimecp.ops.local_blocks import upload
 from slimecp.ops.scan.spans import Span, SpanPlan
 
 

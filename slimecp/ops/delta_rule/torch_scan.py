@@ -12,7 +12,7 @@ from torch import Tensor
 from slimecp.ops.backend import accumulator_dtype
 from slimecp.ops.delta_rule.scan import Inputs, Scan
 from slimecp.ops.delta_rule.torch_chunks import Chunks
-from slimecp.ops.layout import upload
+from slimecp.ops.local_blocks import upload
 from slimecp.ops.scan.spans import Span
 
 _BATCH_ELEMENTS = 2**18  # of v

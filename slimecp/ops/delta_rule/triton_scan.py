@@ -15,7 +15,8 @@ from slimecp.ops.kernels.delta_gradients import gradients_kernel
 from slimecp.ops.kernels.delta_prepare import prepare_kernel
 from slimecp.ops.kernels.delta_scans import OUTPUTS, STATES, SUMMARY, merge_kernel, scan_bwd_kernel, scan_fwd_kernel
 from slimecp.ops.kernels.launch import card_of, dense_rows, launch, tile_size
-from slimecp.ops.layout import SequenceLayout, upload
+from slimecp.ops.layout import SequenceLayout
+from slimecp.ops.local_blocks import upload
 from slimecp.ops.scan.spans import SpanPlan, plan_spans
 
 CHUNK = tiles.CHUNK.value

@@ -11,7 +11,7 @@ from triton import cdiv
 
 from slimecp.ops.kernels.launch import card_of, dense_rows, launch, tile_size
 from slimecp.ops.kernels.retention import read_kernel, sweep_kernel
-from slimecp.ops.layout import upload
+from slimecp.ops.local_blocks import upload
 from slimecp.ops.retention.scan import Read, RetentionScan, Sweep
 
 _REGISTERS = 255
