@@ -32,6 +32,7 @@ class RoutingShape:
     def of_args(cls, args: Any) -> Self:
         if isinstance(args, cls):
             return args
+        # The model's sizes have no defaults to fill in, and a plugin may pass None.
         sizes = [getattr(args, name, None) for name in ("num_layers", "moe_router_topk")]
         if None in sizes:
             raise ValueError("reading routed_experts takes `args`, for its num_layers and moe_router_topk")

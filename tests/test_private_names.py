@@ -24,6 +24,7 @@ PRIVATE_NAMES = {
     "sglang.srt.entrypoints.http_server": ["_freeze_gc_after_server_warmup"],
     "sglang.srt.layers.attention.torch_native_backend": ["_run_sdpa_forward_decode", "_run_sdpa_forward_extend"],
     "sglang.srt.managers.scheduler": ["_record_scheduler_state_for_paused_engine"],
+    "sglang.srt.managers.scheduler_components.batch_result_processor": ["_maybe_collect_routed_experts"],
     "sys": ["_current_frames"],
     "torch": ["_foreach_norm"],
     "torch._C": ["_accelerator_setAllocatorSettings"],

@@ -5,6 +5,8 @@ import os
 import sys
 import tempfile
 
+from slimecp.engine.retraction import keep_routed_experts
+
 KEY_VARIABLE = "SLIMECP_ENGINE_KEY"  # for the control routes
 API_KEY_VARIABLE = "SLIMECP_ENGINE_API_KEY"
 
@@ -15,6 +17,11 @@ def hide_megatron() -> None:
     On a GPU, that puts torch_memory_saver into a mode that refuses CUDA graphs. On a CPU it fails to load a library.
     """
     sys.modules["megatron"] = None  # type: ignore[assignment]
+
+
+def keep_experts_if_asked(argv: list[str]) -> None:
+    if "--enable-return-routed-experts" in argv:
+        keep_routed_experts()
 
 
 def main(argv: list[str]) -> None:
@@ -39,6 +46,7 @@ def main(argv: list[str]) -> None:
         add_api_key_middleware(http_server.app, api_key=api_key, admin_api_key=admin_key)
     # The server's call to its own /freeze_gc comes before it listens, when warm-up is skipped. The job makes it later.
     http_server._freeze_gc_after_server_warmup = lambda server_args: None
+    keep_experts_if_asked(argv)  # for schedulers that are forked
     gc.freeze()
     gc.enable()
     load_plugins()
@@ -49,3 +57,5 @@ if __name__ in ("__main__", "__mp_main__"):  # the latter in a scheduler, which 
     hide_megatron()
 if __name__ == "__main__":
     main(sys.argv[1:])
+elif __name__ == "__mp_main__":
+    keep_experts_if_asked(sys.argv)

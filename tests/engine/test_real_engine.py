@@ -1,5 +1,6 @@
 """One real SGLang server behind the real router, compared with transformers."""
 
+import base64
 import shutil
 import time
 from dataclasses import dataclass, replace
@@ -42,10 +43,10 @@ class Served:
     router: Router
     logs: Path
 
-    def generate(self, prompt, tokens=6, temperature=1.0):
+    def generate(self, prompt, tokens=6, temperature=1.0, **more):
         router = Endpoint("router", f"http://{self.router.ip}:{self.router.port}", 120)
         sampling = {"max_new_tokens": tokens, "temperature": temperature, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, **more}
         return router.call("POST", "/generate", body)["meta_info"]
 
     def running_requests(self):
@@ -79,6 +80,7 @@ class Served:
 def served(tmp_path_factory):
     model = tiny_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_5_moe")
     config = job_config(model, "--sglang-api-key", API_KEY, "--sglang-admin-api-key", KEY)
+    config = replace(config, routing=replace(config.routing, use_rollout_routing_replay=True))
     logs = tmp_path_factory.mktemp("logs")
     served = Served(config, local_engine(config, logs), Router(config, logs), logs)
     fleet = served.fleet(None)
@@ -120,6 +122,14 @@ def log_prob_gap(model, prompt, reply, temperature=1.0):
         logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
     expected = (logits / temperature).log_softmax(-1)[range(len(tokens)), list(tokens)]
     return (expected - torch.tensor(log_probs)).abs().max().item()
+
+
+def routing_gap(model, tokens, experts, rows):
+    """By how much, at worst, these experts score below those that the model chooses. Ties may go either way."""
+    with torch.no_grad():
+        scores = torch.stack(model(torch.tensor([tokens]), output_router_logits=True).router_logits, dim=1)[rows]
+    least_chosen = scores.topk(experts.shape[-1]).values[..., -1:]
+    return (least_chosen - scores.gather(-1, experts)).max().item()
 
 
 def prompts(*lengths):
@@ -257,13 +267,15 @@ def test_abort_returns_partial_samples_and_leaves_the_engine_idle(served):
         assert 0 < len(reply["output_token_logprobs"]) < 4000
 
 
-def test_a_retracting_sync_loses_no_token_and_names_the_weights_of_each(served, tmp_path):
+def test_a_retracting_sync_loses_no_token_and_keeps_the_weights_and_experts_of_each(served, tmp_path):
     source, batch, length = served.config.model_dir, prompts(5, 70, 130), 150
     weights = {"1": trainer_weights(source, seed=1), "2": trainer_weights(source, seed=2)}
     folders = {version: write_weights(source, tmp_path / version, each) for version, each in weights.items()}
     fleet = served.fleet(served.streaming(lambda: weights[str(fleet.weight_version)]))
     fleet.sync_weights()
-    running = [in_background(lambda p=prompt: served.generate(p, tokens=length)) for prompt in batch]
+    first_row = 2
+    asked = {"tokens": length, "return_routed_experts": True, "routed_experts_start_len": first_row}
+    running = [in_background(lambda p=prompt: served.generate(p, **asked)) for prompt in batch]
     while served.running_requests() < 3:
         time.sleep(0.01)
     fleet.sync_weights("retract")
@@ -272,6 +284,14 @@ def test_a_retracting_sync_loses_no_token_and_names_the_weights_of_each(served, 
         reply = request.result(120)
         scored, spans = reply["output_token_logprobs"], reply["weight_versions"]
         assert (len(scored), [span["version"] for span in spans], spans[-1]["end"]) == (length, ["1", "2"], length)
+        tokens = [*prompt, *(token for _, token, _ in scored)]
+        ids = torch.frombuffer(bytearray(base64.b64decode(reply["routed_experts"])), dtype=torch.int32)
+        experts = ids.long().view(len(tokens) - 1 - first_row, served.config.architecture.layers, -1)
+        sync = len(prompt) - 1 + spans[0]["end"]
+        early, late = experts[: sync - first_row], experts[sync - first_row :]
+        assert routing_gap(models["1"], tokens, early, slice(first_row, sync)) < 1e-3
+        assert routing_gap(models["2"], tokens, late, slice(sync, -1)) < 1e-3
+        assert routing_gap(models["2"], tokens, early, slice(first_row, sync)) > 1e-3  # so the new weights would differ
         for span in spans:
             before = [*prompt, *(token for _, token, _ in scored[: span["start"]])]
             part = {"output_token_logprobs": scored[span["start"] : span["end"]]}
