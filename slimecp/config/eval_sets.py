@@ -5,9 +5,10 @@ from dataclasses import fields
 from typing import Any
 
 from slimecp.config.flags import absolute_path, convert_value, without_none
+from slimecp.config.interpolation import resolve_interpolations
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.generation import EvalDataset
-from slimecp.config.yaml_files import read_mapping, resolve_interpolations
+from slimecp.config.yaml_files import read_mapping
 from slimecp.errors import UsageError
 
 _KINDS = {item.name: item.type for item in fields(EvalDataset)}

@@ -15,11 +15,15 @@ from slimecp.errors import UsageError
 
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 1_000_000  # aliases can expand a few lines into billions of values
+MAX_CHARACTERS = 16_000_000
 _REPEATED = "the key {!r} is repeated"
 
 
 class _Loader(yaml.SafeLoader):
-    """Also reads `1e-6` and `1.0e6` as numbers, which YAML 1.1 leaves as text."""
+    """Also reads `1e-6` and `1.0e6` as numbers, which YAML 1.1 leaves as text.
+
+    OmegaConf's loader does too, but it refuses text such as a shell's `${#name}`, which a plugin's settings may hold.
+    """
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML keeps the last of a repeated key, so that a forgotten dash would drop a list's entry."""
@@ -31,6 +35,11 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=_REPEATED.format(key.value), problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Merges of merges multiply a mapping's entries before there are any values to count."""
+        super().flatten_mapping(node)
+        node.value = list(dict.fromkeys(reversed(node.value)))[::-1]  # the last of each, which is the one that counts
 
 
 _Loader.add_implicit_resolver(
@@ -61,24 +70,8 @@ def read_mapping(path: str, flag_name: str) -> dict[str, Any]:
         raise UsageError(f"{where} must hold `key: value` lines, not a {type(content).__name__}")
     if odd := [key for key in content if not isinstance(key, str)]:
         raise UsageError(f"{where}: the key {odd[0]!r} is not text; put it in quotes")
-    _check_expansion(content, where)
+    check_expansion(content, where)
     return content
-
-
-def resolve_interpolations(content: dict[str, Any], where: str) -> dict[str, Any]:
-    """OmegaConf's, as in slime's evaluation files: `${oc.env:NAME,default}` and `${another.key}`."""
-    if "${" not in repr(content):
-        return content
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(content, flags={"allow_objects": True}), resolve=True)
-    except OmegaConfBaseException as error:
-        raise UsageError(
-            f"{where}: an interpolation in {error.full_key} failed: {str(error).splitlines()[0]}"
-        ) from None
-    return resolved
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -94,15 +87,17 @@ def _describe(error: Exception) -> str:
     return str(error)
 
 
-def _check_expansion(content: Any, where: str) -> None:
-    pending, count = [content], 0
+def check_expansion(content: Any, where: str) -> None:
+    pending, count, characters = [content], 0, 0
     while pending:
         value = pending.pop()
-        if isinstance(value, dict | list):
+        if isinstance(value, str) and (characters := characters + len(value)) > MAX_CHARACTERS:
+            raise UsageError(f"{where} expands to more than {MAX_CHARACTERS:,} characters")
+        if isinstance(value, dict | list | tuple):
             count += len(value)
             if count > MAX_VALUES:
                 raise UsageError(f"{where} expands to more than {MAX_VALUES:,} values")
-            pending.extend(value.values() if isinstance(value, dict) else value)
+            pending.extend([*value, *value.values()] if isinstance(value, dict) else value)
 
 
 def apply_custom_config(arguments: Arguments) -> None:

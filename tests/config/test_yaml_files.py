@@ -95,3 +95,28 @@ def test_an_eval_file_may_use_the_environment_its_own_keys_and_anchors(file, wor
 def test_eval_sets_on_the_command_line():
     assert [each.name for each in parse("--eval-interval 1 --eval-prompt-data prompts.jsonl").eval.datasets] == ["aime"]
     assert "NAME PATH pairs" in refusal("--eval-interval 1 --eval-prompt-data a prompts.jsonl b")
+
+
+def multiplied(first, line, levels=12):
+    """Each line holds the one before it ten times."""
+    return "\n".join([f"k0: {first}", *(line(number, number - 1) for number in range(1, levels))])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        multiplied("text", lambda n, last: f"k{n}: '" + f"${{k{last}}}" * 10 + "'"),
+        multiplied("x" * 100_000, lambda n, last: f"k{n}: '" + f"${{k{last}}}" * 100 + "'", levels=4),
+        multiplied("[1]", lambda n, last: f"k{n}: [" + f"'${{k{last}}}', " * 10 + "]"),
+        multiplied("&k0 " + "x" * 100_000, lambda n, last: f"k{n}: &k{n} [" + f"*k{last}, " * 10 + "]", levels=5),
+    ],
+    ids=["text", "long-text", "lists", "aliases"],
+)
+def test_a_file_that_expands_past_the_limits_is_refused(file, text):
+    file.write_text(text)
+    assert "expand" in refusal(EVAL)
+
+
+def test_merges_of_merges_stay_small(file):
+    file.write_text(multiplied("&k0 {a: 1}", lambda n, last: f"k{n}: &k{n} {{<<: [" + f"*k{last}, " * 10 + "], b: 2}"))
+    assert parse(CUSTOM).custom["k11"] == {"a": 1, "b": 2}
