@@ -40,7 +40,7 @@ def _ends_mid_line(path: Path) -> bool:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """JSON has no NaN or infinity, so they become null. orjson refuses long integers and broken emoji."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):

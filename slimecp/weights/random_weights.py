@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from slimecp.blocks import Architecture
 from slimecp.blocks.initial import Constant, Initial, Normal, Uniform
@@ -50,18 +51,11 @@ def write_random_weights(
 
 
 def _in_files(contents: dict[str, tuple[str, tuple[int, ...]]]) -> dict[str, StoredTensor]:
-    places, file, filled = {}, 1, 0
-    for name, (dtype, shape) in contents.items():
-        size = stored_size(dtype, shape)
-        if filled and filled + size > _FILE_BYTES:
-            file, filled = file + 1, 0
-        places[name] = file, filled, size
-        filled += size
-    pattern = "model.safetensors" if file == 1 else f"model-{{:05}}-of-{file:05}.safetensors"
-    return {
-        name: StoredTensor(Path(pattern.format(number)), offset, size, *contents[name])
-        for name, (number, offset, size) in places.items()
-    }
+    sizes = {name: stored_size(*content) for name, content in contents.items()}
+    split = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=_FILE_BYTES
+    )
+    return {name: StoredTensor(Path(split.tensor_to_filename[name]), 0, sizes[name], *contents[name]) for name in sizes}
 
 
 def _initial(model: Architecture, entry: Entry, tensor: HfTensor) -> Initial:

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimecp.data.files import json_rows, read_rows, row
+from slimecp.data.files import read_rows, row
 from slimecp.errors import UsageError
 
 ROWS = [{"input": "a\u2028b, é;\nc", "label": "012"}, {"input": 'say "hi"', "label": "1.50"}]
@@ -74,7 +74,8 @@ def test_slices_are_pythons(tmp_path, bounds):
         ("a.txt", "", "is not a .jsonl"),
         ("a.jsonl", '{"a": 1}\n\n{"a": "cut', r"a.jsonl, row 2 \(line 3\): not valid JSON: Unterminated string"),
         ("a.jsonl", '{"a": 1}\n"text"', "row 2: expected a JSON object"),
-        ("a.jsonl", b'{"a": 1}\n{"a": "\xe9"}', "line 2: byte 0xe9 is not UTF-8"),
+        ("a.jsonl", b'{"a": 1}\n{"a": "\xe9"}', "line 2: byte 0xe9 is not valid utf-8"),
+        ("a.csv", b"input\n" + "\u00e9\n".encode() * 9000 + b"\xe9\n", "line 9002: byte 0xe9 is not valid utf-8"),
         ("a.jsonl", LINES.encode("utf-16") + b"\x00", "not valid utf-16.*save the file as UTF-8"),
         ("a.jsonl", r'{"a": "\sqrt2"}', "a backslash, as in LaTeX, is written twice"),
         ("a.jsonl", '{"a":' + "[" * 100 + "]" * 100 + "}", "row 1: nested more than the limit"),
@@ -100,7 +101,6 @@ def test_a_broken_file_is_named_with_its_row(tmp_path, name, content, message):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 def test_an_oversize_row_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(row, "MAX_ROW_CHARACTERS", 100)
-    monkeypatch.setattr(json_rows, "_CHUNK_CHARACTERS", 16)
     with pytest.raises(UsageError, match="longer than the limit of 100 characters"):
         read(tmp_path, name, json.dumps({"input": "x" * 1000}))
 
@@ -110,8 +110,8 @@ _ROWS = st.lists(st.fixed_dictionaries({"input": _TEXT.map("q{}".format), "label
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
-@given(_ROWS, st.sampled_from(",;\t"), st.sampled_from(["utf-8", "utf-16"]), st.integers(1, 40), st.booleans())
-def test_any_text_survives_every_format(tmp_path_factory, rows, delimiter, encoding, chunk, escaped):
+@given(_ROWS, st.sampled_from(",;\t"), st.sampled_from(["utf-8", "utf-16"]), st.booleans())
+def test_any_text_survives_every_format(tmp_path_factory, rows, delimiter, encoding, escaped):
     folder = tmp_path_factory.mktemp("rows")
     lines = "\r\n".join(json.dumps(each, ensure_ascii=escaped) for each in rows)
     parquet = io.BytesIO()
@@ -119,6 +119,4 @@ def test_any_text_survives_every_format(tmp_path_factory, rows, delimiter, encod
     assert read(folder, "a.jsonl", lines.encode(encoding)) == rows
     assert read(folder, "a.csv", table(rows, delimiter).encode(encoding)) == rows
     assert read(folder, "a.parquet", parquet.getvalue()) == rows
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK_CHARACTERS", chunk)
-        assert read(folder, "a.json", json.dumps(rows, ensure_ascii=escaped, indent=1).encode(encoding)) == rows
+    assert read(folder, "a.json", json.dumps(rows, ensure_ascii=escaped, indent=1).encode(encoding)) == rows

@@ -7,15 +7,14 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from slimecp.data.files import row
 from slimecp.data.files.row import MAX_NESTING, Row, nests_too_deeply, row_error
-from slimecp.data.files.text import check_decoded, open_text, read_lines
+from slimecp.data.files.text import read_lines
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is unambiguous
 _SPACE = re.compile(r"[\s\ufeff]*")
-_CHUNK_CHARACTERS = 2**20
 _TOO_DEEP = f"nested more than the limit of {MAX_NESTING} levels"
 
 
@@ -37,44 +36,35 @@ def read_json_lines(path: Path) -> Iterator[Row]:
 
 
 def read_json(path: Path) -> Iterator[Row]:
-    """An array of objects, or objects one after another. The file is never held whole."""
-    with open_text(path) as stream:
-        cursor = _Cursor(path, stream)
-        in_array = cursor.skip("[")
-        number = 0
-        while cursor.peek() not in ("", "]"):
-            number += 1
-            line = cursor.line
-            try:
-                value, text = cursor.decode()
-            except (ValueError, RecursionError) as error:
-                raise row_error(path, number, line, _describe(error)) from None
-            yield _as_row(path, number, line, value, text)
-            if in_array and not cursor.skip(",") and cursor.peek() not in ("", "]"):
-                raise row_error(path, number + 1, cursor.line, "a comma is missing before this row")
-        if in_array and not cursor.skip("]"):
-            raise row_error(path, number + 1, cursor.line, "the file ends before the array's closing ]")
-        if cursor.peek():
-            raise row_error(path, number + 1, cursor.line, f"unexpected {cursor.peek()!r} after the last row")
+    """An array of objects, or objects one after another. Each is decoded alone, so that an error names its row."""
+    cursor = _Cursor("".join(read_lines(path, limited=False)))
+    in_array, number = cursor.skip("["), 0
+    while cursor.peek() not in ("", "]"):
+        number, line = number + 1, cursor.line
+        try:
+            value, text = cursor.decode()
+        except (ValueError, RecursionError) as error:
+            raise row_error(path, number, line, _describe(error)) from None
+        yield _as_row(path, number, line, value, text)
+        if in_array and not cursor.skip(",") and cursor.peek() not in ("", "]"):
+            raise row_error(path, number + 1, cursor.line, "a comma is missing before this row")
+    if in_array and not cursor.skip("]"):
+        raise row_error(path, number + 1, cursor.line, "the file ends before the array's closing ]")
+    if cursor.peek():
+        raise row_error(path, number + 1, cursor.line, f"unexpected {cursor.peek()!r} after the last row")
 
 
 class _Cursor:
-    """A position in a stream of JSON values."""
+    """A position among JSON values."""
 
-    def __init__(self, path: Path, stream: TextIO) -> None:
-        self.line = 1
-        self._path = path
-        self._stream = stream
-        self._text = ""
-        self._position = 0
+    def __init__(self, text: str) -> None:
+        self.line, self._text, self._position = 1, text, 0
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._position)
-            self._advance(space.end() if space else self._position)
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
+        if space := _SPACE.match(self._text, self._position):
+            self._advance(space.end())
+        return self._text[self._position : self._position + 1]
 
     def skip(self, character: str) -> bool:
         found = self.peek() == character
@@ -82,31 +72,15 @@ class _Cursor:
         return found
 
     def decode(self) -> tuple[Any, str]:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                # An error far from the end of what was read cannot be cured by reading on.
-                cut_short = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if cut_short and len(self._text) - self._position > row.MAX_ROW_CHARACTERS:
-                    raise ValueError(f"longer than the limit of {row.MAX_ROW_CHARACTERS:,} characters") from None
-                if not cut_short or not self._read_more():
-                    raise
-            else:
-                text = self._text[self._position : end]
-                self._advance(end)
-                return value, text
+        value, end = _DECODER.raw_decode(self._text, start := self._position)
+        if end - start > row.MAX_ROW_CHARACTERS:
+            raise ValueError(row.too_long())
+        self._advance(end)
+        return value, self._text[start:end]
 
     def _advance(self, position: int) -> None:
         self.line += self._text.count("\n", self._position, position)
         self._position = position
-
-    def _read_more(self) -> bool:
-        rest = self._text[self._position :]
-        more = self._stream.read(max(_CHUNK_CHARACTERS, len(rest)))  # doubling keeps a long row linear
-        check_decoded(self._path, more, self.line + rest.count("\n"))
-        self._text, self._position = rest + more, 0
-        return bool(more)
 
 
 def _as_row(path: Path, number: int, line: int, value: Any, text: str) -> Row:

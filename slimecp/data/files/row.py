@@ -46,3 +46,7 @@ def nests_too_deeply(value: Any) -> bool:
             return False
         level = [item for container in containers for item in container]
     return True
+
+
+def too_long() -> str:
+    return f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
