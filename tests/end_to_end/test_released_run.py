@@ -1,12 +1,13 @@
-"""A run folder that commit 3f12a7e wrote is reported, and resumes as that commit went on.
+"""The run folders that commits 3f12a7e and bb4901f wrote are reported, and resume as those commits went on.
 
-It ran `FLAGS` to the end. The checkpoint and data state after rollout 1 are kept, as if it had crashed later.
+Each ran `FLAGS` to the end. The checkpoint and data state after rollout 1 are kept, as if it had crashed later.
 """
 
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 from harness.jobs import PLUGINS, series
 from harness.ranks import run_ranks
@@ -18,7 +19,7 @@ from slimecp.tracking.report.runs import read_runs
 from slimecp.trainer import Trainer
 from slimecp.weights.start import find_start
 
-RUN = Path(__file__).with_name("released_run")
+RUNS = pytest.mark.parametrize("name", ["released_run", "released_run_bb4901f"])
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "tie_word_embeddings": True}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4}
 FLAGS = f"""
@@ -29,8 +30,9 @@ FLAGS = f"""
 """
 
 
-def test_it_resumes_with_the_same_prompts_weights_moments_and_schedule(job, checkpoint):  # noqa: F811
-    shutil.copytree(RUN, "run")
+@RUNS
+def test_it_resumes_with_the_same_prompts_weights_moments_and_schedule(job, checkpoint, name):  # noqa: F811
+    shutil.copytree(Path(__file__).with_name(name), "run")
     job.write_rows("prompts.jsonl", [{"input": f"p{row}", "label": ""} for row in range(7)])
     flags = f"--hf-checkpoint {checkpoint('llama', **SHAPE, **HEADS)} {FLAGS}"
     config, rollouts = parse_config(flags.split()), job.open(flags)
@@ -48,15 +50,27 @@ def test_it_resumes_with_the_same_prompts_weights_moments_and_schedule(job, chec
         return steps
 
     (steps,) = run_ranks(1, work)
-    for name in ("train/grad_norm", "train/lr-pg_0"):
-        assert [step[name] for step in steps] == pytest.approx(series(RUN / "metrics.jsonl", name)[4:], rel=1e-4)
+    for key in ("train/grad_norm", "train/lr-pg_0"):
+        assert [step[key] for step in steps] == pytest.approx(series(Path("run/metrics.jsonl"), key)[4:], rel=1e-4)
     assert find_start(config).first_rollout_id == 4
 
 
-def test_it_is_reported(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RUN, tmp_path / "run"))
+@RUNS
+def test_it_is_reported(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(name), tmp_path / "run"))
     (run,) = read_runs([Path()])
     assert run.curves["rollout/raw_reward"].values == [0.75, 0.75, 0.5, 0.375]
     assert (sorted(run.samples), run.unreadable_lines) == ([0, 1, 2, 3], 0)
     assert main(["report", "."]) == 0
     assert "<svg" in next(Path().glob("*.html")).read_text()
+
+
+@RUNS
+def test_it_is_exported(checkpoint, tmp_path, name):
+    origin = checkpoint("llama", **SHAPE, **HEADS)
+    assert (
+        main(["export", str(Path(__file__).with_name(name)), str(tmp_path), "--fp32", "--hf-checkpoint", str(origin)])
+        == 0
+    )
+    before, after = (load_file(folder / "model.safetensors") for folder in (origin, tmp_path))
+    assert all(0 < abs(after[key] - before[key]).max() < 4 * 0.005 for key in before)  # four steps of Adam
