@@ -1,6 +1,7 @@
 """Errors that the command line shows as a message instead of a traceback."""
 
 import re
+import signal
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
@@ -27,5 +28,12 @@ class TrainerLost(JobError):
     """A trainer rank died, hung or lost its peers, for no reason that would make new ranks fail alike."""
 
 
+class NotFinite(JobError):
+    """Steps keep being skipped. None of them was applied, so the trainer's state can still be saved."""
+
+
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, raised like Ctrl-C so that whatever cleans up after one cleans up after both."""
+    """SIGTERM or SIGHUP, raised like Ctrl-C so that whatever cleans up after one cleans up after all."""
+
+    def __init__(self, number: int = signal.SIGTERM) -> None:
+        self.number = signal.Signals(number)

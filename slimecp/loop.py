@@ -1,7 +1,7 @@
 """The whole algorithm: generate, train, save, sync the weights, evaluate."""
 
 import logging
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from slimecp.batch import Shares
 from slimecp.cluster import Job, start_job
@@ -12,7 +12,16 @@ from slimecp.generation.sources import RolloutResult
 from slimecp.lora.check import check_stored_adapters
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.planner.plan import log_plan_summary
-from slimecp.recovery import Restarts, Saves, is_due, stop_deferred
+from slimecp.recovery import (
+    FolderLock,
+    Restarts,
+    Saves,
+    as_resumed,
+    check_export_folder,
+    is_due,
+    log_changes,
+    stop_deferred,
+)
 from slimecp.tracking import Tracker
 from slimecp.tracking.progress import Progress
 from slimecp.weights.check import check_start
@@ -25,24 +34,35 @@ logger = logging.getLogger(__name__)
 def run(config: Config, asynchronous: bool = False) -> None:
     """With `asynchronous`, generation goes on during training: by one rollout, or under --fully-async in a stream."""
     asynchronous = asynchronous or config.rollout.fully_async
-    start = find_start(config)
-    check_start(config, start)
-    check_stored_adapters(config, start)
-    for notice in start.notices:
-        logger.info(notice)
-    if config.algorithm.use_critic:
-        logger.info(check_critic_start(config, start))
-    with closing(Rollouts(config)) as rollouts:
+    critic_save = config.critic.critic_save if config.algorithm.use_critic else None
+    with FolderLock({"--save": config.checkpoint.save, "--critic-save": critic_save}) as lock, ExitStack() as after_job:
+        config, start = _checked_start(config)
+        rollouts = after_job.enter_context(closing(Rollouts(config)))
         config = config.with_dataset_size(rollouts.dataset_size)
-        rollouts.load(start.data_rollout_id)
+        log_changes(config, start)
+        check_export_folder(config, start)
+        rollouts.load(-1 if config.only_evaluates else start.data_rollout_id)
         log_plan_summary(config)
         with Tracker(config) as tracker, start_job(config) as job:
             rollouts.connect(job.engines)
             progress = Progress(config, tracker, asynchronous)
-            saves = Saves(config, job, rollouts, progress)
+            saves = Saves(config, job, rollouts, progress, lock.announce_end)
+            after_job.callback(saves.remove_unfinished)
             loop = _Loop(config, rollouts, job, progress, saves, asynchronous)
             with saves.before_failing():
                 Restarts(job, rollouts, progress, saves).run(loop.run, start)
+
+
+def _checked_start(config: Config) -> tuple[Config, StartPoint]:
+    start = find_start(config)
+    config = as_resumed(config, start)
+    check_start(config, start)
+    check_stored_adapters(config, start)
+    for notice in [f"Evaluating the weights in {start.actor.folder}"] if config.only_evaluates else start.notices:
+        logger.info(notice)
+    if config.algorithm.use_critic:
+        logger.info(check_critic_start(config, start))
+    return config, start
 
 
 class _Loop:
@@ -63,17 +83,21 @@ class _Loop:
             self._capacity = self._job.trainer.capacity()
         if self._job.engines:
             self._job.engines.weight_version = start.weight_version
+        if self._config.only_evaluates:
+            self._evaluation_owed = start.first_rollout_id
+        self._saves.begin(start)
         self._job.sync_weights()
         self._evaluate_if_owed(start.first_rollout_id)
         with Producer(self._rollouts, self._asynchronous) as producer:
             for rollout_id in range(start.first_rollout_id, self._config.rollout.num_rollout):
                 self._progress.start(rollout_id)
+                self._saves.before_rollout(rollout_id)
                 self._train(rollout_id, self._pack(producer.take(rollout_id)))
                 if producer.is_sync_due(rollout_id):
                     self._sync_weights(rollout_id, producer)
                 self._progress.finish()
                 self._evaluate_if_owed(rollout_id + 1)
-        self._saves.wait()
+        self._saves.finish()
 
     def _pack(self, rollout: RolloutResult) -> Shares:
         """The samples, several times the size of what is packed, are freed on return."""
@@ -87,10 +111,8 @@ class _Loop:
     def _train(self, rollout_id: int, shares: Shares) -> None:
         if is_due(self._config, rollout_id, self._config.eval.eval_interval):
             self._evaluation_owed = rollout_id + 1
-        with stop_deferred(), self._job.training_turn():
-            with self._progress.timed("train"):
-                self._update(rollout_id, shares)
-            self._saves.after_training(rollout_id)
+        with self._saves.training(rollout_id), self._progress.timed("train"):
+            self._update(rollout_id, shares)
 
     def _update(self, rollout_id: int, shares: Shares) -> None:
         actor, critic = self._job.trainer, self._job.critic

@@ -7,10 +7,10 @@ import select
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
 
 from slimecp import __version__
 from slimecp.errors import JobError, Terminated, UsageError
+from slimecp.system.stop_signals import STOP_SIGNALS, drop_unread_output, handling, ignore_stop_signals
 
 COMMANDS = {
     "train": "run one job, with slime's flags",
@@ -49,15 +49,20 @@ def run_command(command: Callable[[], int]) -> int:
     set_up_logging()
     if os.getcwd() not in sys.path:  # plugins live there
         sys.path.insert(0, os.getcwd())
-    previous = signal.signal(signal.SIGTERM, _terminate)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # a job submitted to our own Ray inherits a block
+    with handling(STOP_SIGNALS, _terminate):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a job submitted to our own Ray inherits a block
+        return _exit_status(command)
+
+
+def _exit_status(command: Callable[[], int]) -> int:
     try:
         return command()
     except (UsageError, JobError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as stop:
-        number = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
+        number = stop.number if isinstance(stop, Terminated) else signal.SIGINT
+        drop_unread_output()
         print(f"Stopped by {number.name}", file=sys.stderr)
         return 128 + number
     except BrokenPipeError:
@@ -65,13 +70,11 @@ def run_command(command: Callable[[], int]) -> int:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
         return 128 + signal.SIGPIPE
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
-def _terminate(number: int, frame: FrameType | None) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # a repeat must not interrupt the clean-up
-    raise Terminated
+def _terminate(number: int, _: object) -> None:
+    ignore_stop_signals()  # a repeat must not interrupt the clean-up
+    raise Terminated(number)
 
 
 def _output_closed() -> bool:

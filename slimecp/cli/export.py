@@ -1,14 +1,19 @@
 """`slimecp export`: turns a checkpoint into a Hugging Face folder, without a GPU or a running job."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from slimecp.blocks.model_table import weight_table
 from slimecp.config.architecture import read_architecture
 from slimecp.config.hub import ALL_FILES, local_folder
+from slimecp.config.rope_override import Override
 from slimecp.errors import UsageError
-from slimecp.weights.checkpoint_folder import read_manifest
+from slimecp.weights.checkpoint_folder import MASTERS, read_manifest
+from slimecp.weights.dcp_folder import read_metadata
 from slimecp.weights.start import Format, WeightSource, find_source
+
+logger = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
@@ -16,17 +21,26 @@ def main(argv: list[str]) -> int:
     source = _source(args.checkpoint, args.step)
     check_output(args.output, args.force)
     origin = _origin(source, args.hf_checkpoint)
-    shape = read_architecture(origin)
+    manifest = read_manifest(source.folder) if source.format is Format.OURS else None
+    shape = read_architecture(origin, Override(manifest.rope, {}) if manifest and manifest.rope else None)
+    if args.fp32 and _has_only_rounded_weights(source.folder):
+        logger.warning("%s has no float32 master weights that can be read, so its own are widened", source.folder)
 
     from slimecp.lora.export import export_adapters  # these import torch, which takes seconds
     from slimecp.weights.offline_export import export_checkpoint
 
-    if source.format is Format.OURS and (adapters := read_manifest(source.folder).adapters):
-        export_adapters(source, adapters, shape, origin, args.output)
+    if manifest and manifest.adapters:
+        export_adapters(source, manifest.adapters, shape, origin, args.output)
     else:
         export_checkpoint(source, shape, weight_table(shape), origin, args.output, args.fp32)
     print(f"Exported {source.folder} to {args.output}")
     return 0
+
+
+def _has_only_rounded_weights(folder: Path) -> bool:
+    tensors = read_metadata(folder)
+    has_masters = any(key.startswith(MASTERS) for key in tensors)
+    return not has_masters and any(tensor.dtype != "float32" for tensor in tensors.values())
 
 
 def check_output(folder: Path, force: bool) -> None:
@@ -48,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         "tensors (default: the one the job used; required for slime's checkpoints)",
     )
     parser.add_argument("--step", type=int, metavar="ROLLOUT_ID", help="which checkpoint (default: the latest)")
-    parser.add_argument("--fp32", action="store_true", help="write float32 instead of rounding to the original dtypes")
+    parser.add_argument("--fp32", action="store_true", help="write the float32 master weights, without rounding")
     parser.add_argument("--force", action="store_true", help="replace a model that is already in the output folder")
     return parser
 

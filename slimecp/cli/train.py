@@ -1,15 +1,19 @@
 """`slimecp train`, train.py and train_async.py."""
 
 import logging
+import os
 from collections.abc import Sequence
 
 from slimecp.config import parse_config
 from slimecp.errors import UsageError
+from slimecp.system.detach import detach
 
 logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str], asynchronous: bool = False) -> int:
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:  # `ray job submit` started it, and may stop it
+        detach()
     config = parse_config(argv, asynchronous=asynchronous)
     asynchronous = asynchronous or config.rollout.fully_async
     if asynchronous and config.cluster.colocate:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,6 +15,7 @@ from slimecp.config import Config
 from slimecp.engine.host import EngineHost
 from slimecp.engine.sync.transport import Receiver
 from slimecp.system.network import collective_interfaces
+from slimecp.system.stop_signals import ignore_stop_signals
 
 if TYPE_CHECKING:
     from slimecp.trainer import Trainer
@@ -34,18 +34,13 @@ def _follow_driver(directory: str) -> None:
         os.chdir(directory)
 
 
-def _leave_sigterm_to_driver() -> None:
-    """A scheduler signals every process of a job. The driver then saves, for which it needs its actors."""
-    signal.signal(signal.SIGTERM, lambda *_: None)
-
-
 class HostActor(EngineHost, RankRegister):
     """Holds some GPUs of one node for the job, runs the engines placed on them, and watches their ranks."""
 
     def __init__(self, directory: str) -> None:
         EngineHost.__init__(self)
         RankRegister.__init__(self)
-        _leave_sigterm_to_driver()
+        ignore_stop_signals()  # a scheduler signals every process of a job, and the driver needs its actors to save
         _follow_driver(directory)
 
     def facts(self) -> NodeFacts:
@@ -59,7 +54,7 @@ class TrainerActor:
     def __init__(self, config: Config, rank: int, local_rank: int, address: str, directory: str) -> None:
         from slimecp.tracking import set_up_logging
 
-        _leave_sigterm_to_driver()
+        ignore_stop_signals()
         _follow_driver(directory)
         set_up_logging()
         if rank:

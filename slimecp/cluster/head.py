@@ -9,12 +9,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 from slimecp.cluster.private import PrivateRay
 from slimecp.config.secrets import hide_secrets, move_keys_to_variables
 from slimecp.errors import JobError
-
-_STOP_SECONDS = 3600  # for a signalled job to finish its training step and save. Ray would allow three
+from slimecp.system.detach import STOP_SECONDS
+from slimecp.system.stop_signals import STOP_SIGNALS, drop_unread_output, handling, ignore_stop_signals
 
 
 def main(argv: list[str]) -> int:
@@ -35,9 +38,13 @@ def main(argv: list[str]) -> int:
     os.environ.update(keys)
     hide_secrets()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _exit)
-    os.environ.setdefault("RAY_JOB_STOP_WAIT_TIME_S", str(_STOP_SECONDS))
+    signal.signal(signal.SIGINT, _exit)
+    os.environ.setdefault("RAY_JOB_STOP_WAIT_TIME_S", str(STOP_SECONDS))  # a job is listed as running while it saves
+    with handling(STOP_SIGNALS, _exit):
+        return _serve(parser, arguments, command)
+
+
+def _serve(parser: argparse.ArgumentParser, arguments: argparse.Namespace, command: list[str]) -> int:
     try:
         cluster = PrivateRay(arguments.dashboard_port, arguments.num_nodes, arguments.num_gpus)
     except JobError as error:
@@ -51,13 +58,15 @@ def main(argv: list[str]) -> int:
             _write_privately(arguments.env_file, exports)
         if arguments.command:
             running = subprocess.Popen(command, env=os.environ | variables)
-            return running.wait()
+            status = running.wait()
+            _wait_for_drivers(cluster)
+            return status
         if not arguments.env_file:
             print(exports, end="", flush=True)
         while True:
             signal.pause()
     except SystemExit as signalled:
-        _let_jobs_save(cluster, running, forward=signalled.code == 128 + signal.SIGTERM)
+        _let_jobs_save(cluster, running, forward=signalled.code != 128 + signal.SIGINT)
         raise
     except OSError as error:
         parser.exit(2, f"error: {error}\n")
@@ -68,27 +77,48 @@ def main(argv: list[str]) -> int:
 
 
 def _exit(number: int, _: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a repeat must not cut a save short. Ctrl-C still does
+    ignore_stop_signals()  # a repeat must not cut a save short. Ctrl-C still does
     sys.exit(128 + number)
 
 
 def _let_jobs_save(cluster: PrivateRay, command: subprocess.Popen[bytes] | None, forward: bool) -> None:
     """Stops the submitted jobs, and then the command, which has had a Ctrl-C already, and waits for them."""
-    os.environ.update(cluster.environment | {"RAY_API_SERVER_ADDRESS": f"http://{cluster.dashboard}"})
-    from ray.job_submission import JobSubmissionClient  # now that it finds the token
-
     with contextlib.suppress(OSError, RuntimeError):  # a Ray that is gone has no job left
-        client = JobSubmissionClient(f"http://{cluster.dashboard}")
+        client = _job_client(cluster)
         for job in client.list_jobs():
             if job.submission_id and client.stop_job(job.submission_id):
-                print(f"Waiting for {job.submission_id} to save and end; Ctrl-C ends it now", file=sys.stderr)
+                _say(f"Waiting for {job.submission_id} to save and end; Ctrl-C ends it now")
                 while not client.get_job_status(job.submission_id).is_terminal():
                     time.sleep(0.5)
+    _wait_for_drivers(cluster)
     if command:
         if forward:
             command.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            command.wait(_STOP_SECONDS)
+            command.wait(STOP_SECONDS)
+
+
+def _wait_for_drivers(cluster: PrivateRay) -> None:
+    """A job that Ray lists as stopped may still be saving; see `slimecp.system.detach`."""
+    with contextlib.suppress(OSError, RuntimeError, psutil.Error):
+        ours = {str(process.pid): process for process in psutil.Process().children(recursive=True)}
+        for job in _job_client(cluster).list_jobs():
+            driver = ours.get(job.driver_info.pid) if job.driver_info and job.status == "STOPPED" else None
+            if driver and 1000 * driver.create_time() < job.end_time:  # else another process has its number now
+                _say(f"Waiting for {job.submission_id} to save and end; Ctrl-C ends it now")
+                psutil.wait_procs([driver], STOP_SECONDS)
+
+
+def _job_client(cluster: PrivateRay) -> Any:
+    os.environ.update(cluster.environment | {"RAY_API_SERVER_ADDRESS": f"http://{cluster.dashboard}"})
+    from ray.job_submission import JobSubmissionClient  # now that it finds the token
+
+    return JobSubmissionClient(f"http://{cluster.dashboard}")
+
+
+def _say(text: str) -> None:
+    drop_unread_output()
+    print(text, file=sys.stderr)
 
 
 def _write_privately(path: Path, text: str) -> None:

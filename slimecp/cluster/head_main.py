@@ -14,6 +14,7 @@ from ray._private.parameter import RayParams
 from ray._private.utils import write_ray_address
 
 from slimecp.system.network import LOOPBACK
+from slimecp.system.stop_signals import STOP_SIGNALS
 
 _SYSTEM_CONFIG = {
     # Ray would start an idle worker for every core, and export metrics that nobody collects.
@@ -40,7 +41,7 @@ class _OfflineNode(Node):
 def main(dashboard_port: int | None, nodes: int, gpus: int | None) -> None:
     # A scheduler sends SIGTERM to all of a job's processes, and the job needs Ray to save. Ray's processes install
     # handlers of their own, but they inherit the block.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     scratch = Path(tempfile.gettempdir())
     shared = {
         "node_ip_address": LOOPBACK,
@@ -64,7 +65,8 @@ def main(dashboard_port: int | None, nodes: int, gpus: int | None) -> None:
     write_ray_address(head.gcs_address, str(scratch))
     for _ in range(nodes - 1):
         Node(RayParams(gcs_address=head.gcs_address, include_log_monitor=False, **shared), spawn_reaper=False)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # for threads that are older than the block
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # for threads that are older than the block
     ready = scratch / "ready.partial"
     ready.write_text(json.dumps({"address": head.gcs_address, "dashboard": head.webui_url}))
     ready.rename(scratch / "ready")

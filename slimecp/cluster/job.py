@@ -23,6 +23,8 @@ from slimecp.system.threads import concurrently
 
 logger = logging.getLogger(__name__)
 
+_MOST_FRUITLESS_RESTARTS = 10  # a trainer that takes long to fail in the same place would never reach the hourly limit
+
 
 @dataclass(frozen=True)
 class Job:
@@ -54,10 +56,13 @@ class Job:
     def end_lost_trainer(self) -> None:
         """Ends what is left of its ranks. Raises the loss if --max-trainer-restarts allows no new ones."""
         assert self.trainer and self.trainer.lost
-        cause, done, limit = self.trainer.lost, self.trainer.restarts, self.config.cluster.max_trainer_restarts
-        if done >= limit:
-            raise TrainerLost(f"{cause}\nIt is not restarted: --max-trainer-restarts {limit} allows no more") from None
-        logger.warning("Restarting the trainer (%d of at most %d times), because %s", done + 1, limit, cause)
+        cause, limit, fruitless = self.trainer.lost, self.trainer.restarts, self.trainer.fruitless_restarts
+        if fruitless >= max(_MOST_FRUITLESS_RESTARTS, limit.per_hour):
+            raise TrainerLost(f"{cause}\nIt is not restarted: {fruitless} restarts in a row got no further") from None
+        if not limit.take():
+            reason = f"--max-trainer-restarts {limit.per_hour} allows no more within an hour"
+            raise TrainerLost(f"{cause}\nIt is not restarted: {reason}") from None
+        logger.warning("Restarting the trainer (at most %d times an hour), because %s", limit.per_hour, cause)
         self.trainer.stop()
 
     def replace_trainer(self, config: Config) -> None:
@@ -72,7 +77,7 @@ class Job:
 
     def restart_counts(self) -> dict[str, int]:
         """Since the launch, by what was restarted."""
-        counts = {"trainer": self.trainer.restarts} if self.trainer else {}
+        counts = {"trainer": self.trainer.restarts.total} if self.trainer else {}
         return counts | (self.engines.restart_counts() if self.engines else {})
 
 

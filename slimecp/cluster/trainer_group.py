@@ -16,7 +16,9 @@ from slimecp.config import Config
 from slimecp.engine.sync.protocol import send_deadline
 from slimecp.engine.sync.transport import Receiver
 from slimecp.errors import TrainerLost
+from slimecp.system.restart_limit import RestartLimit
 from slimecp.system.threads import in_background
+from slimecp.weights.checkpoint_folder import Kind
 
 if TYPE_CHECKING:
     from slimecp.trainer import Trainer
@@ -36,7 +38,9 @@ class TrainerGroup:
         self._lock = threading.Lock()
         self._data_parallel_ranks: list[int] = []
         self.rollouts_trained = 0  # by the present ranks
-        self.restarts = 0
+        self.restarts = RestartLimit(config.cluster.max_trainer_restarts)
+        self.fruitless_restarts = 0  # since a rollout was last trained for the first time
+        self._furthest_rollout = -1
         self._ranks = Ranks(TrainerActor, config, placement)
 
     @property
@@ -55,7 +59,7 @@ class TrainerGroup:
         """Between `stop` and another `start`. `config` says where the new ranks find their weights."""
         with self._lock:
             self._config, self._ranks = config, Ranks(TrainerActor, config, self._placement)
-            self.rollouts_trained, self.restarts = 0, self.restarts + 1
+            self.rollouts_trained, self.fruitless_restarts = 0, self.fruitless_restarts + 1
 
     def train(self, rollout_id: int, shares: Sequence[tuple[TrainStep, ...]]) -> TrainReport:
         """`shares` are by data-parallel rank. Returns rank 0's report."""
@@ -66,7 +70,10 @@ class TrainerGroup:
             ranks = zip(actors, self._data_parallel_ranks, strict=True)
             return [actor.train.remote(rollout_id, stored[share]) for actor, share in ranks]
 
-        return self._await(submit, self._vigil())[0]
+        report = self._await(submit, self._vigil())[0]
+        if rollout_id > self._furthest_rollout:
+            self._furthest_rollout, self.fruitless_restarts = rollout_id, 0
+        return report
 
     def add_log_probs(self, shares: Shares) -> Shares:
         """The old policy's and the reference's, ahead of `train`, which then does not compute them again."""
@@ -93,14 +100,17 @@ class TrainerGroup:
     def validate(self, steps: Sequence[TrainStep]) -> dict[str, float]:
         return self._on_trainers(lambda trainer: trainer.validate(steps))[0]
 
-    def save(self, rollout_id: int, weight_version: int | None = None) -> None:
-        self._on_trainers(lambda trainer: trainer.save(rollout_id, weight_version), _DISK_SECONDS)
+    def save(self, rollout_id: int, weight_version: int | None = None, kind: Kind = "regular") -> None:
+        self._on_trainers(lambda trainer: trainer.save(rollout_id, weight_version, kind), _DISK_SECONDS)
+
+    def checkpoint_bytes(self) -> int:
+        return sum(self._on_trainers(lambda trainer: trainer.checkpoint_bytes()))
 
     def wait_for_save(self) -> None:
         self._on_trainers(lambda trainer: trainer.wait_for_save(), _DISK_SECONDS)
 
-    def save_hf(self, folder: str, exact: bool = False) -> None:
-        self._on_trainers(lambda trainer: trainer.save_hf(folder, exact), _DISK_SECONDS)
+    def save_hf(self, folder: str, exact: bool = False, rollouts: int | None = None) -> None:
+        self._on_trainers(lambda trainer: trainer.save_hf(folder, exact, rollouts), _DISK_SECONDS)
 
     def fingerprint(self) -> object:
         """Equal to an earlier one if no rank's weights have been touched since."""

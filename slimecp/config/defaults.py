@@ -66,6 +66,8 @@ def _outputs(flags: SimpleNamespace) -> None:
     if flags.finetune and flags.load:
         flags.no_load_optim = True
         _fill(flags, "start_rollout_id", 0)
+    if flags.num_rollout == 0 and flags.load:  # it only evaluates
+        flags.no_load_optim = True
     if flags.save:
         _fill(flags, "metrics_file", f"{flags.save}/metrics.jsonl")
     if flags.dump_details:

@@ -1,6 +1,7 @@
 """The settings of one job."""
 
 import copy
+import json
 import re
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
@@ -69,6 +70,16 @@ class Config:
         if self.checkpoint.hf_dir is None:
             raise UsageError("--hf-checkpoint is required, for the tokenizer")
         return self.checkpoint.hf_dir
+
+    @property
+    def only_evaluates(self) -> bool:
+        return self.rollout.num_rollout == 0 and self.rollout.num_epoch is None
+
+    @property
+    def checkpoint_folder(self) -> Path | None:
+        """--save, if the job trains."""
+        trains = not (self.debug.debug_rollout_only or self.only_evaluates)
+        return Path(self.checkpoint.save) if self.checkpoint.save and trains else None
 
     @property
     def dtype(self) -> Literal["bfloat16", "float32"]:
@@ -171,6 +182,10 @@ class Config:
         hidden = {item.key for item in FLAGS.values() if item.options.secret} | {"eval_datasets", "rm_url"}
         hidden |= {"wandb_host", *self.custom}
         return {key: value for key, value in self.flat().items() if key not in hidden and not _SECRET_NAME.search(key)}
+
+    def stored(self) -> dict[str, Any]:
+        """`public()` as a checkpoint's manifest gives it back."""
+        return json.loads(json.dumps(self.public(), default=str))
 
 
 SECTIONS: dict[str, Any] = {item.name: item.type for item in fields(Config) if is_dataclass(item.type)}

@@ -57,8 +57,6 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
             f"A teacher server scores at temperature 1, and the student at {rollout.rollout_temperature:g}, "
             "so their KL is not 0 even for equal models; --opd-type megatron scores both alike"
         )
-    if config.checkpoint.save and not config.checkpoint.save_interval:
-        yield "--save without --save-interval writes no regular checkpoints"
 
 
 def _without_effect(config: Config, given: dict[str, Any]) -> Iterator[tuple[str, str]]:

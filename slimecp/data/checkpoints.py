@@ -8,7 +8,7 @@ from pathlib import Path
 from slimecp.data.source import DataSource, RolloutDataSource
 from slimecp.data.state import state_path, write_state
 from slimecp.hooks.loading import Hook
-from slimecp.weights.checkpoint_folder import saved_ids
+from slimecp.weights.checkpoint_folder import run_folder
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ class DataCheckpoints:
 
     def __init__(self, source: DataSource, args: Namespace, rollouts_per_epoch: int | None) -> None:
         self._args = args
+        if args.load:  # data sources look for their files beside the checkpoints
+            args.load = str(run_folder(Path(args.load)))
         self._intervals = [interval for interval in (args.save_interval, rollouts_per_epoch) if interval]
         name = f"--data-source-path {args.data_source_path}"
         self._save, self.load = Hook(name, source.save), Hook(name, source.load)
@@ -29,13 +31,19 @@ class DataCheckpoints:
         self._copies: dict[int, bytes] = {}
         self._started: int | None = None
         self._saved: set[int] = set()
+        self._expected: int | None = None
+
+    def expect_save(self, rollout_id: int) -> None:
+        """A checkpoint will follow that rollout, though no interval says so."""
+        self._expected = rollout_id
 
     def before_rollout(self, rollout_id: int) -> None:
         with self._lock:
             previous, self._started = self._started, rollout_id
             if self._copyable is not None or previous is None or previous in self._saved or not self._args.save:
                 return
-            if self._args.save_interval and any((previous + 1) % interval == 0 for interval in self._intervals):
+            is_due = self._args.save_interval and any((previous + 1) % interval == 0 for interval in self._intervals)
+            if is_due or previous == self._expected:
                 self._save(previous)
                 self._saved.add(previous)
 
@@ -47,18 +55,9 @@ class DataCheckpoints:
     def save(self, rollout_id: int) -> None:
         with self._lock:
             if state := self._copies.get(rollout_id):
-                self._remove_states_without_checkpoint(rollout_id)
                 write_state(state_path(self._args.save, rollout_id), state)
             elif rollout_id not in self._saved:
                 if self._started is not None and self._started > rollout_id:
                     logger.warning("%s is past rollout %d, so resuming will skip prompts", self._save.name, rollout_id)
                 self._save(rollout_id)
                 self._saved.add(rollout_id)
-
-    def _remove_states_without_checkpoint(self, rollout_id: int) -> None:
-        """A state holds the partial-rollout buffer, so it is not kept once its checkpoint has been deleted."""
-        if self._args.keep_last_checkpoints:
-            oldest = min(saved_ids(Path(self._args.save)), default=0)
-            for path in state_path(self._args.save, rollout_id).parent.glob("*.msgpack"):
-                if path < state_path(self._args.save, oldest):
-                    path.unlink()

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from slimecp.config.sections.generation import SFT_ROLLOUT
 from slimecp.data.documents import cut_documents
+from slimecp.data.launch_prompts import as_at_launch
 from slimecp.data.prompts import Prompt, PromptFile, is_plain_text, load_prompts
 from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
 
@@ -27,9 +28,13 @@ def load_training_prompts(args: Namespace, flag: str, path: str) -> list[Prompt]
         max_tokens=args.rollout_max_prompt_len,
         documents=args.rollout_function_path in _SUPERVISED and not args.apply_chat_template,
     )
+    return as_at_launch(file, lambda: _load(args, file))
+
+
+def _load(args: Namespace, file: PromptFile) -> list[Prompt]:
     prompts = load_prompts(file, lambda: tokenizer_of(args))
     if file.documents and file.max_tokens and is_plain_text(prompts):
         # Under a context limit, the prompt's leaves room for one generated token, which a document can use.
         limit = file.max_tokens + bool(args.rollout_max_context_len)
-        return cut_documents(prompts, limit, tokenizer_of(args), f"{flag} {path}")
+        return cut_documents(prompts, limit, tokenizer_of(args), f"{file.flag} {file.path}")
     return prompts

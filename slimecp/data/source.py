@@ -3,12 +3,13 @@
 import abc
 import logging
 from argparse import Namespace
+from functools import cached_property
 from typing import Any
 
 from slimecp.data.prompt_stream import PromptStream
 from slimecp.data.prompts import Prompt
 from slimecp.data.settings import load_training_prompts
-from slimecp.data.state import DataState, read_state, state_path, write_state
+from slimecp.data.state import DataState, prompts_crc, read_state, state_path, write_state
 from slimecp.errors import UsageError
 from slimecp.hooks.loading import configured_hook
 from slimecp.sample import Group
@@ -78,7 +79,12 @@ class RolloutDataSource(DataSource):
         return prompts[-count:]
 
     def encode_state(self) -> bytes:
-        return DataState(self.stream.position, len(self.stream.prompts), self.metadata, self.buffer).encode()
+        count = len(self.stream.prompts)
+        return DataState(self.stream.position, count, self.metadata, self.buffer, self._prompts_crc).encode()
+
+    @cached_property
+    def _prompts_crc(self) -> int:
+        return prompts_crc(self.stream.prompts)
 
     def save(self, rollout_id: int) -> None:
         write_state(state_path(self.args.save, rollout_id), self.encode_state())
@@ -90,6 +96,12 @@ class RolloutDataSource(DataSource):
         if state.prompt_count != len(self.stream.prompts):
             counts = state.prompt_count, len(self.stream.prompts)
             logger.warning("The checkpoint was made with %d prompts and there are now %d: their order differs", *counts)
+        elif state.prompts_crc is not None and state.prompts_crc != self._prompts_crc:
+            logger.warning(
+                "The prompts of --prompt-data %s have changed since the checkpoint, in their content, order or "
+                "template. The job goes on in the new ones, after the first %d of this epoch",
+                *(self.args.prompt_data, state.position.sample_offset),
+            )
         self.stream.position, self.metadata, self.buffer = state.position, state.metadata, state.buffer
 
 

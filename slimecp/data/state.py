@@ -1,8 +1,8 @@
 """The data position and the partial-rollout buffer, as saved with a checkpoint."""
 
 import io
-import logging
 import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ import msgpack
 import numpy as np
 
 from slimecp.data.prompt_stream import Position
+from slimecp.data.prompts import Prompt
+from slimecp.data.stored_values import pack, unpack
 from slimecp.errors import JobError, UsageError
 from slimecp.sample import Group, Sample
 from slimecp.system.durable import write_durably
+from slimecp.weights.checkpoint_folder import data_state_path
 
-logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_UNSTORABLE = (TypeError, ValueError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,43 @@ class DataState:
     prompt_count: int
     metadata: dict[str, Any]  # whatever plugins keep on the data source
     buffer: list[Group]
+    prompts_crc: int | None = None  # version 1 did not store it
 
     def encode(self) -> bytes:
         stored = vars(self) | {"format_version": FORMAT_VERSION, "position": asdict(self.position)}
-        # The last entry's value, and so the last four bytes, is the checksum of all before them.
-        body = msgpack.packb(stored | {"crc": bytes(4)}, default=_storable, unicode_errors="surrogatepass")[:-4]
+        try:
+            # The last entry's value, and so the last four bytes, is the checksum of all before them.
+            body = pack(stored | {"crc": bytes(4)})[:-4]
+        except _UNSTORABLE as error:
+            raise UsageError(
+                f"the data source's {self._unstorable_part()} cannot be saved: {error}. Keep there only numbers, text, "
+                "arrays, tensors, samples and Python's own containers, or give the source its own `save` and `load`"
+            ) from None
         return body + zlib.crc32(body).to_bytes(4)
+
+    def _unstorable_part(self) -> str:
+        for key, value in self.metadata.items():
+            try:
+                pack([key, value])
+            except _UNSTORABLE:
+                return f"metadata[{key!r}]"
+        return "metadata or buffer"
+
+
+def prompts_crc(prompts: Iterable[Prompt]) -> int:
+    packer = msgpack.Packer(default=_plain, unicode_errors="surrogatepass")
+    crc = 0
+    for prompt in prompts:
+        crc = zlib.crc32(packer.pack([prompt.content, prompt.label, prompt.metadata]), crc)
+    return crc
+
+
+def _plain(value: Any) -> Any:
+    return value.tobytes() if isinstance(value, np.ndarray) else str(value)
 
 
 def state_path(checkpoint_folder: str | Path, rollout_id: int) -> Path:
-    return Path(checkpoint_folder) / "rollout" / f"data_state_{rollout_id:07d}.msgpack"
+    return data_state_path(Path(checkpoint_folder), rollout_id)
 
 
 def write_state(path: Path, encoded: bytes) -> None:
@@ -48,17 +77,22 @@ def write_state(path: Path, encoded: bytes) -> None:
 
 def read_state(path: Path) -> DataState:
     if not path.exists():
-        raise UsageError(f"--load: {path} is missing, so resuming would repeat or skip prompts")
+        raise UsageError(
+            f"--load: {path} is missing, so resuming would repeat or skip prompts. --finetune takes the weights alone"
+        )
     try:
         encoded = path.read_bytes()
-        stored = msgpack.unpackb(encoded, strict_map_key=False, unicode_errors="surrogatepass")
-        if (version := stored["format_version"]) != FORMAT_VERSION:
-            raise UsageError(f"--load: {path} has format version {version}; this release reads {FORMAT_VERSION}")
-        if "crc" in stored and stored["crc"] != zlib.crc32(encoded[:-4]).to_bytes(4):
+        stored = unpack(encoded)
+        if (version := stored["format_version"]) not in (1, FORMAT_VERSION):
+            raise UsageError(f"--load: {path} has format version {version}; upgrade slimecp to read it")
+        if (version > 1 or "crc" in stored) and stored["crc"] != zlib.crc32(encoded[:-4]).to_bytes(4):
             raise ValueError("it does not match its checksum")
-        position = Position(**stored["position"])
-        return DataState(position, stored["prompt_count"], stored["metadata"], _restore(stored["buffer"]))
-    except (OSError, ValueError, KeyError, TypeError, msgpack.UnpackException) as error:
+        position, crc = Position(**stored["position"]), stored.get("prompts_crc")
+        buffer = _restore(stored["buffer"]) if version == 1 else stored["buffer"]
+        return DataState(position, stored["prompt_count"], stored["metadata"], buffer, crc)
+    except UsageError:
+        raise
+    except Exception as error:  # the readers of arrays and tensors have errors of their own
         raise UsageError(f"--load: {path} is damaged: {error!r}") from None
 
 
@@ -81,26 +115,8 @@ def _untrained_path(checkpoint_folder: str | Path, rollout_id: int) -> Path:
     return state_path(checkpoint_folder, rollout_id).with_suffix(".untrained.msgpack")
 
 
-def _storable(value: Any) -> Any:
-    if isinstance(value, Sample):
-        return value.to_dict() | {"rollout_routed_experts": _as_npy(value.rollout_routed_experts)}
-    if isinstance(value, set | frozenset):
-        return list(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    logger.warning("A buffered sample holds a %s, which is saved as text", type(value).__name__)
-    return str(value)
-
-
-def _as_npy(routed_experts: Any) -> bytes | None:
-    """They are too many for lists."""
-    if routed_experts is None:
-        return None
-    np.save(file := io.BytesIO(), np.asarray(routed_experts), allow_pickle=False)
-    return file.getvalue()
-
-
 def _restore(stored: Any) -> Any:
+    """A buffer of format version 1."""
     if isinstance(stored, list):
         return [_restore(item) for item in stored]
     sample = Sample.from_dict(stored)

@@ -11,6 +11,7 @@ from typing import Any
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
 from slimecp.data.checkpoints import DataCheckpoints
+from slimecp.data.launch_prompts import LaunchPrompts
 from slimecp.data.prompts import Prompt
 from slimecp.data.settings import load_training_prompts
 from slimecp.data.source import RolloutDataSource
@@ -58,6 +59,7 @@ class Rollouts:
         check_hooks(args)
         self._training, self._evaluation = training_source(args), evaluation_source(args)
         self._training.check_flags()
+        self._launch_prompts = LaunchPrompts(args.prompt_data if args.rollout_global_dataset else None)
         self._source = self._open_data_source()
         self._validation = self._load_validation()
         self._training.check(self._known_prompts)
@@ -137,6 +139,9 @@ class Rollouts:
 
     def validation_sequences(self) -> list[TrainSequence]:
         return self._validation
+
+    def expect_save(self, rollout_id: int) -> None:
+        self._checkpoints.expect_save(rollout_id)
 
     def save(self, rollout_id: int) -> None:
         """Stores the data position and the buffer as they were right after that rollout was generated.
@@ -228,8 +233,9 @@ class Rollouts:
     def _open_data_source(self) -> Any:
         hook = load_hook("data_source_path", self._args.data_source_path)
         try:
-            source = hook.function(self._args)
-        except UsageError:
+            with self._launch_prompts.opening():
+                source = hook.function(self._args)
+        except (UsageError, JobError):
             raise
         except Exception as error:
             raise UsageError(f"{hook.name} failed: {describe_exception(error)}") from None

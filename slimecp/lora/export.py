@@ -16,6 +16,7 @@ from slimecp.lora.factors import base_fingerprint, with_updates
 from slimecp.lora.peft_folder import write_peft
 from slimecp.lora.start import check_base
 from slimecp.weights.check import locate_tiles
+from slimecp.weights.checkpoint_folder import read_manifest
 from slimecp.weights.dcp_load import read_tiles
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.hf_folder import locate_tensors
@@ -38,8 +39,9 @@ def export_adapters(
     read_base, read_factor = _reader(base, shape, table), _reader(source, shape, adapter_table(adapters))
     factors = {name: read_factor(name) for name in table_tensors(adapter_table(adapters))}
     tensors = with_updates(((name, read_base(name)) for name in table_tensors(table)), adapters, factors, lora.scale)
+    rollouts = read_manifest(source.folder).rollouts_trained
     try:
-        export_hf(tensors, origin, folder, tied=shape.tied_embeddings, float32=True)
+        export_hf(tensors, origin, folder, tied=shape.tied_embeddings, float32=True, rope_of=shape, rollouts=rollouts)
         write_peft(folder, factors, shape, origin, record)
     except OSError as error:
         raise JobError(f"cannot export the model to {folder}: {error}") from None

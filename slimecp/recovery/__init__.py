@@ -1,7 +1,19 @@
-"""What stands around the training loop so that no training is lost: saves, signals and restarts."""
+"""What stands around the training loop so that no training is lost: saves, signals, resumes and restarts."""
 
+from slimecp.recovery.exports import check_export_folder
+from slimecp.recovery.folder_lock import FolderLock
 from slimecp.recovery.restarts import Restarts
+from slimecp.recovery.resume import as_resumed, log_changes
 from slimecp.recovery.saves import Saves, is_due
 from slimecp.recovery.signals import stop_deferred
 
-__all__ = ["Restarts", "Saves", "is_due", "stop_deferred"]
+__all__ = [
+    "FolderLock",
+    "Restarts",
+    "Saves",
+    "as_resumed",
+    "check_export_folder",
+    "is_due",
+    "log_changes",
+    "stop_deferred",
+]

@@ -24,6 +24,7 @@ class Restarts:
 
     def run(self, work: Callable[[StartPoint], None], start: StartPoint) -> None:
         """Calls `work` again after each loss, until it returns or --max-trainer-restarts are used up."""
+        at_launch = start
         while True:
             try:
                 return work(start)
@@ -31,12 +32,12 @@ class Restarts:
                 # Not by the error's type: a loss that is noticed during generation comes as a cancelled rollout.
                 if not (self._job.trainer and self._job.trainer.lost):
                     raise
-            start = self._restart()
+            start = self._restart(at_launch)
 
-    def _restart(self) -> StartPoint:
+    def _restart(self, at_launch: StartPoint) -> StartPoint:
         self._job.end_lost_trainer()  # first, so that no rank commits a checkpoint after the look at the disk
         self._saves.forget()
-        config = self._config_to_go_on_with()
+        config = self._config_to_go_on_with(at_launch)
         start = find_start(config)
         for notice in start.notices:
             logger.info(notice)
@@ -47,12 +48,14 @@ class Restarts:
         self._progress.restarted(start.first_rollout_id)
         return start
 
-    def _config_to_go_on_with(self) -> Config:
+    def _config_to_go_on_with(self, at_launch: StartPoint) -> Config:
         """Until the job has a checkpoint of its own, it starts as it did at launch."""
-        config = self._job.config
-        if self._latest_checkpoint() == self._checkpoint_at_launch:
-            return config
-        return replace(config, checkpoint=replace(config.checkpoint, load=config.checkpoint.save, after_restart=True))
+        config, options = self._job.config, self._job.config.checkpoint
+        if self._latest_checkpoint() != self._checkpoint_at_launch:
+            options = replace(options, load=options.save, after_restart=True)
+        elif at_launch.resumed:  # by name, since --load may be the folder of a run that has gone on since
+            options = replace(options, load=str(at_launch.actor.folder))
+        return replace(config, checkpoint=options)
 
     def _latest_checkpoint(self) -> object:
         """With its time, since a job that was sent back may save under a name that was there before."""

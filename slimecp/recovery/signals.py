@@ -5,6 +5,8 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from slimecp.system.stop_signals import STOP_SIGNALS, handling
+
 logger = logging.getLogger(__name__)
 
 
@@ -13,8 +15,8 @@ class StopAtOnce(KeyboardInterrupt):
 
 
 @contextmanager
-def stop_deferred(wanted: bool = True) -> Iterator[None]:
-    """SIGTERM or a first Ctrl-C takes effect when the block ends, even if it ends in an error."""
+def stop_deferred(wanted: bool = True, on_request: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """SIGTERM, SIGHUP or a first Ctrl-C takes effect when the block ends, even if it ends in an error."""
     if not wanted:
         yield
         return
@@ -25,24 +27,13 @@ def stop_deferred(wanted: bool = True) -> Iterator[None]:
             received.clear()
             raise StopAtOnce
         received.append(number)
+        on_request()
         hint = "; Ctrl-C again stops without saving" if number == signal.SIGINT else ""
         logger.info("Stopping once the trainer has finished its current work%s", hint)
 
     try:
-        with handling(signal.SIGTERM, note), handling(signal.SIGINT, note):
+        with handling((*STOP_SIGNALS, signal.SIGINT), note):
             yield
     finally:
         if received:
             signal.raise_signal(received[0])
-
-
-@contextmanager
-def handling(number: int, handler: Callable[[int, object], None]) -> Iterator[None]:
-    """A signal that is ignored, as Ctrl-C is in a shell's background job, stays so."""
-    previous = signal.getsignal(number)
-    if previous is not signal.SIG_IGN:
-        signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, previous)

@@ -57,7 +57,7 @@ class ServerProcess:
 
     def kill(self) -> None:
         """Its exit status and its log can still be read."""
-        self._process.send_signal(signal.SIGHUP)
+        self._process.send_signal(signal.SIGRTMIN)  # see the supervisor
         try:
             self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:

@@ -1,6 +1,7 @@
-"""Runs a command, and ends everything it started when it exits, on SIGHUP or SIGINT, or when our parent dies.
+"""Runs a command, and ends everything it started when it exits, on SIGRTMIN or SIGINT, or when our parent dies.
 
-SIGTERM is passed on to the command, which may have reason to outlive it.
+SIGTERM and SIGHUP, which may be sent to all of a job's processes, reach the command as SIGTERM. It may have reason to
+outlive that.
 
 Usage: python supervisor.py PARENT_PID SCRATCH_FOLDER COMMAND...
 """
@@ -19,14 +20,15 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGHUP}
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGRTMIN}
+_PASSED_ON = {signal.SIGTERM, signal.SIGHUP}
 
 
 def supervise(parent: int, scratch: str, command: list[str]) -> int:
     prctl = ctypes.CDLL(None).prctl
     # Orphaned descendants become our children, so none can slip away.
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    watched = _STOP_SIGNALS | {signal.SIGCHLD, signal.SIGTERM}
+    watched = _STOP_SIGNALS | _PASSED_ON | {signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
 
     def prepare_child() -> None:
@@ -39,7 +41,7 @@ def supervise(parent: int, scratch: str, command: list[str]) -> int:
             received = signal.sigtimedwait(watched, 0.2)
             if received and received.si_signo in _STOP_SIGNALS:
                 break
-            if received and received.si_signo == signal.SIGTERM:
+            if received and received.si_signo in _PASSED_ON:
                 child.terminate()
         status = child.returncode or 0
         return status if status >= 0 else 128 - status

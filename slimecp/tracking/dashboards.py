@@ -3,6 +3,7 @@
 import os
 import secrets
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ class Wandb:
         flags = config.tracking
         group = name = flags.wandb_group
         if group and flags.wandb_random_suffix:
-            group = name = f"{group}_{secrets.token_hex(4)}"
+            # From the run's id, so that a resumed run keeps its name.
+            suffix = f"{zlib.crc32(flags.wandb_run_id.encode()):08x}" if flags.wandb_run_id else secrets.token_hex(4)
+            group = name = f"{group}_{suffix}"
         if flags.wandb_dir:
             Path(flags.wandb_dir).mkdir(parents=True, exist_ok=True)
         login: dict[str, Any] = {"api_key": flags.wandb_key, "base_url": flags.wandb_host}
@@ -30,7 +33,7 @@ class Wandb:
                 group=group,
                 name=name,
                 id=flags.wandb_run_id,
-                resume="allow" if flags.wandb_run_id else None,
+                resume="allow" if flags.wandb_run_id and flags.wandb_mode != "offline" else None,
                 mode=flags.wandb_mode,
                 dir=flags.wandb_dir,
                 config=config.public(),

@@ -15,7 +15,7 @@ from slimecp.trainer.checkpoints import Commit
 from slimecp.trainer.critic import CRITIC
 from slimecp.trainer.trainer import Prepared, Trainer
 from slimecp.weights import checkpoint_folder
-from slimecp.weights.checkpoint_folder import Manifest
+from slimecp.weights.checkpoint_folder import Kind, Manifest
 from slimecp.weights.critic import find_critic_start
 from slimecp.weights.start import find_start
 
@@ -29,7 +29,7 @@ class ActorWithCritic(Trainer):
         self._prepared: Prepared | None = None
         critic_hooks = LossHooks(postprocess=self._follow_hooks if hooks.edit_responses else None)
         self.critic = Trainer(self._critic_config, critic_hooks, CRITIC, start)
-        if start.resumed and config.checkpoint.save_interval:
+        if start.resumed and config.checkpoint_folder:
             self._finish_interrupted_commit(start.actor.folder, start.resumed)
         if self._take_turns:
             self.critic.offload()
@@ -55,7 +55,7 @@ class ActorWithCritic(Trainer):
         self._give_device_to_actor()
         return super().train(rollout_id, steps)
 
-    def save(self, rollout_id: int, weight_version: int | None = None) -> None:
+    def save(self, rollout_id: int, weight_version: int | None = None, kind: Kind = "regular") -> None:
         """The critic's checkpoint is finished first and gets its name last; see `slimecp.weights.critic`."""
         self.wait_for_save()
         pair_id, options = uuid.uuid4().hex, self._critic_config.checkpoint
@@ -66,9 +66,12 @@ class ActorWithCritic(Trainer):
 
         self._give_device_to_critic()
         sealing = Commit(lambda root, manifest, _: checkpoint_folder.seal(root, manifest), pair_id)
-        sealed = self.critic.checkpoints.save(rollout_id, weight_version, sealing)
+        sealed = self.critic.checkpoints.save(rollout_id, weight_version, kind, sealing)
         self._give_device_to_actor()
-        self.checkpoints.save(rollout_id, weight_version, Commit(commit_both, pair_id, after=sealed))
+        self.checkpoints.save(rollout_id, weight_version, kind, Commit(commit_both, pair_id, after=sealed))
+
+    def checkpoint_bytes(self) -> int:
+        return super().checkpoint_bytes() + self.critic.checkpoint_bytes()
 
     def wait_for_save(self) -> None:
         self.critic.wait_for_save()

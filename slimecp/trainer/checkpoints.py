@@ -1,5 +1,7 @@
 """Saves and restores the trainer's state. Each rank writes the part that its optimizer owns."""
 
+import logging
+import math
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,15 +19,18 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 
 from slimecp.config import Config
+from slimecp.config.rope_override import Override
 from slimecp.errors import JobError
 from slimecp.planner.pieces import OPTIMIZER_PIECE
 from slimecp.trainer.host_weights import ReferenceWeights
 from slimecp.trainer.optimizer import Optimizer
 from slimecp.trainer.pinned import copies_on_host
 from slimecp.weights import checkpoint_folder
-from slimecp.weights.checkpoint_folder import OPTIMIZER, REFERENCE, WEIGHTS, Manifest
+from slimecp.weights.checkpoint_folder import OPTIMIZER, REFERENCE, WEIGHTS, Kind, Manifest
 from slimecp.weights.sharded import load_rectangles, rectangles
 from slimecp.weights.shards import Shard
+
+logger = logging.getLogger(__name__)
 
 _WRITE_TIMEOUT = timedelta(hours=1)  # ranks wait for the slowest disk
 
@@ -63,9 +68,10 @@ class Checkpoints:
         self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_WRITE_TIMEOUT))
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self.bytes = sum(item.data.nbytes for item in self._owned_rectangles())  # this rank's, of one checkpoint
 
     def save(
-        self, rollout_id: int, weight_version: int | None = None, how: Commit | None = None
+        self, rollout_id: int, weight_version: int | None = None, kind: Kind = "regular", how: Commit | None = None
     ) -> Future[None] | None:
         """Returns the write, if it goes on in the background."""
         how = how or Commit()
@@ -80,8 +86,13 @@ class Checkpoints:
             weight_version=weight_version,
             pair_id=how.pair_id,
             adapters=self._adapters,
+            kind=kind,
+            rope=Override.among(self._config.engine.server_args).rope,
+            flags=self._config.stored(),
+            learning_rate=max(self._optimizer.learning_rates, default=None),
+            earlier_rollouts=options.earlier_rollouts,
         )
-        items = list(self._owned_rectangles(with_optimizer=not options.no_save_optim))
+        items = list(self._owned_rectangles())
         if options.async_save:
             copies = copies_on_host([item.data for item in items])
             items = [replace(item, data=copy) for item, copy in zip(items, copies, strict=True)]
@@ -114,16 +125,31 @@ class Checkpoints:
                 for name, values in owned.state.items():
                     wanted += rectangles(f"{OPTIMIZER}{name}/", self._shards[owned.parameter], values, owned.start)
             self._optimizer.resume_at(manifest.schedule_steps, manifest.adam_steps)
+            self._report_learning_rate(manifest)
         load_rectangles(folder, wanted)
 
-    def _owned_rectangles(self, with_optimizer: bool) -> Iterator[ShardedTensor]:
+    def _report_learning_rate(self, manifest: Manifest) -> None:
+        if dist.get_rank() or not self._optimizer.learning_rates:
+            return
+        before, now = manifest.learning_rate, max(self._optimizer.learning_rates)
+        whose = "The critic's" if self._config.critic.actor else "The"
+        length, length_before = self._config.optimizer.lr_decay_iters, manifest.flags.get("lr_decay_iters")
+        place = f"step {manifest.schedule_steps} of a schedule of {length}"
+        if before is None or math.isclose(before, now):
+            logger.info("%s learning rate goes on at %.3g, at %s", whose, now, place)
+            return
+        if length != length_before and "lr_decay_iters" not in self._config.given:
+            place += f", whose length follows --num-rollout. --lr-decay-iters {length_before} keeps the old one"
+        logger.warning("%s learning rate moves from the checkpoint's %.3g to %.3g, at %s", whose, before, now, place)
+
+    def _owned_rectangles(self) -> Iterator[ShardedTensor]:
         frozen = () if self._adapters else self._optimizer.frozen_ranges()
         for owned in (*self._optimizer.owned_ranges(), *frozen):
             shard = self._shards[owned.parameter]
             if shard.is_copy:
                 continue
             values = {WEIGHTS: owned.weights}
-            if with_optimizer:
+            if not self._config.checkpoint.no_save_optim:
                 values |= {f"{OPTIMIZER}{name}/": state for name, state in owned.state.items()}
             if self._reference:
                 whole = self._reference.values()[owned.parameter].view(-1)
@@ -165,6 +191,8 @@ class Checkpoints:
             cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
             # torch reports a full disk as an unexpected position in a file.
             free = shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
+            # Both kinds of error reach all ranks through a collective, so by now none is writing.
+            self._on_first_rank(lambda: shutil.rmtree(folder, ignore_errors=True))
             raise JobError(
                 f"cannot write the checkpoint {folder}, where {free / 2**30:.1f} GiB are free: {cause}. "
                 "Earlier checkpoints are intact"

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from slimecp.batch import Column, TrainReport, TrainStep
 from slimecp.config import Config
-from slimecp.errors import JobError
+from slimecp.errors import JobError, NotFinite
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.responses import Response, ResponseBatch
 from slimecp.trainer.assembly import assemble, check_kernels
@@ -40,6 +40,7 @@ from slimecp.trainer.ranks import (
 from slimecp.trainer.roles import ACTOR, Role
 from slimecp.trainer.routing import RoutingReplay
 from slimecp.trainer.self_checks import check_report, make_deterministic
+from slimecp.weights.checkpoint_folder import Kind
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.shards import AS_IN_A_CHECKPOINT, Gathering, WeightGatherer
 from slimecp.weights.start import StartPoint, find_start
@@ -182,7 +183,7 @@ class Trainer:
     def open_communicators(self) -> None:
         open_communicators(self._groups, bool(self._config.architecture.moe), self._gatherer.groups, self._device)
 
-    def save_hf(self, folder: str, exact: bool = False) -> None:
+    def save_hf(self, folder: str, exact: bool = False, rollouts: int | None = None) -> None:
         """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing and with no `adapter` folder."""
         adapters, parked = None if exact else self._adapters, self._parked.weights if self._parked else {}
         factors = adapters.gathered(parked) if adapters else {}
@@ -190,23 +191,36 @@ class Trainer:
         tensors = self._gatherer.named_tensors(parked, wanted) if adapters else self.named_weights(wanted)
         if dist.get_rank() == 0:
             widen = bool(adapters) or (exact and config.dtype == "float32")
-            tensors = adapters.merged_whole(tensors, factors) if adapters else tensors
+            whole, shape = adapters.merged_whole(tensors, factors) if adapters else tensors, config.architecture
             try:
                 export_hf(
-                    tensors, config.model_dir, Path(folder), tied=config.architecture.tied_embeddings, float32=widen
+                    whole,
+                    config.model_dir,
+                    Path(folder),
+                    tied=shape.tied_embeddings,
+                    float32=widen,
+                    rope_of=shape,
+                    rollouts=rollouts,
                 )
                 if adapters:
                     adapters.export(factors, Path(folder))
             except OSError as error:
                 raise JobError(f"cannot export the model to {folder}: {error}") from None
+            finally:
+                deque(tensors, maxlen=0)  # else the other ranks would be left in the gathering, unable to save
         deque(tensors, maxlen=0)  # the other ranks only take part in the gathering
 
-    def save(self, rollout_id: int, weight_version: int | None = None) -> None:
-        self.checkpoints.save(rollout_id, weight_version)
+    def save(self, rollout_id: int, weight_version: int | None = None, kind: Kind = "regular") -> None:
+        self.checkpoints.save(rollout_id, weight_version, kind)
+
+    def checkpoint_bytes(self) -> int:
+        """This rank's share."""
+        return self.checkpoints.bytes
 
     def fingerprint(self) -> tuple[int, int]:
-        """This rank's own. It changes with every step, and with anything else that touches the weights."""
-        return self._steps_done, checksum(self._parked.weights.values() if self._parked else self._model.parameters())
+        """This rank's own. It changes with every applied step, and with anything else that touches the weights."""
+        weights = self._parked.weights.values() if self._parked else self._model.parameters()
+        return self._optimizer.schedule_steps, checksum(weights)
 
     def wait_for_save(self) -> None:
         self.checkpoints.wait()
@@ -277,7 +291,7 @@ class Trainer:
         self._skips_in_a_row = 0 if applied else self._skips_in_a_row + 1
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             self.checkpoints.wait()
-            raise JobError(
+            raise NotFinite(
                 f"{self._skips_in_a_row} steps in a row had a loss or gradient that is not finite "
-                f"(loss {loss}, gradient norm {norm}). None was applied, and saved checkpoints are intact"
+                f"(loss {loss}, gradient norm {norm}). None was applied, so the weights are those from before them"
             )

@@ -10,7 +10,7 @@ from slimecp.blocks.table import Entry, HfTensor, matrix_shape, table_tensors
 from slimecp.config import Architecture, Config
 from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import UsageError
-from slimecp.weights.checkpoint_folder import OPTIMIZER, WEIGHTS
+from slimecp.weights.checkpoint_folder import MASTERS, OPTIMIZER, WEIGHTS
 from slimecp.weights.dcp_folder import Tile, check_files, read_metadata
 from slimecp.weights.hf_folder import locate_tensors, refuse_mismatches
 from slimecp.weights.slime_folder import locate_slime_tensors
@@ -46,20 +46,27 @@ def check_optimizer_state(config: Config, start: StartPoint) -> None:
             )
 
 
-def locate_tiles(source: WeightSource, shape: Architecture, table: Sequence[Entry]) -> dict[str, list[Tile]]:
-    """Where each Hugging Face tensor lies in a distributed checkpoint, ours or slime's."""
+def locate_tiles(
+    source: WeightSource, shape: Architecture, table: Sequence[Entry], masters: bool = False
+) -> dict[str, list[Tile]]:
+    """Where each Hugging Face tensor lies in a distributed checkpoint, ours or slime's.
+
+    With `masters`, the optimizer's float32 copy stands in for each tensor that has one there.
+    """
     wanted = table_tensors(table)
     if source.format is Format.SLIME:
         found = locate_slime_tensors(source.folder, shape, wanted)
     else:
-        found = _locate_own_tensors(source.folder, wanted)
+        found = _locate_own_tensors(source.folder, wanted, masters)
     check_files(source.folder, itertools.chain.from_iterable(found.values()))
     return found
 
 
-def _locate_own_tensors(folder: Path, wanted: Mapping[str, HfTensor]) -> dict[str, list[Tile]]:
+def _locate_own_tensors(folder: Path, wanted: Mapping[str, HfTensor], masters: bool) -> dict[str, list[Tile]]:
     tensors = read_metadata(folder).items()
     stored = {key.removeprefix(WEIGHTS): tensor for key, tensor in tensors if key.startswith(WEIGHTS)}
+    if masters:
+        stored |= {key.removeprefix(MASTERS): tensor for key, tensor in tensors if key.startswith(MASTERS)}
     if any(name.endswith(A_SUFFIX) for name in stored) and not any(name.endswith(A_SUFFIX) for name in wanted):
         raise UsageError(
             f"{folder} holds only LoRA adapters. Resume it with --load and its --lora-rank and --target-modules, or "

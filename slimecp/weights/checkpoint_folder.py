@@ -9,16 +9,20 @@ import shutil
 import zlib
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from slimecp.errors import UsageError
 from slimecp.system.durable import write_durably
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LATEST_FILE = "latest_checkpointed_iteration.txt"
 MANIFEST_FILE = "slimecp.json"
 # What is stored for each Hugging Face tensor, as the prefix of its key.
 WEIGHTS, REFERENCE, OPTIMIZER = "model/", "reference/", "optimizer/"
+MASTERS = f"{OPTIMIZER}master/"
+
+# The next checkpoint replaces a `safety` one. A `rescue` is of weights that may have diverged, so it replaces none.
+type Kind = Literal["regular", "safety", "rescue"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,16 @@ class Manifest:
     file_crcs: dict[str, int] = field(default_factory=dict)  # without the tensor files, whose chunks carry their own
     pair_id: str | None = None  # shared by an actor and the critic that was saved with it
     adapters: dict[str, Any] | None = None  # under LoRA, which saves only them; see `adapter_record`
+    # Since version 3:
+    kind: Kind = "regular"
+    rope: dict[str, Any] = field(default_factory=dict)  # the rotary override's entries
+    flags: dict[str, Any] = field(default_factory=dict)  # without keys and passwords
+    learning_rate: float | None = None  # of the next step
+    earlier_rollouts: int = 0  # that the weights had been trained on before rollout 0, in earlier stages
+
+    @property
+    def rollouts_trained(self) -> int:
+        return self.earlier_rollouts + self.rollout_id + 1
 
 
 def iteration_folder(root: Path, rollout_id: int) -> Path:
@@ -42,6 +56,17 @@ def iteration_folder(root: Path, rollout_id: int) -> Path:
 
 def partial_folder(root: Path, rollout_id: int) -> Path:
     return iteration_folder(root, rollout_id).with_suffix(".partial")
+
+
+def data_state_path(root: Path, rollout_id: int) -> Path:
+    return root / "rollout" / f"data_state_{rollout_id:07d}.msgpack"
+
+
+def run_folder(folder: Path) -> Path:
+    """The --save folder that holds the checkpoint `folder`, or `folder` if it is not one checkpoint."""
+    if not (folder / MANIFEST_FILE).exists():
+        return folder
+    return (folder if re.fullmatch(r"iter_\d+", folder.name) else folder.resolve()).parent  # such as a link `best`
 
 
 def saved_ids(root: Path) -> list[int]:
@@ -120,12 +145,37 @@ def publish(root: Path, rollout_id: int, keep_last: int | None) -> None:
         final.rename(next(name for name in spare_names if not name.exists()))
     partial.rename(final)
     write_durably(root / LATEST_FILE, str(rollout_id).encode())
-    if keep_last:
-        ours = (i for i in saved_ids(root) if (iteration_folder(root, i) / MANIFEST_FILE).exists())
-        for old in [i for i in ours if i <= rollout_id][:-keep_last]:
-            shutil.rmtree(iteration_folder(root, old).rename(partial_folder(root, old)))
+    for old in _superseded(root, rollout_id, keep_last):
+        shutil.rmtree(iteration_folder(root, old).rename(partial_folder(root, old)))
+        remove_data_state(root, old)
 
 
-def remove_partial_folders(root: Path) -> None:
+def _superseded(root: Path, latest: int, keep_last: int | None) -> list[int]:
+    ours = [i for i in saved_ids(root) if i <= latest and (iteration_folder(root, i) / MANIFEST_FILE).exists()]
+    kinds = {i: _manifest_value(iteration_folder(root, i), "kind") for i in ours}
+    if kinds.get(latest) == "rescue":
+        return []
+    counted = [i for i in ours if kinds[i] != "safety"]
+    return [i for i in ours if kinds[i] == "safety" and i != latest] + (counted[:-keep_last] if keep_last else [])
+
+
+def _manifest_value(folder: Path, name: str) -> Any:
+    try:
+        return getattr(_parse_manifest(folder / MANIFEST_FILE), name)
+    except (OSError, ValueError, AttributeError, UsageError):
+        return None
+
+
+def remove_data_state(root: Path, rollout_id: int) -> None:
+    """It holds the partial-rollout buffer, which can be large."""
+    path = data_state_path(root, rollout_id)
+    for file in path.parent.glob(f"{path.stem}.*"):
+        file.unlink()
+
+
+def remove_partial_folders(root: Path, actor_root: Path | None = None) -> None:
+    """With `actor_root`, a critic's checkpoint stays if its actor's was committed: it lacks only its name."""
     for folder in root.glob("iter_*.partial"):
-        shutil.rmtree(folder)
+        pair_id = _manifest_value(folder, "pair_id")
+        if not (actor_root and pair_id and pair_id == _manifest_value(actor_root / folder.stem, "pair_id")):
+            shutil.rmtree(folder)

@@ -15,7 +15,14 @@ from slimecp.config.critic import critic_config
 from slimecp.config.sections.critic import default_critic_folder
 from slimecp.errors import UsageError
 from slimecp.weights.check import check_source
-from slimecp.weights.checkpoint_folder import MANIFEST_FILE, Manifest, iteration_folder, latest_folder, read_manifest
+from slimecp.weights.checkpoint_folder import (
+    MANIFEST_FILE,
+    Manifest,
+    iteration_folder,
+    latest_folder,
+    read_manifest,
+    run_folder,
+)
 from slimecp.weights.dcp_folder import read_metadata
 from slimecp.weights.start import Format, StartPoint, WeightSource, find_source
 
@@ -43,7 +50,7 @@ def find_critic_start(config: Config, actor: StartPoint) -> StartPoint:
     if found is None and load and not (pair and save and load.resolve() == save.resolve()):
         named = find_source(load)
     if pair and not (found or named):
-        beside = Path(default_critic_folder(actor.actor.folder.parent))
+        beside = Path(default_critic_folder(run_folder(actor.actor.folder)))
         if (found := _partner(pair, [beside])) is None:
             folders = " or ".join(dict.fromkeys(str(each) for each in (save, load, beside) if each))
             raise UsageError(
@@ -54,7 +61,7 @@ def find_critic_start(config: Config, actor: StartPoint) -> StartPoint:
     may_lack_state = critic_config(config).checkpoint.no_load_optim or config.checkpoint.after_restart
     if resumed and resumed.adam_steps is None and not may_lack_state:
         raise UsageError(f"{source.folder} was saved without optimizer state; add --no-load-optim to resume")
-    existing = latest_folder(save) if save and config.checkpoint.save_interval else None
+    existing = latest_folder(save) if save and config.checkpoint_folder else None
     if existing and source.folder.parent.resolve() != existing.parent.resolve():
         raise UsageError(
             f"the critic's folder {save} already holds the checkpoint {existing.name} of another run; "

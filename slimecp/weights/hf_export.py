@@ -14,11 +14,12 @@ from pathlib import Path
 
 import torch
 
-from slimecp.config.architecture import Architecture, read_config_json
+from slimecp.config.architecture import Architecture, read_architecture, read_config_json
 from slimecp.config.rope_override import with_rope
 from slimecp.errors import JobError, UsageError
 from slimecp.weights.hf_folder import (
     INDEX_FILE,
+    ROLLOUTS_KEY,
     TIED_COPIES,
     StoredTensor,
     read_headers,
@@ -40,20 +41,21 @@ def export_hf(
     tied: bool,
     float32: bool = False,
     rope_of: Architecture | None = None,
+    rollouts: int | None = None,
 ) -> None:
     """Names, files and dtypes are those of `origin`, and what is not trained is copied from there.
 
     `float32` widens the trained tensors instead of rounding them to the dtype of `origin`. `rope_of` gives the rotary
-    embedding, if the job overrode that of `origin`.
+    embedding, which the job may have overridden. `rollouts` is how many the weights have been trained on.
     """
     if folder.resolve() == origin.resolve():
         raise UsageError(f"cannot export into {folder}: it is the model that the export copies from")
     with staged(folder) as staging:
         written = _write_weights(tensors, read_headers(origin), staging, tied, float32)
-        write_index_and_companions(origin, staging, written)
+        write_index_and_companions(origin, staging, written, rollouts)
         if float32:
             declare_dtype(staging, "float32")
-        if rope_of:
+        if rope_of and rope_of != read_architecture(origin):
             (staging / _CONFIG_FILE).write_text(json.dumps(with_rope(read_config_json(staging), rope_of), indent=2))
 
 
@@ -145,9 +147,12 @@ def _copy_bytes(source: StoredTensor, target: StoredTensor) -> None:
             writer.write(reader.read(min(_COPY_BYTES, source.size - done)))
 
 
-def write_index_and_companions(origin: Path, folder: Path, written: dict[str, StoredTensor]) -> None:
+def write_index_and_companions(
+    origin: Path, folder: Path, written: dict[str, StoredTensor], rollouts: int | None = None
+) -> None:
+    age = {} if rollouts is None else {ROLLOUTS_KEY: rollouts}
     index = {
-        "metadata": {"total_size": sum(stored.size for stored in written.values())},
+        "metadata": {"total_size": sum(stored.size for stored in written.values()), **age},
         "weight_map": {name: stored.path.name for name, stored in sorted(written.items())},
     }
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))

@@ -13,6 +13,7 @@ from slimecp.blocks.table import HfTensor
 from slimecp.errors import UsageError
 
 INDEX_FILE = "model.safetensors.index.json"
+ROLLOUTS_KEY = "slimecp_rollouts_trained"  # in the metadata of an export's index
 ITEM_SIZES = {"F32": 4, "BF16": 2, "F16": 2}
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 TIED_COPIES = {OUTPUT: EMBEDDING, "output_projection.weight": "embed_tokens.weight"}  # some checkpoints store both
@@ -34,6 +35,14 @@ class StoredTensor:
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint, under the name that it has on disk."""
     return {name: tensor for path in _weight_files(folder) for name, tensor in _read_header(path).items()}
+
+
+def exported_rollouts(folder: Path) -> int | None:
+    """How many rollouts the export in `folder` was trained on, if there is one that says so."""
+    try:
+        return int(json.loads((folder / INDEX_FILE).read_bytes())["metadata"][ROLLOUTS_KEY])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def table_pieces(name: str, stored: StoredTensor) -> dict[str, StoredTensor]:

@@ -10,6 +10,7 @@ from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 from slimecp.config import Architecture
 from slimecp.errors import JobError
 from slimecp.weights.check import locate_tiles
+from slimecp.weights.checkpoint_folder import read_manifest
 from slimecp.weights.dcp_load import read_tiles
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.hf_folder import locate_tensors
@@ -25,7 +26,8 @@ def export_checkpoint(
 ) -> None:
     """`origin` is the Hugging Face model that training started from; see `export_hf`."""
     original = locate_tensors(origin, table_tensors(table))
-    tiles = locate_tiles(source, shape, table)
+    tiles = locate_tiles(source, shape, table, masters=float32)
+    rollouts = read_manifest(source.folder).rollouts_trained if source.format is Format.OURS else None
     if source.format is Format.SLIME and (left_out := untrained_keys(source.folder)):
         logger.warning("Draft-head and vision tensors, such as %s, are taken from %s instead", left_out[0], origin)
 
@@ -37,6 +39,8 @@ def export_checkpoint(
 
     tensors = ((name, read(name)) for name in tiles)
     try:
-        export_hf(tensors, origin, folder, tied=shape.tied_embeddings, float32=float32)
+        export_hf(
+            tensors, origin, folder, tied=shape.tied_embeddings, float32=float32, rope_of=shape, rollouts=rollouts
+        )
     except OSError as error:
         raise JobError(f"cannot export the model to {folder}: {error}") from None

@@ -13,6 +13,7 @@ from slimecp.weights.checkpoint_folder import (
     iteration_folder,
     latest_folder,
     read_manifest,
+    run_folder,
     saved_ids,
 )
 from slimecp.weights.dcp_folder import METADATA_FILE, read_metadata
@@ -49,7 +50,7 @@ class StartPoint:
         if not self.continues:
             return -1
         before_first = self.first_rollout_id - 1
-        return before_first if before_first in saved_ids(self.actor.folder.parent) else self.continues.rollout_id
+        return before_first if before_first in saved_ids(run_folder(self.actor.folder)) else self.continues.rollout_id
 
     @property
     def weight_version(self) -> int:
@@ -81,6 +82,8 @@ def find_start(config: Config) -> StartPoint:
         base = reference
     load = options.save if options.after_restart else options.load
     loaded = find_source(Path(load)) if load else None
+    if config.only_evaluates and load and not loaded and load != options.save:
+        raise UsageError(f"--load {load} holds no weights to evaluate")
     resumed = read_manifest(loaded.folder) if loaded and loaded.format is Format.OURS else None
     if config.lora.lora_rank and loaded and not (resumed and resumed.adapters):
         if loaded.folder.resolve() != base.folder.resolve():
@@ -92,8 +95,8 @@ def find_start(config: Config) -> StartPoint:
     if resumed and resumed.adam_steps is None and not (options.no_load_optim or options.after_restart):
         raise UsageError(f"--load {options.load} was saved without optimizer state; add --no-load-optim to resume")
     first = resumed.rollout_id + 1 if resumed else 0
-    if options.save and options.save_interval and (existing := latest_folder(Path(options.save))):
-        if loaded is None or loaded.folder.parent.resolve() != existing.parent.resolve():
+    if config.checkpoint_folder and (existing := latest_folder(config.checkpoint_folder)):
+        if loaded is None or existing.parent.resolve() not in _parents(loaded.folder):
             raise UsageError(
                 f"--save {options.save} already holds the checkpoint {existing.name}; "
                 f"resume it with --load {options.save}, or save elsewhere"
@@ -105,6 +108,10 @@ def find_start(config: Config) -> StartPoint:
     if config.lora.lora_rank:
         return StartPoint(loaded or base, None, resumed, first, base)
     return StartPoint(loaded or base, base if config.algorithm.needs_reference else None, resumed, first)
+
+
+def _parents(checkpoint: Path) -> tuple[Path, Path]:
+    return checkpoint.parent.resolve(), checkpoint.resolve().parent
 
 
 def find_source(folder: Path, step: int | None = None) -> WeightSource | None:

@@ -52,7 +52,7 @@ def test_a_source_with_its_own_save_is_saved_once_and_in_time(job, generated_bef
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "is missing"), (b"\x85\xa8posit", "is damaged"), (msgpack.packb({"format_version": 2}), "version 2")],
+    [(None, "is missing"), (b"\x85\xa8posit", "is damaged"), (msgpack.packb({"format_version": 3}), "version 3")],
 )
 def test_unusable_state_is_an_error(job, content, message):
     path = state_path(job.folder / "run", 4)

@@ -4,11 +4,14 @@ import errno
 import io
 import re
 import shutil
+import time
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemWriter
 
 from harness import oracle
 from harness.ranks import run_ranks
@@ -164,9 +167,40 @@ def test_a_failed_save_leaves_the_last_checkpoint_in_charge(checkpoint, run):
     with mock.patch("os.fsync", side_effect=full_disk), pytest.raises(JobError, match=r"iter_0000003.*No space left"):
         train_until(config, 4)
     assert find_start(config).first_rollout_id == 3
+    assert not list(run.glob("*.partial"))
     train_until(config, 4)
     assert saved_ids(run) == [1, 2, 3]
-    assert not list(run.glob("*.partial"))
+
+
+@pytest.mark.parametrize("failing_rank", [0, 1])
+def test_a_partial_checkpoint_goes_only_once_the_slower_rank_has_written(checkpoint, run, failing_rank):
+    config = config_for(checkpoint("llama"), run, *layout_flags(cp=2), "--async-save")
+    write = FileSystemWriter.write_data
+
+    def fail_or_lag(writer, *args):
+        if torch.distributed.get_rank() == failing_rank:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        time.sleep(0.5)
+        (run / f"still-there-{writer.path.is_dir()}").touch()
+        return write(writer, *args)
+
+    with mock.patch.object(FileSystemWriter, "write_data", fail_or_lag), pytest.raises(JobError, match="No space left"):
+        train_until(config, 4)
+    assert (run / "still-there-True").exists() and not list(run.glob("*.partial"))
+
+
+def test_all_ranks_can_still_save_after_a_failed_export(checkpoint, tmp_path):
+    config = config_for(checkpoint("llama"), tmp_path / "run", *layout_flags(tp=2))
+    (tmp_path / "file").touch()
+
+    def work():
+        trainer = Trainer(config)
+        with pytest.raises(JobError, match="cannot export") if torch.distributed.get_rank() == 0 else nullcontext():
+            trainer.save_hf(str(tmp_path / "file/model"))
+        trainer.save(0)
+
+    run_ranks(2, work, timeout=90)
+    assert saved_ids(tmp_path / "run") == [0]
 
 
 def test_a_fresh_run_may_not_save_over_another(checkpoint, run):

@@ -10,6 +10,7 @@ from slimecp.cli.quickstart.job import job_flags, write_inputs
 from slimecp.config import parse_config
 from slimecp.config.parser import read_arguments
 from slimecp.errors import UsageError
+from slimecp.recovery import FolderLock
 from slimecp.tracking.report import write_report
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
     flags = [*job_flags(_FOLDER, lora=bool(arguments.values.get("lora_rank"))), *argv]
     logger.info("Building a small Qwen3.5 hybrid in %s, with a short supervised warm start", _FOLDER)
     try:
-        if _FOLDER.exists():
+        with FolderLock({"the quickstart's folder": _FOLDER}):
             shutil.rmtree(_FOLDER)
         write_inputs(_FOLDER)
     except OSError as error:

@@ -66,8 +66,14 @@ class CheckpointConfig:
     )
     ref_ckpt_step: int | None = flag(None, "Saved step of --ref-load to use.", at_least=0, needs="ref_load")
     load: str | None = flag(None, "Resume from this folder if it holds a checkpoint.", path=True)
-    save: str | None = flag(None, "Folder for checkpoints and metrics.", path=True)
-    save_interval: int | None = flag(None, "Rollouts between saves. The last rollout is saved too.", at_least=1)
+    save: str | None = flag(None, "Folder for checkpoints and metrics. The last rollout is always saved.", path=True)
+    save_interval: int | None = flag(None, "Rollouts between checkpoints that are kept.", at_least=1)
+    safety_save_minutes: float = flag(
+        30.0,
+        "Between those, save after at most this much work. The next checkpoint replaces such a one. 0 is off.",
+        at_least=0,
+        needs="save",
+    )
     save_hf: str | None = flag(
         None, "Export a Hugging Face folder at each save and at the end; may hold `{rollout_id}`.", path=True
     )
@@ -83,3 +89,4 @@ class CheckpointConfig:
     hf_dir: Path | None = None  # see `Config.model_dir`
     ref_dir: Path | None = None  # the local folder of --ref-load, when that is given
     after_restart: bool = False  # resume from what this job has saved, whatever the flags that loaded its start
+    earlier_rollouts: int = 0  # that the weights had been trained on before rollout 0, in earlier stages

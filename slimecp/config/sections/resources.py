@@ -48,7 +48,7 @@ class ClusterConfig:
     distributed_timeout_minutes: float = flag(
         10.0, "Deadline of every collective, and how long the trainer may stand still before it has hung.", above=0
     )
-    max_trainer_restarts: int = flag(3, "Restarts of a trainer that died or hung, in one launch.", at_least=0)
+    max_trainer_restarts: int = flag(3, "Restarts of a trainer that died or hung, in any one hour.", at_least=0)
     empty_cache_interval: int = flag(10, "Steps between releases of cached GPU memory; 0 means never.", at_least=0)
     gpu_memory_gib: float | None = flag(None, "Memory per GPU that the memory plan is checked against.", above=0)
     gpu_type: Literal["A100", "H100", "H800", "H200", "B200"] | None = flag(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from slimecp.data.files import read_rows
+from slimecp.data.launch_prompts import as_at_launch
 from slimecp.data.prompts import PromptFile, load_prompts
 from slimecp.data.tokenizer import Tokenizer
 from slimecp.errors import UsageError
@@ -40,7 +41,7 @@ class Dataset:
         file = PromptFile(
             "Dataset", str(path), *keys, apply_chat_template, apply_chat_template_kwargs or {}, max_length
         )
-        prompts = load_prompts(file, lambda: tokenizer)
+        prompts = as_at_launch(file, lambda: load_prompts(file, lambda: tokenizer))
         self.origin_samples = [Sample(prompt=p.content, label=p.label, metadata=p.metadata or {}) for p in prompts]
         self.samples, self.seed, self.epoch_id = self.origin_samples, seed, -1
 

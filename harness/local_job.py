@@ -1,0 +1,85 @@
+"""Runs a command line through the real loop and a real trainer of one rank, in a forked process and without Ray."""
+
+import contextlib
+import io
+import logging
+import sys
+from unittest import mock
+
+from harness.ranks import run_ranks
+from slimecp import loop
+from slimecp.cli import run_command, train
+from slimecp.cluster import Job, trainer_group
+from slimecp.errors import TrainerLost
+from slimecp.plugins.trainer_hooks import load_trainer_hooks
+from slimecp.system import event_loop
+from slimecp.trainer import Trainer
+from slimecp.trainer.actor_critic import ActorWithCritic
+
+
+class LocalRank:
+    """In place of `Ranks`. A hook that raises `TrainerLost` stands for the rank's death."""
+
+    def __init__(self, kind, config, placement):
+        self.lost, self._config = None, config
+
+    def build(self):
+        kind = ActorWithCritic if self._config.algorithm.use_critic else Trainer
+        self._trainer = kind(self._config, load_trainer_hooks(self._config))
+
+    def run(self, work):
+        try:
+            if self.lost:
+                raise self.lost
+            return [work(self._trainer)]
+        except TrainerLost as error:
+            self.lost = error
+            raise
+
+    def are_idle(self):
+        return True
+
+    def end(self):
+        pass
+
+
+class LocalTrainer(trainer_group.TrainerGroup):
+    def start(self):
+        self._ranks.build()
+        self._data_parallel_ranks = [0]
+
+    def train(self, rollout_id, shares):
+        return self.on_shares(shares, lambda trainer, steps: trainer.train(rollout_id, steps))[0]
+
+    def on_shares(self, shares, work):
+        return self._ranks.run(lambda trainer: work(trainer, shares[0]))
+
+    def is_healthy(self):
+        return not self.lost
+
+    def _on_trainers(self, work, may_stand_still=0):
+        return self._ranks.run(work)
+
+
+@contextlib.contextmanager
+def _start_job(config):
+    trainer = LocalTrainer(config, None)
+    trainer.start()
+    yield Job(config, None, trainer)
+
+
+def run_locally(flags, *more, status=0, asynchronous=False):
+    """Returns what the job logged. It has no engines, so `flags` hold --debug-train-only."""
+
+    def work():
+        sys.stderr, sys.dont_write_bytecode = io.StringIO(), True
+        logging.getLogger().handlers.clear()
+        words = [*flags.split(), *map(str, more)]
+        with mock.patch.object(loop, "start_job", _start_job), mock.patch.object(trainer_group, "Ranks", LocalRank):
+            return run_command(lambda: train.main(words, asynchronous)), sys.stderr.getvalue()
+
+    event_loop.shut_down()  # its thread would not survive the fork
+    ((found, output),) = run_ranks(1, work)
+    print(output)
+    assert found == status
+    return output
