@@ -43,6 +43,7 @@ def build(experts: int, hidden: int, size: int) -> tuple[GroupedExperts, Sequent
         params_dtype=DTYPE,
         perform_initialization=False,
     )
+    config.gdn_backend = "auto"  # type: ignore[attr-defined]
     grouped = GroupedExperts(experts, config)
     layers = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
     sequential = SequentialMLP(experts, config, layers, ProcessGroupCollection.use_mpu_process_groups())

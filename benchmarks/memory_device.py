@@ -3,9 +3,7 @@
 Host tensors stay real, so what the trainer keeps on the host is not counted, just as on a GPU.
 """
 
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,23 +25,9 @@ class CountingDevice(TorchDispatchMode):
         super().__init__()
         self.live = self.peak = self.largest = self.exchanged = self.flops = 0
         self._sizes: dict[int, int] = {}
-        self._fused_depth = 0
 
     def reset_peak(self) -> None:
         self.peak, self.largest = self.live, 0
-
-    def fused(self, function: Callable) -> Callable:
-        """A function that a GPU runs as one kernel. What outlives it is counted, its intermediate values are not."""
-
-        @functools.wraps(function)
-        def call(*args: Any) -> Any:
-            self._fused_depth += 1
-            result = function(*args)
-            self._fused_depth -= 1
-            self._count(result)
-            return result
-
-        return call
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -74,8 +58,7 @@ class CountingDevice(TorchDispatchMode):
                 self.live += size
                 self.largest = max(self.largest, size)
                 weakref.finalize(storage, self._free, id(storage))
-        if not self._fused_depth:
-            self.peak = max(self.peak, self.live)
+        self.peak = max(self.peak, self.live)
 
     def _free(self, key: int) -> None:
         self.live -= self._sizes.pop(key)

@@ -19,7 +19,6 @@ import slimecp.trainer  # makes Megatron importable without a GPU
 # isort: split
 from functools import partial
 
-from megatron.core.fusions import fused_bias_swiglu
 from megatron.core.pipeline_parallel import p2p_communication
 
 from benchmarks import memory_baseline
@@ -30,7 +29,7 @@ from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.blocks.moe import ROUTING_IMBALANCE
 from slimecp.config import Config
 from slimecp.engine.sync.buckets import into_buckets
-from slimecp.models import attention, common, dispatch
+from slimecp.models import common, dispatch
 from slimecp.models.build import build_model
 from slimecp.ops import SequenceLayout
 from slimecp.ops.attention.torch_kernels import TracedFlash
@@ -45,13 +44,6 @@ from slimecp.trainer import trainer as trainer_module
 from slimecp.trainer.meter import Meter
 from slimecp.trainer.recomputation import Recomputation
 from slimecp.weights import shards
-
-# On a GPU these are compiled, or replaced by Triton kernels.
-_FUSED = {
-    common: ("_norm_fwd", "_norm_bwd"),
-    attention: ("rotate",),
-    fused_bias_swiglu: ("swiglu", "swiglu_back", "weighted_swiglu", "weighted_swiglu_back"),
-}
 
 
 @dataclass(frozen=True)
@@ -155,9 +147,6 @@ def _become_rank(config: Config, rank: RankShape, stage: int) -> CountingDevice:
     warnings.simplefilter("ignore")  # Megatron's advice on speed
     _replace_the_outside_world(config, rank)
     device = CountingDevice()
-    for module, names in _FUSED.items():
-        for name in names:
-            setattr(module, name, device.fused(getattr(module, name)))
     _count_attention(device)
     return device
 

@@ -82,7 +82,7 @@ class Attention(Mixer):
     def core_memory(self, share: Share) -> Cost:
         query_size, kv_size = self.mixed_size // share.tp, self._kv_size(share.tp)
         queries, keys = share.columns(query_size), share.columns(kv_size)
-        gate = 2 * queries if self.gated else 0  # its sigmoid and the gated output; in backward, two gradients
+        gate = queries if self.gated else 0  # the gated output; in backward, the gate's gradient
         inputs = queries + keys * (3 if share.tp > self.kv_heads else 1)  # rotated; k and v of a head that ranks share
         whole_stream = 2 * keys * share.cp if share.cp > 1 else 0
         # FlashAttention sums dQ in float32, and under grouped queries holds dK and dV for every query head.
@@ -92,7 +92,7 @@ class Attention(Mixer):
         return Cost(
             saved=inputs + queries + gate,
             forward=inputs + max(2 * whole_stream, whole_stream + 2 * queries, queries + gate),
-            backward=inputs + queries + (gate or queries) + kernel + exchange,
+            backward=inputs + 2 * queries + gate + kernel + exchange,
         )
 
     def keepable(self, share: Share) -> list[Keepable]:

@@ -2,15 +2,14 @@
 
 from functools import partial
 
-import torch
 from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, RMSNorm, column_linear, row_linear, run_core
-from slimecp.models.rotary import Rotary, rotate
-from slimecp.ops import causal_attention
+from slimecp.models.rotary import Rotary
+from slimecp.ops import causal_attention, norm_and_rotate, sigmoid_gate
 
 
 class Attention(nn.Module):
@@ -22,8 +21,7 @@ class Attention(nn.Module):
         self.qkv_proj = column_linear(config, groups, spec.projected_size, bias=spec.qkv_bias)
         self.o_proj = row_linear(config, groups, spec.mixed_size)
         head_norm = partial(RMSNorm, config, spec.head_dim, config.layernorm_epsilon, per_head=True)
-        norm = head_norm if spec.qk_norm else nn.Identity
-        self.q_norm, self.k_norm = norm(), norm()
+        self.q_norm, self.k_norm = (head_norm() if spec.qk_norm else None for _ in "qk")
         self.rotary = Rotary(config.architecture, spec.head_dim, self.qkv_proj.weight.device)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
@@ -39,12 +37,17 @@ class Attention(nn.Module):
             q, gate = q.unflatten(-1, (-1, 2, size)).unbind(2)
         else:
             q = q.unflatten(-1, (-1, size))
-        cos, sin = self.rotary.angles(pack.layout)
-        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        angles = self.rotary.angles(pack.layout)
+        q, k = self._rotated(q, self.q_norm, *angles), self._rotated(k, self.k_norm, *angles)
         output = causal_attention(q, k, v, pack.layout)
         if self.spec.gated:
-            output = output * torch.sigmoid(gate)
+            output = sigmoid_gate(output, gate, self.config.gdn_backend)
         return output.flatten(1)
+
+    def _rotated(self, x: Tensor, norm: RMSNorm | None, cos: Tensor, sin: Tensor) -> Tensor:
+        if norm is None:
+            return norm_and_rotate(x, None, cos, sin, 0.0, backend=self.config.gdn_backend)
+        return norm_and_rotate(x, norm.weight, cos, sin, *norm.options)
 
     def _own_kv_heads(self, kv: Tensor) -> Tensor:
         """With more ranks than KV heads, each rank projects a slice of a head and fetches the other slices.

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
-from megatron.core.jit import jit_fuser
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
@@ -16,7 +13,7 @@ from torch import Tensor, nn
 from slimecp.blocks import Architecture
 from slimecp.blocks.recomputation import Run
 from slimecp.models.linear import ColumnLinear, RowLinear
-from slimecp.ops import SequenceLayout
+from slimecp.ops import SequenceLayout, add_rms_norm, rms_norm
 
 
 @dataclass
@@ -77,40 +74,12 @@ def run_core(config: MegatronConfig, core: Callable[[Tensor], Tensor], projected
     return core(projected)
 
 
-@jit_fuser
-def _norm_fwd(x: Tensor, scale: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.float(), scale.shape, scale, eps).to(x.dtype)
-
-
-@jit_fuser
-def _norm_bwd(d_out: Tensor, x: Tensor, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    inverse_rms = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    unit = x * inverse_rms
-    product = d_out * unit
-    d_x = (d_out * scale - unit * (product * scale).mean(-1, keepdim=True)) * inverse_rms
-    return d_x.to(x.dtype), product.flatten(0, -2).sum(0)
-
-
-class _Norm(torch.autograd.Function):
-    """Saves only its input. Left to autograd, it keeps float32 copies wherever the compiler has not fused it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, eps: float) -> Tensor:
-        ctx.save_for_backward(x, scale)
-        ctx.eps = eps
-        return _norm_fwd(x.detach(), scale.detach(), eps)  # detached, so that every pass shares one compiled form
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return *_norm_bwd(d_out, *ctx.saved_tensors, ctx.eps), None
-
-
 class RMSNorm(nn.Module):
     """Megatron's own norm needs Transformer Engine for zero-centred weights and for sequence parallelism."""
 
     def __init__(self, config: MegatronConfig, hidden_size: int, eps: float, per_head: bool = False) -> None:
         super().__init__()
-        self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
+        self.options = eps, config.layernorm_zero_centered_gamma, config.gdn_backend
         # A rank that sees only some heads or some tokens has only a part of the gradient.
         self.weight = marked(
             new_parameter(hidden_size, dtype=config.params_dtype),
@@ -118,5 +87,8 @@ class RMSNorm(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        scale = self.weight.float()
-        return _Norm.apply(x, 1 + scale if self.zero_centered else scale, self.eps)
+        return rms_norm(x, self.weight, *self.options)
+
+    def of_sum(self, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The residual stream with a block's output added, and its norm."""
+        return add_rms_norm(hidden, update, self.weight, *self.options)

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from slimecp.models.common import MegatronConfig, marked, new_parameter
+from slimecp.ops import swiglu
 from slimecp.ops.replay import is_unread, remembered
 
 
@@ -19,6 +19,7 @@ class GroupedExperts(nn.Module):
         # allreduce=False sums the gradient over the ranks that hold the same experts, not over DP x CP.
         self.gate_up_proj = marked(new_parameter(local_experts, 2 * size, hidden, dtype=dtype), allreduce=False)
         self.down_proj = marked(new_parameter(local_experts, hidden, size, dtype=dtype), allreduce=False)
+        self.backend = config.gdn_backend
         self.adapters = nn.ModuleDict()  # LoRA's, by the name of the parameter
 
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
@@ -26,7 +27,7 @@ class GroupedExperts(nn.Module):
         counts = tokens_per_expert.to(tokens.device, non_blocking=True)
         gate_up = self._project(tokens, "gate_up_proj", counts, "experts_in")
         # Weighted here and not at the end, so that no gradient needs the experts' outputs.
-        activations = weighted_bias_swiglu_impl(gate_up, None, weights[:, None])  # saves only its inputs
+        activations = swiglu(gate_up, weights, self.backend)
         return self._project(activations, "down_proj", counts, "experts_out"), None
 
     def _project(self, rows: Tensor, name: str, counts: Tensor, result: str) -> Tensor:

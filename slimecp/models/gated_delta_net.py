@@ -3,13 +3,12 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, column_linear, marked, new_parameter, row_linear, run_core
-from slimecp.ops import causal_conv1d, check_backend, gated_delta_rule, gated_rms_norm
+from slimecp.ops import causal_conv1d, check_backend, delta_gates, gated_delta_rule, gated_rms_norm
 
 
 class GatedDeltaNet(nn.Module):
@@ -52,7 +51,7 @@ class GatedDeltaNet(nn.Module):
         qkv, z, b, a = projected.split(self.input_sizes, -1)
         q, k, v = causal_conv1d(qkv, self.conv_weight, pack.layout, backend).split(self.qkv_sizes, -1)
         q, k, v = q.unflatten(-1, key_heads), k.unflatten(-1, key_heads), v.unflatten(-1, value_heads)
-        log_decay = -self.A_log.exp() * F.softplus(a.float() + self.dt_bias)
-        output = gated_delta_rule(q, k, v, log_decay, b.sigmoid(), pack.layout, backend)
+        log_decay, beta = delta_gates(b, a, self.A_log, self.dt_bias, backend)
+        output = gated_delta_rule(q, k, v, log_decay, beta, pack.layout, backend)
         gate = z.unflatten(-1, value_heads)
         return gated_rms_norm(output, gate, self.norm_weight, self.config.layernorm_epsilon, backend).flatten(1)

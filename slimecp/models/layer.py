@@ -38,6 +38,10 @@ class DecoderLayer(MegatronModule):
             self.add_module(block.module, MODULES[type(block)](config, pg_collection, block))
 
     def forward(self, hidden: Tensor, *, packed_seq_params: Pack, **_: Any) -> Tensor:
+        update = None
         for norm, block in zip(self.spec.norms, self.spec.blocks, strict=True):
-            hidden = hidden + getattr(self, block.module)(getattr(self, norm)(hidden), packed_seq_params)
-        return hidden
+            hidden, normed = getattr(self, norm).of_sum(hidden, update)
+            del update  # or it would live through the next block
+            update = getattr(self, block.module)(normed, packed_seq_params)
+            del normed
+        return hidden + update

@@ -1,19 +1,19 @@
 """The gated feed-forward block, with its width split over TP."""
 
 import torch.nn.functional as F
-from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, column_linear, row_linear
+from slimecp.ops import swiglu
 
 
 class Mlp(nn.Module):
     def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Mlp) -> None:
         super().__init__()
-        self.activation = spec.activation
+        self.activation, self.backend = spec.activation, config.gdn_backend
         self.linear_fc1 = column_linear(config, groups, 2 * spec.size, result="mlp_in")
         self.linear_fc2 = row_linear(config, groups, spec.size, result="mlp_out")
 
@@ -23,7 +23,7 @@ class Mlp(nn.Module):
 
     def _activated(self, projected: Tensor) -> Tensor:
         if self.activation == "silu":
-            return bias_swiglu_impl(projected, None)
+            return swiglu(projected, backend=self.backend)
         # Like the fused SwiGLU, it keeps only its input.
         return checkpoint(self._gate, projected, use_reentrant=False, preserve_rng_state=False)
 

@@ -1,7 +1,6 @@
 """Rotary embeddings at the layout's own positions."""
 
 import torch
-from megatron.core.jit import jit_fuser
 from torch import Tensor
 
 from slimecp.blocks import Architecture
@@ -21,14 +20,6 @@ class Rotary:
             return angles.cos() * self._scale, angles.sin() * self._scale
 
         return layout.cached(self._key, tables)
-
-
-@jit_fuser
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [T, heads, D]. Channel m pairs with m + half; channels past the rotary dim pass through."""
-    half = cos.shape[-1]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)
 
 
 def _frequencies(shape: Architecture, head_dim: int) -> tuple[Tensor, float]:

@@ -72,6 +72,7 @@ class _StageTime:
     exposed_forward: float
     exposed_backward: float  # with the recomputation's
     executed_flops: float
+    on_card: float  # of the first three, without waiting for the host
 
     @property
     def passes(self) -> tuple[float, float]:
@@ -135,6 +136,18 @@ class Clock:
         busy = tuple(stage.forward + stage.backward + stage.recomputation for stage in stages)
         return StepTime(self._gpu, self._samples, count, parts, mfu, executed / model_flops, busy)
 
+    def card_seconds(self, config: Config, work: Workload, plans: Sequence[StagePlan]) -> list[float]:
+        """Each stage's work on one micro-batch, if its card never waited for the host or for a link."""
+        rank, links, seconds, start = RankShape(config, work), Links(config, self._gpu), [], 0
+        for index, (layers, plan) in enumerate(zip(stage_stacks(config), plans, strict=True)):
+            ends = index == 0, index == len(plans) - 1
+            held = self._counts.of_stage(rank, layers, *ends)
+            trained = self._counts.trained_in_stage(rank, range(start, start := start + len(layers)), *ends)
+            seconds.append(
+                self._stage(rank, links, StageShare(layers, rank.share), plan.runs, held, trained, ends[1]).on_card
+            )
+        return seconds
+
     def _stage(
         self,
         rank: RankShape,
@@ -190,6 +203,7 @@ class Clock:
             exposed_forward=exposed(by_direction[False]) + sending,
             exposed_backward=exposed(by_direction[True]) + sending,
             executed_flops=(2 + learning) * products + 3 * attention + repeated,
+            on_card=forward + backward + recomputation,
         )
 
     def _update(self, rank: RankShape, links: Links, trained: StageParameters) -> float:

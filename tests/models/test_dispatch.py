@@ -16,7 +16,7 @@ from slimecp.models.dispatch import Route
 from slimecp.models.experts import GroupedExperts
 
 EXPERTS, HIDDEN, SIZE, TOKENS = 6, 16, 8, 11
-CONFIG = SimpleNamespace(hidden_size=HIDDEN, moe_ffn_hidden_size=SIZE, params_dtype=torch.float32)
+CONFIG = SimpleNamespace(hidden_size=HIDDEN, moe_ffn_hidden_size=SIZE, params_dtype=torch.float32, gdn_backend="torch")
 
 
 class WithoutAtomics(TorchDispatchMode):
