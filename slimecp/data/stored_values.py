@@ -17,7 +17,11 @@ from slimecp.sample import Sample
 
 logger = logging.getLogger(__name__)
 
-_FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque, Counter)}
+_FACTORIES: dict[str | None, Any] = {
+    None: None,
+    **{kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque, Counter)},
+}
+_BASES: dict[Any, Any] = {dict: dict, list | tuple | set: list, str: str, float: float}  # what stands in for a subclass
 
 
 def _array(encoded: bytes) -> Any:
@@ -103,7 +107,7 @@ def _approximate(value: Any) -> Any:
     """A sample in flight may hold a client or a sandbox, which is no reason to end the job."""
     if isinstance(value, Enum) and isinstance(value, int | str):
         return value.value
-    for kinds, plain in ((dict, dict), (list | tuple | set, list), (str, str), (float, float)):
+    for kinds, plain in _BASES.items():
         if isinstance(value, kinds):
             return plain(value)
     if isinstance(value, np.ndarray):
