@@ -12,7 +12,7 @@ _SUPERVISED = (SFT_ROLLOUT, "slimecp.generation.sft.generate_rollout")
 
 
 def tokenizer_of(args: Namespace) -> Tokenizer:
-    return checkpoint_tokenizer(args.hf_checkpoint, getattr(args, "trust_remote_code", False))
+    return checkpoint_tokenizer(args.hf_checkpoint, args.trust_remote_code)
 
 
 def load_training_prompts(args: Namespace, flag: str, path: str) -> list[Prompt]:

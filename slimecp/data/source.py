@@ -11,6 +11,7 @@ from slimecp.data.prompts import Prompt
 from slimecp.data.settings import load_training_prompts
 from slimecp.data.state import DataState, prompts_crc, read_state, state_path, write_state
 from slimecp.errors import UsageError
+from slimecp.hooks.args import complete_args
 from slimecp.hooks.loading import configured_hook
 from slimecp.sample import Group
 
@@ -54,7 +55,7 @@ class RolloutDataSource(DataSource):
     sample_index = _position_field("sample_index")
 
     def __init__(self, args: Namespace) -> None:
-        self.args = args
+        self.args = args = complete_args(args)
         self.metadata: dict[str, Any] = {}
         self.buffer: list[Group] = []
         reads_prompts = args.rollout_global_dataset and args.prompt_data
@@ -110,7 +111,7 @@ class RolloutDataSourceWithBuffer(RolloutDataSource):
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
-        self.buffer_filter = configured_hook(args, "buffer_filter_path") or pop_first
+        self.buffer_filter = configured_hook(self.args, "buffer_filter_path") or pop_first
 
     def get_samples(self, num_samples: int) -> list[Group]:
         buffered = self.buffer_filter(self.args, None, self.buffer, num_samples) if self.buffer and num_samples else []
