@@ -126,7 +126,7 @@ class GatedDeltaNet(Mixer):
 
     def keepable(self, share: Share) -> list[Keepable]:
         scan = self._scan_bytes(share) + share.columns(self.mixed_size // share.tp)
-        halo = [Keepable("halo", self._halo_bytes(share), 0, always=True)] * (share.cp > 1)
+        halo = [Keepable("halo", 2 * self._halo_bytes(share), 0, always=True)] * (share.cp > 1)  # and the seams
         return [*halo, Keepable("scan", scan, share.flops(self._scan_flops)), *super().keepable(share)]
 
     def exchanges(self, share: Share) -> list[Exchange]:

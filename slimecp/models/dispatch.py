@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from slimecp.ops.replay import is_unread
+from slimecp.ops.replay import is_unread, unread_result
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class _Trip(torch.autograd.Function):
         if outward:
             return _outward(rows, route)
         if is_unread("experts_out"):
-            return rows.new_zeros(()).expand(len(route.places), rows.shape[1])
+            return unread_result(rows, len(route.places), rows.shape[1])
         return _inward(rows, route)
 
     @staticmethod

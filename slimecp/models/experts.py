@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from slimecp.models.common import MegatronConfig, marked, new_parameter
 from slimecp.ops import swiglu
-from slimecp.ops.replay import is_unread, remembered
+from slimecp.ops.replay import is_unread, remembered, unread_result
 
 
 class GroupedExperts(nn.Module):
@@ -47,7 +47,7 @@ class _GroupedProduct(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, counts: Tensor, result: str) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight, counts)
         if is_unread(result):
-            return rows.new_zeros(()).expand(len(rows), weight.shape[1])
+            return unread_result(rows, len(rows), weight.shape[1])
         return remembered(result, lambda: _product(rows, weight.mT, counts))
 
     @staticmethod

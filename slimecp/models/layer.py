@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.models.mlp import Mlp
 from slimecp.models.moe import Moe
 from slimecp.models.retention import Retention
+from slimecp.ops.replay import is_unread, unread_result
 
 # Each is made from (config, groups, spec), and called with (hidden, pack). One with kernels has `check_kernels`.
 MODULES: dict[type[blocks.Spec], Callable[..., nn.Module]] = {
@@ -44,4 +46,16 @@ class DecoderLayer(MegatronModule):
             del update  # or it would live through the next block
             update = getattr(self, block.module)(normed, packed_seq_params)
             del normed
-        return hidden + update
+        return _UnreadSum.apply(hidden, update) if is_unread(block.unread) else hidden + update
+
+
+class _UnreadSum(torch.autograd.Function):
+    """The end of a replay, of which backward needs only the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, update: Tensor) -> Tensor:
+        return unread_result(hidden, *hidden.shape)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        return d_out, d_out

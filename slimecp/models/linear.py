@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from slimecp.ops.products import add_product
-from slimecp.ops.replay import is_unread, remembered
+from slimecp.ops.replay import is_unread, remembered, unread_result
 
 
 class ColumnLinear(tensor_parallel.ColumnParallelLinear):
@@ -86,7 +86,7 @@ class _RowProduct(torch.autograd.Function):
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.module = module
         if is_unread(module.result):
-            return x.new_zeros(()).expand(len(x) // group.size() if module.sequence_parallel else len(x), len(weight))
+            return unread_result(x, len(x) // group.size() if module.sequence_parallel else len(x), len(weight))
         return remembered(module.result, project)
 
     @staticmethod

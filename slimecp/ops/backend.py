@@ -1,5 +1,6 @@
 """Which implementation of an op runs."""
 
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -9,9 +10,14 @@ from torch._subclasses.fake_tensor import FakeTensor
 BACKENDS = ("auto", "triton", "torch", "fla")
 
 
+@cache
+def _is_gpu(device: torch.device | str) -> bool:
+    return torch.device(device).type == "cuda"
+
+
 def resolve_backend(backend: str, device: torch.device | str) -> str:
     """Return "triton", "torch" or "fla". `auto` is Triton on a GPU and torch elsewhere."""
-    on_gpu = torch.device(device).type == "cuda"
+    on_gpu = _is_gpu(device)
     if backend not in BACKENDS:
         raise ValueError(f"unknown back end {backend!r}; choose one of {', '.join(BACKENDS)}")
     if backend == "auto":

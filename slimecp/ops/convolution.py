@@ -5,7 +5,6 @@ second, tiny convolution. Backward does the seams first, and the rest while the 
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -55,22 +54,25 @@ class _Convolution(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layout: SequenceLayout, fwd: Callable, bwd: Callable
     ) -> Tensor:
         reach = weight.shape[1] - 1
-        convolved, halo = cache(lambda: fwd(x, None, weight, bias, layout)), None
+        weight = weight.T.contiguous().T  # tap by tap, as every pass here and in backward reads it
+        out = halo = at_seams = None
         if seams := plan_seams(layout, reach, x.device):
 
-            def exchange() -> Tensor:
+            def exchange() -> tuple[Tensor, Tensor | None]:
+                nonlocal out
                 offers = layout.start_all_gather(x.index_select(0, seams.offered))
-                convolved()
-                return offers().index_select(0, seams.halos).view(-1, reach, x.shape[1])
+                out = fwd(x, None, weight, bias, layout)
+                halo = offers().index_select(0, seams.halos).view(-1, reach, x.shape[1])
+                return halo, seams.unload(fwd(seams.load(x), halo, weight, bias, seams.layout)) if len(halo) else None
 
-            halo = remembered("halo", exchange)
-            if len(halo):
-                convolved().index_copy_(
-                    0, seams.rows, seams.unload(fwd(seams.load(x), halo, weight, bias, seams.layout))
-                )
+            halo, at_seams = remembered("halo", exchange)
+        if out is None:
+            out = fwd(x, None, weight, bias, layout)
+        if seams and at_seams is not None:
+            out.index_copy_(0, seams.rows, at_seams)
         ctx.save_for_backward(x, halo, weight, bias)
         ctx.layout, ctx.seams, ctx.bwd = layout, seams, bwd
-        return convolved()
+        return out
 
     @staticmethod
     @once_differentiable
@@ -96,7 +98,8 @@ class _Convolution(torch.autograd.Function):
 
 
 def _apart(gradient: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return gradient[:, : weight.shape[1]].to(weight.dtype), None if bias is None else gradient[:, -1].to(bias.dtype)
+    taps = gradient[:, : weight.shape[1]].to(weight.dtype, memory_format=torch.contiguous_format)
+    return taps, None if bias is None else gradient[:, -1].to(bias.dtype)
 
 
 # The torch back end sets the pieces apart by gaps of W - 1 rows, which hold zeros or the halo. No tap needs a mask.

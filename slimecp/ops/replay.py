@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from torch import Tensor
+
 
 class Tape:
     """For one layer and micro-batch. `kept` names the results to hold, and `unread` those that backward never reads."""
@@ -48,3 +50,8 @@ def is_unread(name: str) -> bool:
     """Whether this is a replay that needs only the shape of that result."""
     tape = _TAPE.get()
     return tape is not None and tape.replaying and name in tape.unread
+
+
+def unread_result(like: Tensor, *shape: int) -> Tensor:
+    """Stands for a result whose values nothing reads. It takes no memory and no launch."""
+    return like.new_empty_strided(shape, (0,) * len(shape))

@@ -57,9 +57,11 @@ def plan_calls(layout: SequenceLayout, device: torch.device, scale: float | None
 
 def _plan(layout: SequenceLayout, device: torch.device, scale: float | None) -> Calls:
     def held(start: int, stop: int, here: bool = True) -> Rows:
+        stretches = layout.stretches(start, stop)
+        # Other ranks' keys are never masked, so any order will do, and in theirs the fewest copies join them.
         return Rows(
             slice(first := row + (0 if here else rank * layout.local_tokens), first + length)
-            for rank, row, length in layout.stretches(start, stop)
+            for rank, row, length in (stretches if here else sorted(stretches))
             if (rank == layout.cp_rank) == here
         )
 

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from slimecp.ops.delta_rule.scan import Inputs, Scan
 from slimecp.ops.kernels import tiles
 from slimecp.ops.kernels.delta_gradients import gradients_kernel
 from slimecp.ops.kernels.delta_prepare import prepare_kernel
 from slimecp.ops.kernels.delta_scans import OUTPUTS, STATES, SUMMARY, merge_kernel, scan_bwd_kernel, scan_fwd_kernel
-from slimecp.ops.kernels.launch import card_of, dense_rows, launch, tile_size
+from slimecp.ops.kernels.launch import Card, card_of, cdiv, dense_rows, launch, tile_size
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.local_blocks import upload
 from slimecp.ops.scan.spans import SpanPlan, plan_spans
@@ -38,8 +39,12 @@ class _Tiling:
 
     @staticmethod
     def choose(v: Tensor, blocks: int) -> "_Tiling":
-        card, (_, heads, value_dim) = card_of(v), v.shape
-        if v.element_size() == 4 and not v.is_cpu:
+        return _Tiling._for(card_of(v), *v.shape[1:], v.element_size() == 4 and not v.is_cpu, blocks)
+
+    @staticmethod
+    @cache
+    def _for(card: Card, heads: int, value_dim: int, wide: bool, blocks: int) -> "_Tiling":
+        if wide:
             tiling = _Tiling(rows=32, warps=8, stages=1, columns=16, gradient_stages=1)
         elif card.capability == 90:  # a warp group per 64 rows; with too many heads to split spans, split those
             rows = 64 if card.multiprocessors // heads in range(2 * blocks, _MIN_SPANS) else 128

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from slimecp.ops.kernels.launch import dense_rows, launch, tile_size
+from slimecp.ops.kernels.launch import cdiv, dense_rows, launch, tile_size
 from slimecp.ops.local_blocks import LocalBlocks
 
 _COLUMNS = 64
@@ -121,7 +121,7 @@ def _constants(weight: Tensor, bias: Tensor | None, halo: Tensor | None) -> dict
 
 def conv_fwd(x: Tensor, halo: Tensor | None, weight: Tensor, bias: Tensor | None, layout: LocalBlocks) -> Tensor:
     x, out, constants = dense_rows(x), x.new_empty(x.shape), _constants(weight, bias, halo)
-    grid = (triton.cdiv(layout.block_tokens, constants["ROWS"]), triton.cdiv(len(weight), _COLUMNS), len(layout.blocks))
+    grid = (cdiv(layout.block_tokens, constants["ROWS"]), cdiv(len(weight), _COLUMNS), len(layout.blocks))
     launch(
         conv_fwd_kernel, grid, x, x if halo is None else halo, _taps(weight, bias), layout.positions(x.device), out,
         x.stride(0), layout.block_tokens, **constants, num_warps=8, maxnreg=128,
@@ -138,21 +138,21 @@ def conv_bwd(
     layout: LocalBlocks,
     skipped: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The rows `skipped` of d_out count as zero."""
-    positions = layout.positions(x.device)
+    """The rows `skipped` of d_out, which are the layout's seams, count as zero."""
+    positions = every = layout.positions(x.device)
     if skipped is not None:
-        positions = positions.index_fill(0, skipped, -1)
+        positions = layout.cached(("past seams", weight.shape[1], x.device), lambda: every.index_fill(0, skipped, -1))
     d_out, x, constants = dense_rows(d_out), dense_rows(x), _constants(weight, bias, halo)
     channels, width = weight.shape
     halo_rows = constants["HALO"]
-    tiles = triton.cdiv(layout.block_tokens + halo_rows, constants["ROWS"] - width + 1)
+    tiles = cdiv(layout.block_tokens + halo_rows, constants["ROWS"] - width + 1)
     d_x = x.new_empty(x.shape)
     d_halo = x.new_empty(len(layout.blocks), halo_rows, channels, dtype=torch.float32)
     d_weights = x.new_empty(len(layout.blocks) * tiles, width + constants["BIAS"], channels, dtype=torch.float32)
     launch(
-        conv_bwd_kernel, (tiles, triton.cdiv(channels, _COLUMNS), len(layout.blocks)),
+        conv_bwd_kernel, (tiles, cdiv(channels, _COLUMNS), len(layout.blocks)),
         d_out, x, x if halo is None else halo, _taps(weight, bias), positions,
         d_x, d_halo, d_weights, d_out.stride(0), x.stride(0), layout.block_tokens, **constants,
         num_warps=8, maxnreg=128,
     )  # fmt: skip
-    return d_x, None if halo is None else d_halo, d_weights.sum(0).T.contiguous()
+    return d_x, None if halo is None else d_halo, d_weights.sum(0).T

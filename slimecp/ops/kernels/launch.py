@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from slimecp.ops.backend import is_traced
+from slimecp.ops.kernels.binaries import Binaries
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Card:
 # Without a GPU, work is divided as for this card, so that tests and memory traces see a real plan.
 H100 = Card(90, 132)
 _RESIDENT_WARPS = 32  # on a multiprocessor, enough to hide the wait for memory
+_BINARIES: dict[Any, Binaries] = {}
 
 
 def card_of(tensor: Tensor) -> Card:
@@ -40,11 +42,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         from slimecp.ops.kernels.interpreter import interpret
 
         interpret(kernel, grid, args, constants)
-    elif first.get_device() == torch.cuda.current_device():
-        kernel[grid](*args, **constants)
+        return
+    binaries = _BINARIES.get(kernel.fn) or _BINARIES.setdefault(kernel.fn, Binaries(kernel))
+    if (device := first.get_device()) == torch.cuda.current_device():
+        binaries.launch(device, grid, args, constants)
     else:
-        with torch.cuda.device(first.device):
-            kernel[grid](*args, **constants)
+        with torch.cuda.device(device):
+            binaries.launch(device, grid, args, constants)
 
 
 def summing_programs(x: Tensor, tiles: int, warps: int) -> int:
@@ -59,7 +63,14 @@ def cdiv(count: int, size: int) -> int:
 
 def dense_rows(x: Tensor) -> Tensor:
     """x with each token's elements contiguous. A slice of a fused projection already is, and is not copied."""
-    return x if x[:1].is_contiguous() else x.contiguous()
+    if x.is_contiguous():
+        return x
+    shape, strides, expected = x.shape, x.stride(), 1
+    for axis in range(len(shape) - 1, 0, -1):
+        if shape[axis] != 1 and strides[axis] != expected:
+            return x.contiguous()
+        expected *= shape[axis]
+    return x
 
 
 def tile_size(size: int) -> int:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from slimecp.ops.kernels.launch import dense_rows, launch, tile_size
+from slimecp.ops.kernels.launch import cdiv, dense_rows, launch, tile_size
 
 _TILE_ELEMENTS = 2048
 _TILES_PER_PROGRAM = 8  # in backward, where each program writes its own partial weight gradient
@@ -73,7 +73,7 @@ def _constants(x: Tensor, silu: bool) -> dict[str, int]:
 def norm_fwd(x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool) -> Tensor:
     x, gate, out = dense_rows(x), dense_rows(gate), x.new_empty(x.shape)
     count, constants = len(x) * x.shape[1], _constants(x, silu)
-    grid = (triton.cdiv(count, constants["ROWS"]),)
+    grid = (cdiv(count, constants["ROWS"]),)
     launch(
         norm_fwd_kernel, grid, x, gate, weight.contiguous(), out, x.stride(0), gate.stride(0), count, eps, **constants
     )
@@ -85,7 +85,7 @@ def norm_bwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     tensors = [dense_rows(tensor) for tensor in (d_out, x, gate)]
     count, constants = len(x) * x.shape[1], _constants(x, silu)
-    programs = triton.cdiv(count, constants["ROWS"] * _TILES_PER_PROGRAM)
+    programs = cdiv(count, constants["ROWS"] * _TILES_PER_PROGRAM)
     d_x, d_gate = x.new_empty(x.shape), gate.new_empty(gate.shape)
     d_weights = x.new_empty(programs, len(weight), dtype=torch.float32)
     launch(
