@@ -37,13 +37,13 @@ from slimecp.planner.estimate import GIB
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.plan import DEFAULT_CARD
 from slimecp.planner.shapes import RankShape
-from slimecp.planner.weight_sync import sends_fused_experts
 from slimecp.planner.workload import Workload
 from slimecp.trainer import heads, passes
 from slimecp.trainer import trainer as trainer_module
 from slimecp.trainer.meter import Meter
 from slimecp.trainer.recomputation import Recomputation
 from slimecp.weights import shards
+from slimecp.weights.transforms import engine_transforms
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _trace_stage(
 
 def _send_weights(trainer: slimecp.trainer.Trainer, config: Config) -> None:
     cluster, in_flight = config.cluster, []
-    wanted = shards.Gathering(cluster.update_weight_buffer_size, sends_fused_experts(config), cluster.colocate)
+    wanted = shards.Gathering(cluster.update_weight_buffer_size, engine_transforms(config), cluster.colocate)
     for bucket in into_buckets(trainer.named_weights(wanted), wanted.bucket_bytes):
         in_flight[:] = [bucket.pack(META)]
         del bucket

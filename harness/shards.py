@@ -2,8 +2,7 @@
 
 import torch
 
-from slimecp.blocks.model_table import EMBEDDING_PARAMETER
-from slimecp.blocks.table import Split
+from slimecp.blocks.table import Part, Split
 from slimecp.weights.shards import Shard, WeightGatherer
 
 
@@ -15,8 +14,9 @@ def held_by(config, table, rank):
     cuts_of = {Split.NONE: 1, Split.EXPERTS: parallel.expert_model_parallel_size}
     held = {}
     for index, entry in enumerate(table):
-        if entry.parameter == EMBEDDING_PARAMETER:
-            is_here = stage == 0 or (config.architecture.tied_embeddings and stage == len(stages) - 1)
+        if entry.part.precedes_layers:
+            is_tied = entry.part is Part.EMBEDDING and config.architecture.tied_embeddings
+            is_here = stage == 0 or (is_tied and stage == len(stages) - 1)
         else:
             is_here = stage == len(stages) - 1 if entry.layer is None else entry.layer in layers
         if is_here:

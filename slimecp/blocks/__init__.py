@@ -4,7 +4,7 @@ A spec answers for its own weights, FLOPs, memory, exchanges, splits, names in M
 `slimecp.models` has a module for each.
 """
 
-from slimecp.blocks.architecture import Architecture, TensorNames
+from slimecp.blocks.architecture import Addition, Architecture, TensorNames
 from slimecp.blocks.attention import Attention
 from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
 from slimecp.blocks.layer import Layer
@@ -16,6 +16,7 @@ from slimecp.blocks.share import Share
 from slimecp.blocks.spec import CacheBytes, Cost, Exchange, FeedForward, Keepable, Mixer, Serving, Spec
 
 __all__ = [
+    "Addition",
     "Architecture",
     "Attention",
     "CacheBytes",

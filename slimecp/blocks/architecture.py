@@ -1,4 +1,4 @@
-"""A whole model: its layers, between an embedding and a head."""
+"""A whole model: its layers, between an embedding and a head, and the parts that it has besides."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,8 +7,8 @@ from typing import Any
 from slimecp.blocks.attention import Attention
 from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
 from slimecp.blocks.layer import Layer
-from slimecp.blocks.moe import Moe, MoeShape
 from slimecp.blocks.spec import CacheBytes, Mixer, Serving, Spec
+from slimecp.blocks.table import Entry, Part
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,18 @@ class TensorNames:
     norms: tuple[str, ...] = ("input_layernorm.weight", "post_attention_layernorm.weight")  # by their blocks' places
     final_norm: str = "model.norm.weight"
     output: str = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Addition:
+    """A part beside the text model. Without entries it is not trained: exports copy it, and engines keep their own."""
+
+    part: Part
+    modules: tuple[str, ...]  # one of these is in the path of each of its tensors: on disk, in slime and in an engine
+    entries: tuple[Entry, ...] = ()  # each parameter is named by its whole path in the model
+
+
+_UNTRAINED = (Addition(Part.TOWER, ("visual", "vision_model")), Addition(Part.DRAFT, ("mtp",)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +47,7 @@ class Architecture:
     rope: dict[str, Any]  # transformers' `rope_parameters`, with `rope_type`, `rope_theta` and `partial_rotary_factor`
     zero_centered_norm: bool = False
     names: TensorNames = TensorNames()
+    additions: tuple[Addition, ...] = _UNTRAINED  # a checkpoint may lack those that are not trained
     embedding_scale: float = 1.0
     initial_deviation: float = 0.02  # of an untrained model's matrices
     buffers: dict[str, tuple[float, ...]] = field(default_factory=dict)  # constants that its own code stores on disk
@@ -48,6 +61,15 @@ class Architecture:
 
     def find[Kind](self, kind: type[Kind]) -> Kind | None:
         return next((spec for spec in self.specs if isinstance(spec, kind)), None)
+
+    @property
+    def trains_draft(self) -> bool:
+        return any(addition.part is Part.DRAFT and addition.entries for addition in self.additions)
+
+    def leaves_untrained(self, tensor: str) -> bool:
+        """Whether a tensor of that name belongs to a part that the trainer does not hold."""
+        untrained = (module for addition in self.additions if not addition.entries for module in addition.modules)
+        return any(f".{module}." in f".{tensor}" for module in untrained)
 
     def shape_flags(self) -> dict[str, Any]:
         """Those of its blocks. Where two differ, the earlier counts."""
@@ -78,10 +100,6 @@ class Architecture:
     @property
     def gdn(self) -> GdnShape | None:
         return spec.shape if (spec := self.find(GatedDeltaNet)) else None
-
-    @property
-    def moe(self) -> MoeShape | None:
-        return spec.shape if (spec := self.find(Moe)) else None
 
     @property
     def kv_heads(self) -> int:

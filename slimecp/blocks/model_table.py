@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from slimecp.blocks.architecture import Architecture
 from slimecp.blocks.megatron_names import MegatronName
-from slimecp.blocks.table import Entry, HfTensor, Split
+from slimecp.blocks.table import Entry, HfTensor, Part, Split
 
 EMBEDDING_PARAMETER = "embedding.word_embeddings.weight"
 OUTPUT_PARAMETER = "output_layer.weight"
@@ -25,15 +25,17 @@ def weight_table(shape: Architecture, tensor_parallel_size: int = 1) -> list[Ent
         return Entry.stacking(parameter, Split.NONE, HfTensor(name, (shape.hidden_size,)))
 
     names = shape.names
-    table = [vocabulary(EMBEDDING_PARAMETER, names.embedding)]
+    table = [replace(vocabulary(EMBEDDING_PARAMETER, names.embedding), part=Part.EMBEDDING)]
     for number, layer in enumerate(shape.stack):
         prefix = names.layer.format(number)
         norms = [norm(f"{module}.weight", prefix + names.norms[place]) for place, module in enumerate(layer.norms)]
         table += [replace(entry, layer=number) for entry in (*norms, *layer.entries(prefix))]
-    table.append(norm(_FINAL_NORM_PARAMETER, names.final_norm))
+    head = [norm(_FINAL_NORM_PARAMETER, names.final_norm)]
     if not shape.tied_embeddings:
-        table.append(vocabulary(OUTPUT_PARAMETER, names.output))
-    return table
+        head.append(vocabulary(OUTPUT_PARAMETER, names.output))
+    table += [replace(entry, part=Part.HEAD) for entry in head]
+    table += [replace(entry, part=addition.part) for addition in shape.additions for entry in addition.entries]
+    return sorted(table, key=lambda entry: not entry.part.precedes_layers)  # each stage's entries stay together
 
 
 def megatron_name(shape: Architecture, entry: Entry) -> MegatronName:

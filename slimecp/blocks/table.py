@@ -17,6 +17,21 @@ class Split(Enum):
     EXPERTS = "rows over expert-parallel ranks"
 
 
+class Part(Enum):
+    """Of a model, in the order in which a sample passes them."""
+
+    TOWER = "vision tower"
+    EMBEDDING = "embedding"
+    LAYERS = "layers"
+    HEAD = "final norm and output"
+    DRAFT = "draft head"
+
+    @property
+    def precedes_layers(self) -> bool:
+        """The first pipeline stage then holds it. The last holds what follows them."""
+        return self in (Part.TOWER, Part.EMBEDDING)
+
+
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """The last axis gives the columns; a vector is one column."""
     return (shape[0], 1) if len(shape) == 1 else (math.prod(shape[:-1]), shape[-1])
@@ -69,6 +84,7 @@ class Entry:
     parts: tuple[tuple[Rows, ...], ...]
     layer: int | None = None
     float32: bool = False  # kept in float32 whatever the training dtype
+    part: Part = Part.LAYERS  # only those have a `layer`
 
     @classmethod
     def stacking(cls, parameter: str, split: Split, *tensors: HfTensor, float32: bool = False) -> "Entry":

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from slimecp.blocks import Moe
 from slimecp.config.distillation_checks import distillation_problems, teacher_problems
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.generation import BUILT_IN_DATA_SOURCE, BUILT_IN_ROLLOUT, SFT_ROLLOUT
@@ -49,7 +50,7 @@ def training_problems(config: Config) -> Iterator[str]:
                 "logits in slime's per-sample token layout, and tokens are split differently here"
             )
     yield from distillation_problems(config)
-    if config.routing.use_routing_replay and config.known_architecture and config.architecture.moe is None:
+    if config.routing.use_routing_replay and config.known_architecture and config.architecture.find(Moe) is None:
         yield "--use-routing-replay and --use-rollout-routing-replay need a model with experts"
     if optimizer.min_lr > optimizer.lr:
         yield f"--min-lr {optimizer.min_lr} exceeds --lr {optimizer.lr}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from slimecp.blocks import Moe
 from slimecp.config.job import Config
 
 
@@ -39,7 +40,7 @@ def _pipeline_problems(config: Config) -> Iterator[str]:
 def _expert_problems(config: Config) -> Iterator[str]:
     split = config.parallel
     size = split.expert_model_parallel_size
-    if config.architecture.moe is None:
+    if config.architecture.find(Moe) is None:
         if size > 1:
             yield f"--expert-model-parallel-size {size} needs a model with experts"
         return

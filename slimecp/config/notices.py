@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from slimecp.blocks import Moe
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.distillation import TEACHER_REWARD
 from slimecp.config.sharing import sharing_obstacle
@@ -77,7 +78,7 @@ def _without_effect(config: Config, given: dict[str, Any]) -> Iterator[tuple[str
 def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
     algorithm, split, debug = config.algorithm, config.parallel, config.debug
     estimator = algorithm.advantage_estimator
-    dense = config.known_architecture is not None and config.architecture.moe is None
+    dense = config.known_architecture is not None and config.architecture.find(Moe) is None
     sharing = "colocate offload offload_rollout" + " offload_train" * (not algorithm.use_critic)
     critic = (
         "lambd value_clip critic_lr critic_lr_warmup_iters critic_load critic_save num_critic_only_steps "

@@ -10,6 +10,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp.blocks.lora import A_SUFFIX, B_SUFFIX, adapter_table, plan_adapters
+from slimecp.blocks.patterns import ParameterKey
 from slimecp.blocks.table import Entry
 from slimecp.config import Config
 from slimecp.lora.factors import fill, merged, starting_value, with_updates
@@ -20,6 +21,7 @@ from slimecp.models.layer import DecoderLayer
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import Gathering, Shard, WeightGatherer
 from slimecp.weights.start import StartPoint
+from slimecp.weights.transforms import Transform
 
 _IN_EVERY_LAYER = "input_layernorm.weight"
 
@@ -44,16 +46,17 @@ class Adapters:
         layers: dict[int | None, DecoderLayer] = {
             layer.layer_number - 1: layer for layer in model.modules() if isinstance(layer, DecoderLayer)
         }
-        self._modules: dict[Tensor, LowRank] = {}  # by the weight that each adapts
+        self._modules: dict[ParameterKey, LowRank] = {}  # by the weight that each adapts
         for adapter in self._planned:
             if shard := held.get((adapter.base.layer, adapter.base.parameter)):
                 module = LowRank(adapter, shard, lora.scale, groups, config.parallel.sequence_parallel)
                 module.attach(layers[adapter.base.layer])
-                self._modules[shard.parameter] = module
+                self._modules[shard.entry.layer, shard.entry.parameter] = module
         self._table = adapter_table(self._planned)
         self.shards = [shard for module in self._modules.values() for shard in module.shards]
         self.record = adapter_record(config, start.base)
         self._device = base[0].parameter.device
+        self.merge: Transform = _Merge(self._modules, self._device)
         self._base_table, self._markers = table, [shard for shard in base if shard.entry.parameter == _IN_EVERY_LAYER]
         self._gatherer: WeightGatherer | None = None
 
@@ -66,10 +69,6 @@ class Adapters:
         finally:
             for module in self._modules.values():
                 module.enabled = True
-
-    def merged(self, parked: Mapping[Tensor, Tensor]) -> Mapping[Tensor, Tensor]:
-        """Stand-ins for a gatherer, each made when it is asked for. `parked` has the values that are on the host."""
-        return _Merged(self._modules, parked, self._device)
 
     def gathered(self, parked: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
         """The whole factors, in the first rank's host memory. The other ranks get none."""
@@ -102,20 +101,15 @@ class Adapters:
             fill(shard, {each.name: stored.read(each.name) if stored else new(each) for each in shard.entry.tensors})
 
 
-class _Merged(Mapping[Tensor, Tensor]):
-    def __init__(
-        self, modules: Mapping[Tensor, LowRank], parked: Mapping[Tensor, Tensor], device: torch.device
-    ) -> None:
-        self._modules, self._parked, self._device = modules, parked, device
+class _Merge(Transform):
+    """Adds its update to each adapted weight."""
 
-    def __getitem__(self, weight: Tensor) -> Tensor:
-        if (module := self._modules.get(weight)) is None:
-            return self._parked[weight]
-        a, b = (self._parked.get(factor, factor).to(self._device) for factor in (module.a, module.b))
-        return merged(module.adapter, self._parked.get(weight, weight), a, b, module.scale, module.base.ranks)
+    def __init__(self, modules: Mapping[ParameterKey, LowRank], device: torch.device) -> None:
+        self._modules, self._device = modules, device
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter({*self._modules, *self._parked})
-
-    def __len__(self) -> int:
-        return len({*self._modules, *self._parked})
+    def apply(self, entry: Entry, matrix: Tensor, stand_ins: Mapping[Tensor, Tensor]) -> list[Tensor]:
+        if (module := self._modules.get((entry.layer, entry.parameter))) is None:
+            return [matrix]
+        a, b = (stand_ins.get(factor, factor).detach().to(self._device) for factor in (module.a, module.b))
+        weight = matrix.view(*b.shape[:-2], -1, matrix.shape[1])  # experts have a matrix each
+        return [merged(module.adapter, weight, a, b, module.scale, module.base.ranks).view(matrix.shape)]

@@ -35,13 +35,13 @@ def export_adapters(
     fingerprint = base_fingerprint(base, shape)
     check_base(source.folder, record["base_fingerprint"], base, fingerprint, record["base"])
     adapters, table = plan_adapters(shape, lora), weight_table(shape)
-    locate_tensors(origin, table_tensors(table))
+    locate_tensors(origin, shape, table_tensors(table))
     read_base, read_factor = _reader(base, shape, table), _reader(source, shape, adapter_table(adapters))
     factors = {name: read_factor(name) for name in table_tensors(adapter_table(adapters))}
     tensors = with_updates(((name, read_base(name)) for name in table_tensors(table)), adapters, factors, lora.scale)
     rollouts = read_manifest(source.folder).rollouts_trained
     try:
-        export_hf(tensors, origin, folder, tied=shape.tied_embeddings, float32=True, rope_of=shape, rollouts=rollouts)
+        export_hf(tensors, origin, folder, shape, float32=True, rollouts=rollouts)
         write_peft(folder, factors, shape, origin, record)
     except OSError as error:
         raise JobError(f"cannot export the model to {folder}: {error}") from None
@@ -51,7 +51,7 @@ def _reader(source: WeightSource, shape: Architecture, table: Sequence[Entry]) -
     """Of a tensor by its name, as a new float32 matrix."""
     wanted = table_tensors(table)
     if source.format is Format.HUGGING_FACE:
-        located = locate_tensors(source.folder, wanted)
+        located = locate_tensors(source.folder, shape, wanted)
         return lambda name: mapped_matrix(located[name]).to(torch.float32, copy=True)
     tiles = locate_tiles(source, shape, table)
 

@@ -9,7 +9,7 @@ from slimecp.blocks import Architecture, Layer
 from slimecp.blocks.lora import adapter_table, plan_adapters
 from slimecp.blocks.model_table import EMBEDDING_PARAMETER, OUTPUT_PARAMETER, weight_table
 from slimecp.blocks.patterns import ParameterKey
-from slimecp.blocks.table import Entry, Split
+from slimecp.blocks.table import Entry, Part, Split
 from slimecp.config import Config
 from slimecp.config.freezing import frozen_parameters
 from slimecp.planner.shapes import RankShape
@@ -35,7 +35,9 @@ class ParameterCounts:
         self._sizes: dict[Layer, Counter[Split]] = {layer: Counter() for layer in distinct}
         self._largest: Counter[Split] = Counter()
         self._frozen_sizes: defaultdict[int, Counter[Split]] = defaultdict(Counter)  # by layer
-        for entry in weight_table(replace(model, stack=distinct)):
+        table = weight_table(replace(model, stack=distinct))
+        self._added = [entry for entry in table if entry.part in (Part.TOWER, Part.DRAFT)]
+        for entry in table:
             if entry.layer is not None:
                 size = math.prod(entry.local_shape(1))
                 self._sizes[distinct[entry.layer]][entry.split] += size
@@ -49,7 +51,8 @@ class ParameterCounts:
         self.largest_experts = self._largest[Split.EXPERTS]  # one projection of all the experts of a layer
         self.embedding = model.vocab_size * model.hidden_size
         layers = sum(self._sizes[layer].total() for layer in model.stack)
-        self.total = layers + self.embedding * (1 if model.tied_embeddings else 2)
+        added = sum(math.prod(entry.local_shape(1)) for entry in self._added)
+        self.total = layers + added + self.embedding * (1 if model.tied_embeddings else 2)
 
     @classmethod
     def of(cls, config: Config) -> "ParameterCounts":
@@ -66,6 +69,8 @@ class ParameterCounts:
             count = layers.count(layer)
             for split, size in sizes.items():
                 held[split] += count * size // ranks[split]
+        for entry, size in self._added_to_stage(rank, first, last):
+            held[entry.split] += size
         vocabularies = (first or last) if self._model.tied_embeddings else first + last
         embedding = rank.vocabulary * self._model.hidden_size if vocabularies else 0
         experts = held.pop(Split.EXPERTS, 0)
@@ -87,6 +92,8 @@ class ParameterCounts:
         for number in layers:
             for split, size in self._frozen_sizes[number].items():
                 frozen[split] += size // ranks[split]
+        for entry, size in self._added_to_stage(rank, first, last):
+            frozen[entry.split] += size * ((None, entry.parameter) in self._frozen)
         output = EMBEDDING_PARAMETER if self._model.tied_embeddings else OUTPUT_PARAMETER
         for parameter in {*[EMBEDDING_PARAMETER] * first, *[output] * last}:
             frozen[Split.ROWS] += ((None, parameter) in self._frozen) * rank.vocabulary * self._model.hidden_size
@@ -96,6 +103,11 @@ class ParameterCounts:
     @property
     def trains_embedding(self) -> bool:
         return (None, EMBEDDING_PARAMETER) not in self._frozen
+
+    def _added_to_stage(self, rank: RankShape, first: bool, last: bool) -> list[tuple[Entry, int]]:
+        """The entries of the parts beside the text model, each with its size on one rank."""
+        entries = (entry for entry in self._added if (first if entry.part.precedes_layers else last))
+        return [(entry, math.prod(entry.local_shape(_ranks(rank)[entry.split]))) for entry in entries]
 
 
 def _ranks(rank: RankShape) -> dict[Split, int]:

@@ -14,7 +14,7 @@ from slimecp.errors import JobError
 from slimecp.lora.adapters import Adapters
 from slimecp.models.build import build_model, local_shards
 from slimecp.models.layer import MODULES
-from slimecp.trainer.heads import ModelHead
+from slimecp.trainer.heads import ModelHead, SideHead
 from slimecp.trainer.host_weights import ReferenceWeights, WithoutAdapters
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import Shard
@@ -31,9 +31,17 @@ class Assembly:
     adapters: Adapters | None
 
 
-def assemble(config: Config, groups: ProcessGroupCollection, head: ModelHead[Any], start: StartPoint) -> Assembly:
+def assemble(
+    config: Config,
+    groups: ProcessGroupCollection,
+    head: ModelHead[Any],
+    side_heads: Sequence[SideHead],
+    start: StartPoint,
+) -> Assembly:
     model = build_model(config, groups)
     head.attach(model)
+    for side in side_heads:
+        side.attach(model)
     shards, frozen = local_shards(model, head.table, groups), frozen_parameters(config)
     for shard in shards:
         if (shard.entry.layer, shard.entry.parameter) in frozen:

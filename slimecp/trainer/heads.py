@@ -32,6 +32,19 @@ class ModelHead[Out](Protocol):
         """`hidden` is [T, 1, H], or this TP rank's slice of T under sequence parallelism."""
 
 
+class SideHead(Protocol):
+    """A further head, which training passes alone run. Its weights are an `Addition` of the architecture."""
+
+    name: str  # its loss is logged as train/<name>_loss
+    shift: int  # a position predicts the token that many after it
+
+    def attach(self, model: nn.Module) -> None:
+        """Called on each stage's freshly built model, before its weights are loaded."""
+
+    def loss(self, model: nn.Module, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Tensor:
+        """One micro-batch's, before the step's divisor. It is the same on every TP and CP rank."""
+
+
 def whole_responses(
     local: Tensor, responses: Sequence[Response], inputs: LocalInputs, cp_group: torch.distributed.ProcessGroup
 ) -> Tensor:

@@ -23,13 +23,20 @@ class LocalInputs:
 
 
 def local_inputs(
-    responses: Sequence[Response], layout: SequenceLayout, device: torch.device, score_masked: bool = False
+    responses: Sequence[Response],
+    layout: SequenceLayout,
+    device: torch.device,
+    score_masked: bool = False,
+    shift: int = 1,
 ) -> LocalInputs:
+    """A token is scored by the position `shift` before it, if its sample has one."""
     nothing = np.empty(0, np.int64)
     tokens = np.concatenate([nothing, *(each.sequence.tokens for each in responses)])
     ends = np.cumsum(layout.seq_lens)
     predicted = np.concatenate([nothing, *map(np.arange, ends - [len(each.mask) for each in responses], ends)])
-    rows = layout.local_rows(predicted - 1)  # a token is scored by the position before it
+    firsts = (ends - layout.seq_lens).astype(np.int64)
+    starts = np.repeat(firsts, np.array([len(each.mask) for each in responses], np.int64))
+    rows = np.where(predicted - shift >= starts, layout.local_rows(np.maximum(predicted - shift, starts)), -1)
     wanted = True if score_masked or not responses else np.concatenate([each.mask.numpy() for each in responses])
     slots = np.flatnonzero((rows >= 0) & wanted)
     columns = [rows[slots], tokens[predicted[slots]], slots]

@@ -4,6 +4,7 @@ import gc
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from slimecp.batch import Column, TrainReport, TrainStep
+from slimecp.blocks import Moe
 from slimecp.config import Config
 from slimecp.errors import JobError, NotFinite
 from slimecp.losses.hooks import LossHooks
@@ -29,7 +31,7 @@ from slimecp.trainer.host_weights import ParkedModel
 from slimecp.trainer.meter import Meter, reading_metrics
 from slimecp.trainer.objective import MicroBatches
 from slimecp.trainer.optimizer import Optimizer, with_gradient_buffers
-from slimecp.trainer.passes import Passes
+from slimecp.trainer.passes import Passes, SideLosses
 from slimecp.trainer.ranks import (
     from_all_ranks,
     initialize_groups,
@@ -71,9 +73,9 @@ class Trainer:
             hooks.at_start()
         check_kernels(config, self._device)
 
-        head = role.head(config, groups)
+        head, side_heads = role.head(config, groups), [make(config, groups) for make in role.side_heads]
         with self._meter.explaining_out_of_memory("start_up"):
-            built = assemble(config, groups, head, start)
+            built = assemble(config, groups, head, side_heads, start)
             self._model = with_gradient_buffers(built.model, groups)
             self._optimizer = Optimizer(config, self._model, self._device)
         self._reference, self._adapters = built.reference, built.adapters
@@ -89,7 +91,7 @@ class Trainer:
         # Hooks may read, or unmask, tokens that the loss would skip.
         score_masked = role.scores_masked or hooks != _NO_HOOKS
         self._passes = Passes(
-            config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked, head
+            config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked, head, side_heads
         )
         self._routing = None
         objective = role.objective
@@ -177,11 +179,12 @@ class Trainer:
     def named_weights(self, wanted: Gathering = AS_IN_A_CHECKPOINT) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their Hugging Face names, one at a time. Works while offloaded."""
         with self._meter.phase("gather_weights"):
-            values = self._parked.weights if self._parked else {}
-            yield from self._gatherer.named_tensors(self._adapters.merged(values) if self._adapters else values, wanted)
+            if self._adapters:
+                wanted = replace(wanted, transforms=(self._adapters.merge, *wanted.transforms))
+            yield from self._gatherer.named_tensors(self._parked.weights if self._parked else {}, wanted)
 
     def open_communicators(self) -> None:
-        open_communicators(self._groups, bool(self._config.architecture.moe), self._gatherer.groups, self._device)
+        open_communicators(self._groups, bool(self._config.architecture.find(Moe)), self._gatherer.groups, self._device)
 
     def save_hf(self, folder: str, exact: bool = False, rollouts: int | None = None) -> None:
         """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing and with no `adapter` folder."""
@@ -191,17 +194,9 @@ class Trainer:
         tensors = self._gatherer.named_tensors(parked, wanted) if adapters else self.named_weights(wanted)
         if dist.get_rank() == 0:
             widen = bool(adapters) or (exact and config.dtype == "float32")
-            whole, shape = adapters.merged_whole(tensors, factors) if adapters else tensors, config.architecture
+            whole = adapters.merged_whole(tensors, factors) if adapters else tensors
             try:
-                export_hf(
-                    whole,
-                    config.model_dir,
-                    Path(folder),
-                    tied=shape.tied_embeddings,
-                    float32=widen,
-                    rope_of=shape,
-                    rollouts=rollouts,
-                )
+                export_hf(whole, config.model_dir, Path(folder), config.architecture, float32=widen, rollouts=rollouts)
                 if adapters:
                     adapters.export(factors, Path(folder))
             except OSError as error:
@@ -257,8 +252,10 @@ class Trainer:
     def _step(self, step: TrainStep, micro_batches: MicroBatches) -> dict[str, float]:
         divisor = self._divisor(step, micro_batches)
 
-        def loss(output: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        def loss(output: Any, side_losses: SideLosses) -> tuple[Tensor, dict[str, Tensor]]:
             total, metrics = self._objective.loss(output)
+            for name, side_loss in side_losses.items():
+                total, metrics = total + side_loss, {**metrics, f"{name}_loss": side_loss}
             return total / divisor, {name: value.detach() for name, value in metrics.items()}
 
         replaying = self._routing.replaying(micro_batches) if self._routing else nullcontext()

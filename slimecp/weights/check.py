@@ -27,7 +27,7 @@ def check_start(config: Config, start: StartPoint) -> None:
 def check_source(source: WeightSource, shape: Architecture, table: Sequence[Entry]) -> None:
     """Raises UsageError, naming each tensor or file that is missing, unknown, misshapen or quantised."""
     if source.format is Format.HUGGING_FACE:
-        locate_tensors(source.folder, table_tensors(table))
+        locate_tensors(source.folder, shape, table_tensors(table))
     else:
         locate_tiles(source, shape, table)
 

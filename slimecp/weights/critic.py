@@ -5,11 +5,12 @@ committed, and both manifests hold one `pair_id`. So the actor's commit decides 
 is never read to resume.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 from slimecp.blocks import Architecture
 from slimecp.blocks.model_table import OUTPUT_PARAMETER, weight_table
-from slimecp.blocks.table import Entry, HfTensor, Split
+from slimecp.blocks.table import Entry, HfTensor, Part, Split
 from slimecp.config import Config
 from slimecp.config.critic import critic_config
 from slimecp.config.sections.critic import default_critic_folder
@@ -30,10 +31,12 @@ _BIAS = "output_layer.bias"
 
 
 def critic_table(shape: Architecture, tensor_parallel_size: int = 1) -> list[Entry]:
-    """The value head takes the output matrix's place, and is stored under slime's names."""
-    body = [entry for entry in weight_table(shape, tensor_parallel_size) if entry.parameter != OUTPUT_PARAMETER]
+    """The value head takes the output matrix's place, and is stored under slime's names. A critic drafts nothing."""
+    table = weight_table(shape, tensor_parallel_size)
+    body = [entry for entry in table if entry.parameter != OUTPUT_PARAMETER and entry.part is not Part.DRAFT]
     head = {"weight": HfTensor(OUTPUT_PARAMETER, (1, shape.hidden_size)), "bias": HfTensor(_BIAS, (1,))}
-    return body + [Entry.stacking(f"value_head.{name}", Split.NONE, each, float32=True) for name, each in head.items()]
+    entries = (Entry.stacking(f"value_head.{name}", Split.NONE, each, float32=True) for name, each in head.items())
+    return body + [replace(entry, part=Part.HEAD) for entry in entries]
 
 
 def stored_table(source: WeightSource, shape: Architecture, tensor_parallel_size: int = 1) -> list[Entry]:

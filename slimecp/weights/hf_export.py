@@ -14,7 +14,8 @@ from pathlib import Path
 
 import torch
 
-from slimecp.config.architecture import Architecture, read_architecture, read_config_json
+from slimecp.blocks import Architecture
+from slimecp.config.architecture import read_architecture, read_config_json
 from slimecp.config.rope_override import with_rope
 from slimecp.errors import JobError, UsageError
 from slimecp.weights.hf_folder import (
@@ -22,6 +23,7 @@ from slimecp.weights.hf_folder import (
     ROLLOUTS_KEY,
     TIED_COPIES,
     StoredTensor,
+    is_trained,
     read_headers,
     stored_size,
     table_pieces,
@@ -37,26 +39,25 @@ def export_hf(
     tensors: Iterable[tuple[str, torch.Tensor]],
     origin: Path,
     folder: Path,
+    shape: Architecture,
     *,
-    tied: bool,
     float32: bool = False,
-    rope_of: Architecture | None = None,
     rollouts: int | None = None,
 ) -> None:
     """Names, files and dtypes are those of `origin`, and what is not trained is copied from there.
 
-    `float32` widens the trained tensors instead of rounding them to the dtype of `origin`. `rope_of` gives the rotary
+    `float32` widens the trained tensors instead of rounding them to the dtype of `origin`. `shape` gives the rotary
     embedding, which the job may have overridden. `rollouts` is how many the weights have been trained on.
     """
     if folder.resolve() == origin.resolve():
         raise UsageError(f"cannot export into {folder}: it is the model that the export copies from")
     with staged(folder) as staging:
-        written = _write_weights(tensors, read_headers(origin), staging, tied, float32)
+        written = _write_weights(tensors, read_headers(origin), staging, shape, float32)
         write_index_and_companions(origin, staging, written, rollouts)
         if float32:
             declare_dtype(staging, "float32")
-        if rope_of and rope_of != read_architecture(origin):
-            (staging / _CONFIG_FILE).write_text(json.dumps(with_rope(read_config_json(staging), rope_of), indent=2))
+        if (shape.rope, shape.max_positions) != ((stored := read_architecture(origin)).rope, stored.max_positions):
+            (staging / _CONFIG_FILE).write_text(json.dumps(with_rope(read_config_json(staging), shape), indent=2))
 
 
 @contextmanager
@@ -76,17 +77,19 @@ def _write_weights(
     tensors: Iterable[tuple[str, torch.Tensor]],
     original: dict[str, StoredTensor],
     folder: Path,
-    tied: bool,
+    shape: Architecture,
     float32: bool,
 ) -> dict[str, StoredTensor]:
-    written = create_files(original, folder, float32)
+    widened = {name: stored for name, stored in original.items() if float32 and is_trained(shape, name)}
+    widened = {name: replace(each, dtype="F32", size=stored_size("F32", each.shape)) for name, each in widened.items()}
+    written = create_files(original | widened, folder)
     places: dict[str, list[StoredTensor]] = defaultdict(list)
     for name, target in written.items():
-        pieces = table_pieces(name, target)
-        if not pieces:
+        if not is_trained(shape, name):
             _copy_bytes(original[name], target)
-        for piece, place in pieces.items():
-            places[TIED_COPIES.get(piece, piece) if tied else piece].append(place)
+            continue
+        for piece, place in table_pieces(name, target).items():
+            places[TIED_COPIES.get(piece, piece) if shape.tied_embeddings else piece].append(place)
     for name, tensor in tensors:
         for place in places.pop(name):
             write_values(tensor.reshape(-1).split(_COPY_BYTES // 4), place)
@@ -104,12 +107,10 @@ def _publish(staging: Path, folder: Path) -> None:
         os.replace(path, folder / path.name)
 
 
-def create_files(original: dict[str, StoredTensor], folder: Path, float32: bool = False) -> dict[str, StoredTensor]:
+def create_files(original: dict[str, StoredTensor], folder: Path) -> dict[str, StoredTensor]:
     """Writes the headers, and returns where each tensor is to go."""
     by_file: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, stored in original.items():
-        if float32 and table_pieces(name, stored):
-            stored = replace(stored, dtype="F32", size=stored_size("F32", stored.shape))
         by_file[stored.path.name][name] = stored
     return {
         name: stored

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from slimecp.blocks import Architecture
 from slimecp.blocks.table import HfTensor
 from slimecp.errors import UsageError
 
@@ -17,8 +18,6 @@ ROLLOUTS_KEY = "slimecp_rollouts_trained"  # in the metadata of an export's inde
 ITEM_SIZES = {"F32": 4, "BF16": 2, "F16": 2}
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 TIED_COPIES = {OUTPUT: EMBEDDING, "output_projection.weight": "embed_tokens.weight"}  # some checkpoints store both
-# The vision tower, the draft head and rotary buffers take no part in training. Export copies them.
-_UNTRAINED = re.compile(r"(model\.)?(visual|mtp)\.|.*\.rotary_emb\.inv_freq$|retnet_rel_pos\.")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)$")
 _SHOWN_PROBLEMS = 8
 
@@ -45,10 +44,13 @@ def exported_rollouts(folder: Path) -> int | None:
         return None
 
 
+def is_trained(shape: Architecture, name: str) -> bool:
+    """Of a tensor on disk. An export copies the others: constants, and the parts that the trainer does not hold."""
+    return not (shape.leaves_untrained(name) or name in shape.buffers or name.endswith(".rotary_emb.inv_freq"))
+
+
 def table_pieces(name: str, stored: StoredTensor) -> dict[str, StoredTensor]:
     """What a tensor on disk holds, under the names that tables use. Fused experts are consecutive in the file."""
-    if _UNTRAINED.match(name):
-        return {}
     name = name.replace("model.language_model.", "model.", 1)
     fused = _FUSED_EXPERTS.match(name)
     if not fused or len(stored.shape) != 3:
@@ -65,11 +67,12 @@ def table_pieces(name: str, stored: StoredTensor) -> dict[str, StoredTensor]:
     }
 
 
-def locate_tensors(folder: Path, wanted: dict[str, HfTensor]) -> dict[str, StoredTensor]:
+def locate_tensors(folder: Path, shape: Architecture, wanted: dict[str, HfTensor]) -> dict[str, StoredTensor]:
     """Refuses a checkpoint that does not hold exactly the wanted tensors, so nothing trains from random weights."""
     found = {
         piece: tensor
         for name, stored in read_headers(folder).items()
+        if is_trained(shape, name)
         for piece, tensor in table_pieces(name, stored).items()
     }
     for name in TIED_COPIES.keys() - wanted.keys():

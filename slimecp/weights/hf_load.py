@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from slimecp.blocks import Architecture
 from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 from slimecp.weights.hf_folder import StoredTensor, locate_tensors
 from slimecp.weights.shards import Shard
@@ -13,8 +14,8 @@ from slimecp.weights.shards import Shard
 TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
-def load_hf_weights(folder: Path, table: Sequence[Entry], shards: Sequence[Shard]) -> None:
-    located = locate_tensors(folder, table_tensors(table))
+def load_hf_weights(folder: Path, shape: Architecture, table: Sequence[Entry], shards: Sequence[Shard]) -> None:
+    located = locate_tensors(folder, shape, table_tensors(table))
     for shard in shards:
         matrix = shard.matrix.zero_()  # padding rows have no source
         for block in shard.blocks():

@@ -13,7 +13,7 @@ from slimecp.weights.start import Format, WeightSource
 
 def load_weights(source: WeightSource, shape: Architecture, table: Sequence[Entry], shards: Sequence[Shard]) -> None:
     if source.format is Format.HUGGING_FACE:
-        load_hf_weights(source.folder, table, shards)
+        load_hf_weights(source.folder, shape, table, shards)
         return
     tiles = locate_tiles(source, shape, table)
     for shard in shards:

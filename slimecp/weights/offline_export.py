@@ -25,10 +25,10 @@ def export_checkpoint(
     source: WeightSource, shape: Architecture, table: Sequence[Entry], origin: Path, folder: Path, float32: bool
 ) -> None:
     """`origin` is the Hugging Face model that training started from; see `export_hf`."""
-    original = locate_tensors(origin, table_tensors(table))
+    original = locate_tensors(origin, shape, table_tensors(table))
     tiles = locate_tiles(source, shape, table, masters=float32)
     rollouts = read_manifest(source.folder).rollouts_trained if source.format is Format.OURS else None
-    if source.format is Format.SLIME and (left_out := untrained_keys(source.folder)):
+    if source.format is Format.SLIME and (left_out := untrained_keys(source.folder, shape)):
         logger.warning("Draft-head and vision tensors, such as %s, are taken from %s instead", left_out[0], origin)
 
     def read(name: str) -> torch.Tensor:
@@ -39,8 +39,6 @@ def export_checkpoint(
 
     tensors = ((name, read(name)) for name in tiles)
     try:
-        export_hf(
-            tensors, origin, folder, tied=shape.tied_embeddings, float32=float32, rope_of=shape, rollouts=rollouts
-        )
+        export_hf(tensors, origin, folder, shape, float32=float32, rollouts=rollouts)
     except OSError as error:
         raise JobError(f"cannot export the model to {folder}: {error}") from None

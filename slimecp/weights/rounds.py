@@ -6,19 +6,17 @@ every team puts the slots side by side. So a byte reaches a team once, however m
 """
 
 import math
-import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
-from slimecp.blocks.table import Block, Entry, HfTensor, Split
+from slimecp.blocks.table import Block, Entry
 
 _ALIGNMENT = 16
 _PIECES_PER_SLOT = 8  # at least; so a slot is at most this share short of full
 _SMALLEST_SLOT = 1 << 16
-_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)_proj\.weight")
 
 
 class Cut(NamedTuple):
@@ -99,17 +97,6 @@ def plan_rounds(table: Sequence[Entry], everyone: Sequence[Holdings], teams: Tea
                 filled[member] += piece.end + -piece.end % _ALIGNMENT
         rounds.append(Round(stage, max(filled), tuple(pieces)))
     return rounds
-
-
-def with_fused_experts(entry: Entry) -> Entry:
-    """The same parameter as one tensor of all experts: `gate_up_proj` [E, 2I, H], or `down_proj` [E, H, I]."""
-    if entry.split is not Split.EXPERTS:
-        return entry
-    names = [match for tensor in entry.tensors if (match := _ONE_EXPERT.fullmatch(tensor.name))]
-    projections = "_".join(dict.fromkeys(name[3] for name in names))
-    experts, (height, width) = len({name[2] for name in names}), entry.local_shape(1)
-    fused = HfTensor(f"{names[0][1]}.{projections}_proj", (experts, height // experts, width))
-    return replace(entry, parts=((fused.rows(),),))
 
 
 def _pieces(entry: Entry, index: int, held: Cut, limit: int) -> Iterator[tuple[int, Piece]]:

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from slimecp.blocks.table import Block, Entry, matrix_shape
-from slimecp.weights.rounds import Cut, Piece, Round, Teams, plan_rounds, with_fused_experts
+from slimecp.weights.rounds import Cut, Piece, Round, Teams, plan_rounds
+from slimecp.weights.transforms import Transform
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,23 @@ class Gathering:
     """How the weights are wanted."""
 
     bucket_bytes: int = 512 << 20  # exchanged at a time
-    fused_experts: bool = False
+    transforms: tuple[Transform, ...] = ()
     on_every_rank: bool = True  # else only rank 0 gets tensors, and only the ranks that it needs do any work
 
 
 type Held = dict[int, tuple[int, int, torch.dtype]]  # a rank's cut, the number of cuts and the dtype, by table position
 
 AS_IN_A_CHECKPOINT = Gathering()
+
+
+@dataclass(frozen=True)
+class _Sent:
+    """An entry that the transforms make."""
+
+    entry: Entry
+    dtype: torch.dtype
+    origin: int  # the position in the table of the entry that it is made from
+    number: int  # among those made from that
 
 
 class WeightGatherer:
@@ -70,7 +81,7 @@ class WeightGatherer:
         ]
         self._teams = Teams.of(self._holdings, node_width)
         self._team, self._peers = _own_group(self._teams.members(), timeout), _own_group(self._teams.peers(), timeout)
-        self._rounds: dict[tuple[int, bool], list[Round]] = {}
+        self._plans: dict[tuple[int, tuple[Transform, ...]], tuple[list[_Sent], list[Round]]] = {}
 
     @property
     def groups(self) -> list[dist.ProcessGroup]:
@@ -83,12 +94,13 @@ class WeightGatherer:
         rank, teams = dist.get_rank(), self._teams
         if not wanted.on_every_rank and rank % teams.stage_size >= teams.size:
             return
-        own_rows = _OwnRows(self._shards, stand_ins or {})
+        sent, rounds = self._plan(wanted)
+        own_rows = _OwnRows(self._shards, stand_ins or {}, wanted.transforms, sent)
         unfinished: dict[str, tuple[torch.Tensor, int]] = {}
-        for round_ in self._plan(wanted):
-            slots = self._exchange(round_, own_rows, whole=wanted.on_every_rank or rank < teams.size)
+        for round_ in rounds:
+            slots = self._exchange(round_, sent, own_rows, whole=wanted.on_every_rank or rank < teams.size)
             for piece in round_.pieces if wanted.on_every_rank or rank == 0 else ():
-                rows = own_rows(piece) if slots is None else self._rows_in(slots[piece.member], piece)
+                rows = own_rows(piece) if slots is None else _rows_in(slots[piece.member], piece, sent)
                 for block in piece.blocks:
                     tensor = block.tensor
                     if tensor.name not in unfinished:
@@ -110,14 +122,28 @@ class WeightGatherer:
         dist.all_gather_object(everyone, own)
         return everyone
 
-    def _plan(self, wanted: Gathering) -> list[Round]:
-        key = wanted.bucket_bytes, wanted.fused_experts
-        if key not in self._rounds:
-            table = [with_fused_experts(entry) for entry in self._table] if wanted.fused_experts else self._table
-            self._rounds[key] = plan_rounds(table, self._holdings, self._teams, wanted.bucket_bytes)
-        return self._rounds[key]
+    def _plan(self, wanted: Gathering) -> tuple[list[_Sent], list[Round]]:
+        key = wanted.bucket_bytes, wanted.transforms
+        if key not in self._plans:
+            sent = []
+            for origin, entry in enumerate(self._table):
+                outputs = [(entry, self._dtypes[origin])]
+                for transform in wanted.transforms:
+                    outputs = [made for given in outputs for made in transform.outputs(*given)]
+                sent += [_Sent(*output, origin, number) for number, output in enumerate(outputs)]
+            holdings = [
+                {
+                    position: held[each.origin]._replace(item_bytes=each.dtype.itemsize)
+                    for position, each in enumerate(sent)
+                    if each.origin in held
+                }
+                for held in self._holdings
+            ]
+            rounds = plan_rounds([each.entry for each in sent], holdings, self._teams, wanted.bucket_bytes)
+            self._plans[key] = sent, rounds
+        return self._plans[key]
 
-    def _exchange(self, round_: Round, own_rows: "_OwnRows", whole: bool) -> torch.Tensor | None:
+    def _exchange(self, round_: Round, sent: list[_Sent], own_rows: "_OwnRows", whole: bool) -> torch.Tensor | None:
         """The round's slots, of which only this rank's is filled unless `whole`. None if it holds every weight."""
         if not self.groups:
             return None
@@ -126,30 +152,45 @@ class WeightGatherer:
         slots = torch.empty(self._teams.size, round_.slot_bytes, dtype=torch.uint8, device=self._device)
         for piece in round_.pieces if stage == round_.stage else ():
             if piece.member == member:
-                self._rows_in(slots[member], piece).copy_(own_rows(piece), non_blocking=slots.is_cuda)
+                _rows_in(slots[member], piece, sent).copy_(own_rows(piece), non_blocking=slots.is_cuda)
         if self._peers is not None:
             dist.broadcast(slots[member], group=self._peers, group_src=round_.stage)
         if self._team is not None and whole:
             dist.all_gather_into_tensor(slots.view(-1), slots[member], group=self._team)
         return slots
 
-    def _rows_in(self, slot: torch.Tensor, piece: Piece) -> torch.Tensor:
-        return slot[piece.start : piece.end].view(self._dtypes[piece.entry]).view(-1, piece.width)
-
 
 class _OwnRows:
-    """Reads pieces from this rank's parameters. It asks for each stand-in once, since that may have to be computed."""
+    """Reads pieces from this rank's parameters. It transforms each once, and holds only one's results at a time."""
 
-    def __init__(self, shards: Mapping[int, Shard], stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> None:
-        self._shards, self._stand_ins = shards, stand_ins
-        self._entry = -1
+    def __init__(
+        self,
+        shards: Mapping[int, Shard],
+        stand_ins: Mapping[torch.Tensor, torch.Tensor],
+        transforms: Sequence[Transform],
+        sent: Sequence[_Sent],
+    ) -> None:
+        self._shards, self._stand_ins, self._transforms, self._sent = shards, stand_ins, transforms, sent
+        self._origin = -1
+        self._made: list[tuple[Entry, torch.Tensor]] = []
 
     def __call__(self, piece: Piece) -> torch.Tensor:
-        if piece.entry != self._entry:
-            parameter = self._shards[piece.entry].parameter
-            self._entry = piece.entry
-            self._matrix = self._stand_ins.get(parameter, parameter).detach().view(-1, piece.width)
-        return self._matrix[piece.rows]
+        sent = self._sent[piece.entry]
+        if sent.origin != self._origin:
+            self._origin, shard = sent.origin, self._shards[sent.origin]
+            values = self._stand_ins.get(shard.parameter, shard.parameter).detach()
+            self._made = [(shard.entry, values.view(shard.entry.local_shape(shard.ranks)))]
+            for transform in self._transforms:
+                self._made = [made for given in self._made for made in self._apply(transform, *given)]
+        return self._made[sent.number][1][piece.rows]
+
+    def _apply(self, transform: Transform, entry: Entry, matrix: torch.Tensor) -> Iterator[tuple[Entry, torch.Tensor]]:
+        entries = (output for output, _ in transform.outputs(entry, matrix.dtype))
+        return zip(entries, transform.apply(entry, matrix, self._stand_ins), strict=True)
+
+
+def _rows_in(slot: torch.Tensor, piece: Piece, sent: Sequence[_Sent]) -> torch.Tensor:
+    return slot[piece.start : piece.end].view(sent[piece.entry].dtype).view(-1, piece.width)
 
 
 def _own_group(groups: list[list[int]], timeout: timedelta | None) -> Any:

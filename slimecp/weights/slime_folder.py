@@ -18,7 +18,6 @@ from slimecp.weights.dcp_folder import ChunkedTensor, Tile, read_metadata
 from slimecp.weights.hf_folder import EMBEDDING, OUTPUT, refuse_mismatches
 
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)*optimizer\.|.*\._extra_state")
-_UNTRAINED = re.compile(r"mtp\.|(model\.)?visual\.|vision_model\.")
 _MOST_VOCABULARY_PADDING = 128 * 64  # Megatron pads to a multiple of 128 x TP
 
 
@@ -37,7 +36,7 @@ class _Place:
 
 def locate_slime_tensors(folder: Path, shape: Architecture, wanted: Mapping[str, HfTensor]) -> dict[str, list[Tile]]:
     """Refuses a checkpoint that does not hold exactly the wanted tensors."""
-    stored = {key: tensor for key, tensor in _weights(folder).items() if not _UNTRAINED.match(key)}
+    stored = {key: tensor for key, tensor in _weights(folder).items() if not shape.leaves_untrained(key)}
     found, used, problems = {}, set(), []
     known = {name: places for entry in weight_table(shape) for name, places in _places(shape, entry)}
     for name, tensor in wanted.items():
@@ -58,9 +57,9 @@ def locate_slime_tensors(folder: Path, shape: Architecture, wanted: Mapping[str,
     return found
 
 
-def untrained_keys(folder: Path) -> list[str]:
+def untrained_keys(folder: Path, shape: Architecture) -> list[str]:
     """The checkpoint's draft head and vision tower, which are not taken from it."""
-    return [key for key in _weights(folder) if _UNTRAINED.match(key)]
+    return [key for key in _weights(folder) if shape.leaves_untrained(key)]
 
 
 def _weights(folder: Path) -> dict[str, ChunkedTensor]:

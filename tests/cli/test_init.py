@@ -25,7 +25,7 @@ def init(origin, out, *flags):
 def test_the_familys_own_code_loads_an_untrained_model(checkpoint, tmp_path, family):
     assert init(checkpoint(family), tmp_path) == 0
     shape, written = read_architecture(tmp_path), read_tensors(tmp_path)
-    locate_tensors(tmp_path, table_tensors(weight_table(shape)))
+    locate_tensors(tmp_path, shape, table_tensors(weight_table(shape)))
     assert len(load_tokenizer(str(tmp_path))) == shape.vocab_size
     model = load_reference(tmp_path)
     loaded = model.state_dict()

@@ -67,7 +67,7 @@ def test_what_leaves_the_model_as_it_is_passes(tmp_path):
 def test_an_export_has_the_rope_that_it_was_trained_with(tmp_path):
     origin = tiny_checkpoint(tmp_path / "origin", "qwen3", dtype=torch.bfloat16)
     shape = configured(origin, {"rope_scaling": YARN}).architecture
-    export_hf(load_file(origin / "model.safetensors").items(), origin, tmp_path / "out", tied=False, rope_of=shape)
+    export_hf(load_file(origin / "model.safetensors").items(), origin, tmp_path / "out", shape)
     assert AutoConfig.from_pretrained(tmp_path / "out").rope_parameters == shape.rope
 
 

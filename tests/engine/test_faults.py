@@ -208,7 +208,7 @@ def test_a_tensor_that_a_release_loses_and_no_sync_restores_is_named(scripted, m
     job = scripted()
     job.fleet.start()
     checksums = dict.fromkeys(["model.norm.weight", "model.attn.k_scale", "visual.pos_embed.weight", "axis_map"], "1")
-    monkeypatch.setattr(proof, "_checksums", lambda engine: [dict(checksums)])
+    monkeypatch.setattr(proof, "_checksums", lambda engine, model: [dict(checksums)])
     job.fleet.sync_weights()
     job.fleet.release_memory()
     checksums |= {name: "2" for name in checksums if name != "axis_map"}
@@ -246,7 +246,7 @@ def test_a_sync_that_the_trainer_broke_off_serves_nothing_and_can_be_repeated(sc
     job = scripted()
     job.fleet.start()
     stream = Mock(side_effect=[JobError("trainer rank 1 died"), []])
-    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream)))
+    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream, job.config.architecture)))
     with pytest.raises(JobError, match="rank 1"):
         fleet.sync_weights()
     fleet.sync_weights()
@@ -259,7 +259,7 @@ def test_a_new_trainer_finds_the_engines_running_and_rid_of_their_requests(scrip
     job = scripted()
     job.fleet.start()
     stream = Mock(side_effect=[TrainerLost("trainer rank 1 died"), []])
-    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream)))
+    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream, job.config.architecture)))
     with pytest.raises(TrainerLost):
         fleet.sync_weights(mode)
     fleet.forget_trainer()
@@ -273,7 +273,7 @@ def test_an_engine_that_waits_for_weights_from_a_lost_trainer_is_not_started_twi
     job.fleet.start()
     job.kill()
     stream = Mock(side_effect=[TrainerLost("trainer rank 1 died"), []])
-    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream)))
+    fleet = EngineFleet(job.config, [job.engine], job, weight_source(StreamTransport(stream, job.config.architecture)))
     with pytest.raises(TrainerLost):
         fleet.sync_weights()
     fleet.forget_trainer()

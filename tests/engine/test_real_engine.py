@@ -73,7 +73,9 @@ class Served:
             sender = WeightSender(config, torch.distributed.get_rank(), LOOPBACK)
             return sender.send(named_weights(), receivers, version)
 
-        return StreamTransport(lambda receivers, version: run_ranks(2, send, receivers, version)[0])
+        return StreamTransport(
+            lambda receivers, version: run_ranks(2, send, receivers, version)[0], self.config.architecture
+        )
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from harness.models import load_reference
 from harness.ranks import run_ranks
 from harness.training import layout_flags, random_sequences, train_rollout, trainer_config
 from slimecp.cli import main
+from slimecp.config.architecture import read_architecture
 from slimecp.errors import JobError, UsageError
 from slimecp.trainer import Trainer
 from slimecp.weights.hf_export import export_hf
@@ -108,7 +109,7 @@ def test_no_weights_of_an_earlier_model_survive(job, tmp_path, capsys, old_shard
 def test_an_export_that_fails_leaves_the_earlier_one_alone(job, tmp_path):
     output = shutil.copytree(job / "live0", tmp_path / "out")
     with pytest.raises(JobError, match="got no value for"):
-        export_hf([("model.norm.weight", torch.ones(32))], job / "origin", output, tied=False)
+        export_hf([("model.norm.weight", torch.ones(32))], job / "origin", output, read_architecture(job / "origin"))
     assert_same_bits(read_tensors(output), read_tensors(job / "live0"))
     assert not (output / ".partial").exists()
 

@@ -2,37 +2,46 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
+from slimecp.blocks import Architecture
+from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.table import table_tensors
 from slimecp.engine.client import EngineClient
+from slimecp.engine.sync.transport import selector
 from slimecp.errors import JobError
 from slimecp.system.threads import for_each
 
-# The rest of an engine's state is rotary tables, scales and the vision tower, none of which the trainer holds.
-_TRAINED = re.compile(r"(?!(.*\.)?visual\.).*([._]weight|\.bias|\.A_log|\.dt_bias)")
-_NEVER_READ = re.compile(r"(.*\.)?visual\..*")  # prompts are text
+_USUAL_ENDS = (
+    ".weight",
+    "_weight",
+    ".bias",
+)  # SGLang fuses and renames modules, but keeps the ends of names
 _NAMES_SHOWN = 12
 
 type Checksums = list[dict[str, str]]  # for each rank of an engine, by the engine's tensor names
 
 
-def prove_complete(engines: Sequence[EngineClient], send: Callable[[], None]) -> list[Checksums]:
+def prove_complete(engines: Sequence[EngineClient], model: Architecture, send: Callable[[], None]) -> list[Checksums]:
     """Sends the weights over random ones, and raises `JobError` if any random value is left. Returns checksums.
 
     Getting the checkpoint's checksums back settles it. If the trainer has other weights, as after a resume, we send
     once more over new random values: two sends agree only if both overwrite everything, down to one part of a fused
     projection or one expert.
     """
-    before = for_each(engines, _checksums)
-    untrained = sorted({name for ranks in before for name in ranks[0] if not _TRAINED.fullmatch(name)})
+    checksums = partial(_checksums, model=model)
+    before = for_each(engines, checksums)
+    served = {name for ranks in before for rank in ranks for name in rank}
+    untrained = sorted(served - _trained(served, model))
 
     def send_over_noise() -> list[Checksums]:
-        for_each(engines, lambda engine: _check(engine, "reset_tensors", skip_tensor_list=untrained))
+        for_each(engines, lambda engine: _check(engine, model, "reset_tensors", skip_tensor_list=untrained))
         send()
-        return for_each(engines, _checksums)
+        return for_each(engines, checksums)
 
     first = send_over_noise()
     if first == before:
@@ -44,10 +53,11 @@ def prove_complete(engines: Sequence[EngineClient], send: Callable[[], None]) ->
     return first
 
 
-def check_kept(engine: EngineClient, earlier: Checksums, later: Checksums) -> None:
+def check_kept(engine: EngineClient, model: Architecture, earlier: Checksums, later: Checksums) -> None:
     """Raises `JobError` if a release of the weights' memory took a tensor with it that no sync brings back."""
     changed = {name for one, other in zip(earlier, later, strict=True) for name in one if one[name] != other.get(name)}
-    if lost := {name for name in changed if not (_TRAINED.fullmatch(name) or _NEVER_READ.fullmatch(name))}:
+    changed -= _trained({name for rank in earlier for name in rank}, model) if changed else set()
+    if lost := {name for name in changed if not model.leaves_untrained(name)}:  # which text prompts never reach
         raise JobError(f"{engine} lost these tensors with its memory, and the trainer has none: {_listed(lost)}")
 
 
@@ -61,17 +71,26 @@ def check_names(sent: Iterable[str], model_dir: Path) -> None:
         raise JobError(f"the weight sync sent tensors that {model_dir} does not have: {_listed(unknown)}")
 
 
+def _trained(served: set[str], model: Architecture) -> set[str]:
+    """Those of an engine's tensors that a sync must set. The rest are constants, scales and the untrained parts."""
+    ends = {f".{name.rpartition('.')[2]}" for name in table_tensors(weight_table(model))}.difference(_USUAL_ENDS)
+    trained = {name for name in served if name.endswith((*_USUAL_ENDS, *ends)) and not model.leaves_untrained(name)}
+    if unseen := {f"*{end}" for end in ends if not any(name.endswith(end) for name in trained)}:
+        raise JobError(f"the weight sync cannot be proven complete: the engines have no tensor named {_listed(unseen)}")
+    return trained
+
+
 def _plain_name(name: str) -> str:
     # SGLang takes the text model under either prefix, and experts fused or one by one.
     return re.sub(r"(?<=\.experts)\..*", "", name.replace("model.language_model.", "model."))
 
 
-def _checksums(engine: EngineClient) -> Checksums:
-    return [rank["checksums"] for rank in _check(engine, "checksum")["ranks"]]
+def _checksums(engine: EngineClient, model: Architecture) -> Checksums:
+    return [rank["checksums"] for rank in _check(engine, model, "checksum")["ranks"]]
 
 
-def _check(engine: EngineClient, action: str, **fields: object) -> dict[str, Any]:
-    return dict(engine.post("/weights_checker", action=action, selector="target", **fields))
+def _check(engine: EngineClient, model: Architecture, action: str, **fields: object) -> dict[str, Any]:
+    return dict(engine.post("/weights_checker", action=action, selector=selector(model), **fields))
 
 
 def _listed(names: set[str]) -> str:

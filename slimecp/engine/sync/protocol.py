@@ -49,7 +49,7 @@ class SyncSource:
         if cluster.update_weight_transport == "disk" and (folder := cluster.update_weight_disk_dir):
             keep = cluster.update_weight_disk_keep_files
             return cls(trainer, DiskTransport(Path(folder), lambda path: trainer.save_hf(str(path), exact=True), keep))
-        return cls(trainer, StreamTransport(trainer.send_weights))
+        return cls(trainer, StreamTransport(trainer.send_weights, config.architecture))
 
 
 class WeightSync:
@@ -76,10 +76,14 @@ class WeightSync:
             self._check(engines, version)
 
     def _send_with_proof(self, engines: Sequence[Engine], receivers: Sequence[Receiver], version: int) -> None:
-        clients, model_dir = [engine.client for engine in engines], self._config.model_dir
-        proven = prove_complete(clients, lambda: check_names(self._transport.send(receivers, version), model_dir))
+        clients, model, folder = (
+            [engine.client for engine in engines],
+            self._config.architecture,
+            self._config.model_dir,
+        )
+        proven = prove_complete(clients, model, lambda: check_names(self._transport.send(receivers, version), folder))
         for engine, checksums in zip(engines, proven, strict=True):
-            check_kept(engine.client, self._first_checksums.setdefault(engine, checksums), checksums)
+            check_kept(engine.client, model, self._first_checksums.setdefault(engine, checksums), checksums)
 
     def _check(self, engines: Sequence[Engine], version: int) -> None:
         for engine in engines:

@@ -19,11 +19,12 @@ from torch import Tensor
 from slimecp.config import Config
 from slimecp.engine.sync.broadcast import BroadcastGroup
 from slimecp.engine.sync.buckets import Bucket, IpcHandle, into_buckets, shareable_allocations, take_back
-from slimecp.engine.sync.transport import Receiver
+from slimecp.engine.sync.transport import Receiver, selector
 from slimecp.errors import JobError
-from slimecp.planner.weight_sync import bucket_bytes, sends_fused_experts
+from slimecp.planner.weight_sync import bucket_bytes
 from slimecp.system.threads import for_each, in_background
 from slimecp.weights.shards import Gathering
+from slimecp.weights.transforms import engine_transforms
 
 _MESSAGE_BYTES = 2048  # a pickled handle takes about 500
 
@@ -55,7 +56,7 @@ class WeightSender:
             room = torch.tensor(_free_bytes(self._device))
             dist.all_reduce(room, dist.ReduceOp.MIN, group=self._everyone)
             self._bucket_bytes = bucket_bytes(self._config, int(room))
-        wanted = Gathering(self._bucket_bytes, sends_fused_experts(self._config), on_every_rank=self._by_handle)
+        wanted = Gathering(self._bucket_bytes, engine_transforms(self._config), on_every_rank=self._by_handle)
         return self.send(named_weights(wanted), receivers, version)
 
     def send(self, weights: NamedTensors, receivers: Sequence[Receiver], version: int) -> list[str]:
@@ -63,7 +64,7 @@ class WeightSender:
         take_back(self._lent)  # an engine may have died between its last answer and dropping the bucket
         patience = self._patience.total_seconds()
         receivers = [replace(receiver, client=receiver.client.within(patience)) for receiver in receivers]
-        delivery = _Delivery(version)
+        delivery = _Delivery(version, selector(self._config.architecture))
         deliver = self._way_to(receivers)
         names: list[str] = []
         for bucket in into_buckets(weights, self._bucket_bytes):
@@ -161,10 +162,10 @@ class _PostFailed(JobError):
 class _Delivery:
     """The bucket on its way to the engines. After a failure nothing more is sent."""
 
-    def __init__(self, version: int) -> None:
+    def __init__(self, version: int, selected: str) -> None:
         self.fields = {
             "load_format": "flattened_bucket",
-            "selector": "target",
+            "selector": selected,
             "flush_cache": False,
             "weight_version": str(version),
         }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from slimecp.blocks import Architecture
 from slimecp.engine.client import EngineClient
 from slimecp.system.threads import for_each
 
@@ -15,6 +16,11 @@ class Receiver:
     client: EngineClient
     gpu_count: int
     first_rank: int  # when colocated, the trainer rank that shares the engine's first GPU
+
+
+def selector(model: Architecture) -> str:
+    """Which of an engine's models take part in a sync. A draft that is not trained is left alone."""
+    return "all" if model.trains_draft else "target"
 
 
 class Transport(Protocol):
@@ -28,8 +34,8 @@ class Transport(Protocol):
 class StreamTransport:
     """From the trainer's memory. `stream` runs `WeightSender.send` on every trainer rank."""
 
-    def __init__(self, stream: Callable[[Sequence[Receiver], int], list[str]]) -> None:
-        self._stream = stream
+    def __init__(self, stream: Callable[[Sequence[Receiver], int], list[str]], model: Architecture) -> None:
+        self._stream, self._selector = stream, selector(model)
         self._interrupted = False
 
     def forget_versions(self) -> None:
@@ -39,8 +45,7 @@ class StreamTransport:
         if self._interrupted:  # as by a trainer's death. SGLang refuses to begin an update while one is open
             for_each(receivers, lambda receiver: receiver.client.request("POST", "/end_weight_update", {}))
         self._interrupted = True
-        # The selector leaves a speculative draft model alone.
-        for_each(receivers, lambda receiver: receiver.client.post("/begin_weight_update", selector="target"))
+        for_each(receivers, lambda receiver: receiver.client.post("/begin_weight_update", selector=self._selector))
         names = self._stream(receivers, version)
         for_each(receivers, lambda receiver: receiver.client.post("/end_weight_update"))
         self._interrupted = False
