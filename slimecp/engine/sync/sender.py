@@ -148,8 +148,13 @@ class WeightSender:
         if handles[0] is None:
             delivery.failure = delivery.failure or _PostFailed()
             return
+        follows_huge = delivery.buffer is not None and delivery.buffer.nbytes > 2 * max(
+            buffer.nbytes, self._bucket_bytes
+        )
         delivery.buffer = buffer
         torch.cuda.ipc_collect()  # the last bucket's memory can hold the next
+        if follows_huge:  # such as the embedding. Its segment is not expandable, so one small tensor would pin it all
+            torch.cuda.empty_cache()
         if self._rank == receiver.first_rank:
             payloads = [bucket.serialize(handle) for handle in handles]
             delivery.start(lambda: _load(receiver, payloads, delivery.fields))
