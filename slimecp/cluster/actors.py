@@ -98,7 +98,7 @@ class TrainerActor:
         kind = ActorWithCritic if config.algorithm.use_critic else Trainer
         self._trainer = kind(config, load_trainer_hooks(config))
         self._sender = WeightSender(config, self._rank, self._address)
-        if config.cluster.colocate:
+        if config.device == "cuda":
             self._trainer.open_communicators()
         return self._trainer.data_parallel_rank
 

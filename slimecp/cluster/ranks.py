@@ -13,6 +13,7 @@ from slimecp.cluster.pulse import Pulse, Vigil
 from slimecp.cluster.remote import actor_of, as_job_error, start_actor
 from slimecp.config import Config
 from slimecp.errors import JobError, TrainerLost, UsageError
+from slimecp.planner.communicators import broadcasts_weights
 from slimecp.system.threads import for_each
 
 _ROOT_CAUSE_SECONDS = 2
@@ -125,10 +126,10 @@ def _environment(config: Config, rank: int, slot: Slot, slots: Sequence[Slot]) -
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": 1,
     }
     if config.device == "cuda":
-        defaults = {
-            "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron overlaps tensor-parallel traffic only with this
-            "NCCL_CUMEM_ENABLE": "0",  # SGLang's default; both ends of the weight broadcast must agree
-        }
+        defaults = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # Megatron overlaps tensor-parallel traffic only with this
+        if broadcasts_weights(config):
+            # SGLang's default, on which both ends must agree. It makes NCCL connect even what is never used.
+            defaults["NCCL_CUMEM_ENABLE"] = "0"
         if config.self_checks.deterministic_mode:
             defaults |= {"NCCL_ALGO": "Ring", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
         if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ | config.cluster.train_env_vars:

@@ -9,7 +9,7 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
-from slimecp.blocks.lora import A_SUFFIX, B_SUFFIX, adapter_table, plan_adapters
+from slimecp.blocks.lora import adapter_table, plan_adapters
 from slimecp.blocks.patterns import ParameterKey
 from slimecp.blocks.table import Entry
 from slimecp.config import Config
@@ -22,8 +22,6 @@ from slimecp.weights.load import load_weights
 from slimecp.weights.shards import Gathering, Shard, WeightGatherer
 from slimecp.weights.start import StartPoint
 from slimecp.weights.transforms import Transform
-
-_IN_EVERY_LAYER = "input_layernorm.weight"
 
 
 class Adapters:
@@ -57,7 +55,6 @@ class Adapters:
         self.record = adapter_record(config, start.base)
         self._device = base[0].parameter.device
         self.merge: Transform = _Merge(self._modules, self._device)
-        self._base_table, self._markers = table, [shard for shard in base if shard.entry.parameter == _IN_EVERY_LAYER]
         self._gatherer: WeightGatherer | None = None
 
     @contextmanager
@@ -70,13 +67,12 @@ class Adapters:
             for module in self._modules.values():
                 module.enabled = True
 
-    def gathered(self, parked: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+    def gathered(self, parked: Mapping[Tensor, Tensor], of_base: WeightGatherer) -> dict[str, Tensor]:
         """The whole factors, in the first rank's host memory. The other ranks get none."""
-        if self._gatherer is None:  # it tells stages apart by what they hold, and one may have no adapter
-            table = [*self._table, *(entry for entry in self._base_table if entry.parameter == _IN_EVERY_LAYER)]
-            self._gatherer = WeightGatherer(table, self.shards + self._markers, self._device)
+        if self._gatherer is None:
+            self._gatherer = WeightGatherer(self._table, self.shards, self._device, like=of_base)
         tensors = self._gatherer.named_tensors(parked, Gathering(on_every_rank=False))
-        return {name: tensor.cpu() for name, tensor in tensors if name.endswith((A_SUFFIX, B_SUFFIX))}
+        return {name: tensor.cpu() for name, tensor in tensors}
 
     def merged_whole(
         self, base: Iterable[tuple[str, Tensor]], factors: Mapping[str, Tensor]

@@ -10,6 +10,7 @@ from slimecp.config import Config
 from slimecp.config.critic import other_role
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.errors import UsageError
+from slimecp.planner.communicators import communicator_count
 from slimecp.planner.layers import head_cost
 from slimecp.planner.parameters import ParameterCounts
 from slimecp.planner.pieces import OPTIMIZER_PIECE
@@ -22,7 +23,8 @@ GIB = 1 << 30
 
 # Allowances for what is not a tensor of the trainer. They are assumptions, not measurements.
 CUDA_CONTEXT = 3 * GIB // 2
-NCCL = 2 * GIB
+PER_COMMUNICATOR = GIB // 2  # by the sizes of NCCL's buffers for its rings, trees and NVLink SHARP
+LEAST_FOR_NCCL = 2 * GIB
 FRAGMENTATION = 0.2  # of the tensors that come and go; weights, gradients and optimizer state are allocated once
 RESTING_ENGINE = 3 * GIB  # a colocated engine that has released its weights and caches
 ENGINE_SHARE = 0.85  # of the card, when --sglang-mem-fraction-static is not given
@@ -120,9 +122,10 @@ class Estimator:
         roles = [own] if config.roles_take_turns else [own, others]
         on_device = [sum(getattr(each, term) for each in roles) for term in ("weights", "gradients", "optimizer")]
         serving, loading, resting = self._engine(rank)
+        fixed = CUDA_CONTEXT + nccl_bytes(config)
 
         def usage(working: int, activations: int = 0, engine: int = resting, parked: bool = False) -> Usage:
-            allowance = CUDA_CONTEXT + NCCL * (config.world_size > 1) + int(FRAGMENTATION * (activations + working))
+            allowance = fixed + int(FRAGMENTATION * (activations + working))
             weights, gradients, optimizer = (0, 0, 0) if parked else on_device
             return Usage(weights, gradients, optimizer, activations, working, engine, allowance)
 
@@ -198,6 +201,11 @@ def _state_widths(rank: RankShape) -> list[int]:
     """Bytes of each of a parameter's optimizer states. Float32 weights, as adapters are, are their own masters."""
     options, has_master = rank.config.optimizer, rank.width < 4 and not rank.config.lora.lora_rank
     return [4] * has_master + [_MOMENT_BYTES[options.exp_avg_dtype], _MOMENT_BYTES[options.exp_avg_sq_dtype]]
+
+
+def nccl_bytes(config: Config) -> int:
+    count = communicator_count(config)
+    return max(LEAST_FOR_NCCL * (config.world_size > 1), PER_COMMUNICATOR * count)
 
 
 def engine_share(config: Config) -> float:

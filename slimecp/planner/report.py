@@ -109,7 +109,7 @@ def _table(plan: Plan) -> list[str]:
 
 def _assumptions(plan: Plan) -> list[str]:
     config = plan.config
-    nccl = f", {estimate.NCCL / GIB:g} GiB for NCCL" if config.world_size > 1 else ""
+    nccl = f", {size / GIB:g} GiB for NCCL" if (size := estimate.nccl_bytes(config)) else ""
     lines = [
         f"The allowance is {estimate.CUDA_CONTEXT / GIB:g} GiB for the CUDA context{nccl} and "
         f"{estimate.FRAGMENTATION:.0%} of activations and working memory for fragmentation."

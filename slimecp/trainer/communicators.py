@@ -1,40 +1,59 @@
-"""Opens a trainer's NCCL communicators ahead of their first use.
+"""Makes a trainer's NCCL connections ahead of their first use.
 
-NCCL allocates a group's buffers at its first collective, and those of a pair of ranks at their first exchange. They
-stay on the GPU when the trainer is offloaded, so an engine beside it must see them before it sizes its caches.
+Their buffers stay on the GPU when the trainer is offloaded, so an engine beside it must see them before it sizes its
+caches. And they cannot come out of the memory that torch's allocator has cached by the time of a first use.
 """
-
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import nn
 
-_ELEMENTS = 1 << 16  # for each rank; the smallest messages would set up one channel only
+from slimecp.config import Config
+from slimecp.planner.communicators import Traffic, group_traffic
+from slimecp.weights.shards import WeightGatherer
+
+# Float32 elements of a whole message. NCCL chooses an algorithm, and how many channels it takes, by the size.
+_SIZES = (1, 1 << 18, 1 << 24)
 
 
 def open_communicators(
-    groups: ProcessGroupCollection, has_experts: bool, others: Sequence[dist.ProcessGroup], device: torch.device
+    config: Config, groups: ProcessGroupCollection, model: nn.Module, gatherer: WeightGatherer, device: torch.device
 ) -> None:
     """Collective."""
-    collective: list[Any] = [dist.group.WORLD, groups.tp, groups.cp, groups.dp_cp, groups.pp, groups.embd, *others]
-    pairwise = [groups.tp, groups.cp, groups.pp]
-    if has_experts:
-        collective += [groups.ep, groups.expt_dp]
-        pairwise.append(groups.ep)
-    for group in filter(_has_peers, dict.fromkeys(collective)):
-        whole = torch.zeros(group.size() * _ELEMENTS, device=device)
-        own = torch.zeros(_ELEMENTS, device=device)
-        dist.all_reduce(whole, group=group)
-        dist.all_gather_into_tensor(whole, own, group=group)
-        dist.reduce_scatter_tensor(own, whole, group=group)
-    for group in filter(_has_peers, pairwise):
-        whole = torch.zeros(group.size() * _ELEMENTS, device=device)
-        dist.all_to_all_single(torch.empty_like(whole), whole, group=group)
+    named = group_traffic(config, groups.pp.rank())
+    trains_experts = any(each.requires_grad and not getattr(each, "allreduce", True) for each in model.parameters())
+    if not (trains_experts or config.algorithm.use_critic):
+        named.pop("expt_dp", None)
+    wanted = [(dist.group.WORLD if name == "world" else getattr(groups, name), each) for name, each in named.items()]
+    cluster = config.cluster
+    if config.checkpoint.save_hf or not config.debug.debug_train_only:
+        on_every_rank = cluster.colocate and cluster.update_weight_transport != "disk"
+        wanted += [(group, Traffic.GATHERS) for group in gatherer.groups_in_use(on_every_rank)]
+    for group, traffic in wanted:
+        for size in _SIZES if device.type == "cuda" and traffic != Traffic.STATISTICS else _SIZES[:1]:
+            _exercise(group, traffic, torch.zeros(group.size(), max(size // group.size(), 1), device=device))
     if device.type == "cuda":
         torch.cuda.synchronize()
 
 
-def _has_peers(group: dist.ProcessGroup | None) -> bool:
-    return isinstance(group, dist.ProcessGroup) and group.size() > 1
+def _exercise(group: dist.ProcessGroup, traffic: Traffic, rows: torch.Tensor) -> None:
+    """There is a row for each rank."""
+    rank, whole = group.rank(), rows.view(-1)
+    if traffic & (Traffic.STATISTICS | Traffic.SUMS):
+        dist.all_reduce(whole, group=group)
+    if Traffic.GATHERS in traffic:
+        own = torch.zeros_like(rows[rank])
+        dist.all_gather_into_tensor(whole, own, group=group)
+        dist.reduce_scatter_tensor(own, whole, group=group)
+    if Traffic.ALL_TO_ALL in traffic:
+        dist.all_to_all_single(torch.empty_like(whole), whole, group=group)
+    if Traffic.NEIGHBOURS in traffic:
+        transfers = [
+            dist.P2POp(way, rows[row], group=group, group_peer=peer)
+            for peer in (rank - 1, rank + 1)
+            if 0 <= peer < group.size()
+            for way, row in ((dist.isend, rank), (dist.irecv, peer))
+        ]
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()

@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from slimecp.batch import Column, TrainReport, TrainStep
-from slimecp.blocks import Moe
 from slimecp.config import Config
 from slimecp.errors import JobError, NotFinite
 from slimecp.losses.hooks import LossHooks
@@ -184,12 +183,13 @@ class Trainer:
             yield from self._gatherer.named_tensors(self._parked.weights if self._parked else {}, wanted)
 
     def open_communicators(self) -> None:
-        open_communicators(self._groups, bool(self._config.architecture.find(Moe)), self._gatherer.groups, self._device)
+        open_communicators(self._config, self._groups, self._model, self._gatherer, self._device)
+        release_cache()
 
     def save_hf(self, folder: str, exact: bool = False, rollouts: int | None = None) -> None:
         """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing and with no `adapter` folder."""
         adapters, parked = None if exact else self._adapters, self._parked.weights if self._parked else {}
-        factors = adapters.gathered(parked) if adapters else {}
+        factors = adapters.gathered(parked, self._gatherer) if adapters else {}
         config, wanted = self._config, Gathering(on_every_rank=False)
         tensors = self._gatherer.named_tensors(parked, wanted) if adapters else self.named_weights(wanted)
         if dist.get_rank() == 0:

@@ -68,7 +68,9 @@ class WeightGatherer:
         device: torch.device,
         node_width: int = 1,
         timeout: timedelta | None = None,
+        like: "WeightGatherer | None" = None,
     ) -> None:
+        """It shares the process groups of `like`, whose weights must be cut at least as finely."""
         self._table, self._device = table, device
         position = {id(entry): index for index, entry in enumerate(table)}
         self._shards = {position[id(shard.entry)]: shard for shard in shards}
@@ -79,13 +81,15 @@ class WeightGatherer:
         self._holdings = [
             {index: Cut(cut, cuts, dtype.itemsize) for index, (cut, cuts, dtype) in held.items()} for held in everyone
         ]
-        self._teams = Teams.of(self._holdings, node_width)
-        self._team, self._peers = _own_group(self._teams.members(), timeout), _own_group(self._teams.peers(), timeout)
+        self._teams: Teams = like._teams if like else Teams.of(self._holdings, node_width)
+        self._team: Any = like._team if like else _own_group(self._teams.members(), timeout)
+        self._peers: Any = like._peers if like else _own_group(self._teams.peers(), timeout)
         self._plans: dict[tuple[int, tuple[Transform, ...]], tuple[list[_Sent], list[Round]]] = {}
 
-    @property
-    def groups(self) -> list[dist.ProcessGroup]:
-        return [group for group in (self._team, self._peers) if group is not None]
+    def groups_in_use(self, on_every_rank: bool) -> list[dist.ProcessGroup]:
+        rank, teams = dist.get_rank(), self._teams
+        uses = (self._team, rank < teams.size), (self._peers, rank % teams.stage_size < teams.size)
+        return [group for group, serves_rank_0 in uses if group is not None and (on_every_rank or serves_rank_0)]
 
     def named_tensors(
         self, stand_ins: Mapping[torch.Tensor, torch.Tensor] | None = None, wanted: Gathering = AS_IN_A_CHECKPOINT
@@ -145,7 +149,7 @@ class WeightGatherer:
 
     def _exchange(self, round_: Round, sent: list[_Sent], own_rows: "_OwnRows", whole: bool) -> torch.Tensor | None:
         """The round's slots, of which only this rank's is filled unless `whole`. None if it holds every weight."""
-        if not self.groups:
+        if self._team is None and self._peers is None:
             return None
         stage, place = divmod(dist.get_rank(), self._teams.stage_size)
         member = place % self._teams.size

@@ -35,5 +35,5 @@ def unopened_groups(config):
     ],
 )
 def test_no_group_is_first_used_by_a_step(tmp_path, family, options, layout):
-    config = trainer_config(tiny_checkpoint(tmp_path, family, **options), *layout_flags(**layout))
+    config = trainer_config(tiny_checkpoint(tmp_path, family, **options), *layout_flags(**layout), "--colocate")
     assert run_ranks(4, unopened_groups, config, timeout=120) == [set()] * 4
