@@ -42,6 +42,7 @@ def environment(card: str = "sm_90", devices: int = 8, compile_kernels: bool = T
         "PYTHONPATH": _before("PYTHONPATH", _HERE / "site", _PROJECT),
         "TRITON_LIBCUDA_PATH": str(folder),
         "PYTORCH_KERNEL_CACHE_PATH": str(folder),
+        "CUTE_DSL_ARCH": f"{card}a",  # it would ask the driver in a way that is not stood in for
         "GLOO_SOCKET_IFNAME": "lo",
     }
 

@@ -5,11 +5,13 @@ or from the card are supplied here. Nothing is undone: use a process, or a fork,
 """
 
 import os
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
 
 from harness.no_files import start_without_files
@@ -18,7 +20,8 @@ from slimecp.batch import MicroBatch, TrainSequence, TrainStep
 from slimecp.cluster.actors import TrainerActor
 from slimecp.cluster.placement import Bundle, NodeFacts, Slot
 from slimecp.cluster.ranks import _environment
-from slimecp.trainer import passes, trainer
+from slimecp.trainer import passes
+from slimecp.weights.shards import WeightGatherer
 
 _HOST = "127.0.0.1"
 # They would ask the store about ranks that do not exist.
@@ -65,6 +68,7 @@ def _prepare(config, rank, weights):
     _answer_for_peers(config)
     _answer_for_stages(config)
     _answer_for_the_card()
+    _save_alone()
 
 
 class _LoneStore(dist.Store):
@@ -117,7 +121,15 @@ def _answer_for_peers(config):
 
     dist.new_group = group_without_gloo
     dist.all_gather_object, dist.broadcast_object_list = all_gather_object, broadcast_object_list
-    mock.patch.object(trainer, "WeightGatherer", lone_gatherer(config)).start()
+    mock.patch.object(WeightGatherer, "_everyones_share", lone_gatherer(config)._everyones_share).start()
+
+
+def _save_alone():
+    """The rank writes its own part of a checkpoint, as if that were the whole."""
+    from megatron.core.dist_checkpointing.strategies import torch as strategy
+
+    mock.patch.object(strategy, "validate_global_plan", lambda *_: []).start()
+    mock.patch.object(dcp, "save", partial(dcp.save, no_dist=True)).start()
 
 
 def _answer_for_stages(config):

@@ -1,0 +1,83 @@
+"""The trainer's features, as the flags of a job. `test_trainer.py` rehearses each; see docs/rehearsal.md."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from harness.shapes import qwen35_shapes
+
+# The reference job's layout and context, with a short rollout. A feature's flags come later, and so override these.
+JOB = """--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8
+--sequence-parallel --recompute-granularity auto --rollout-num-gpus-per-engine 4 --num-rollout 2
+--rollout-batch-size 3 --n-samples-per-prompt 2 --global-batch-size 6 --rollout-max-context-len 131072
+--rollout-max-response-len 131072 --calculate-per-token-loss --rm-type math --update-weight-buffer-size 536870912"""
+FIRST_STAGE, LAST_STAGE = 0, 32
+
+# Real widths, so that memory is what the plan is for. `narrow` is for rows that write real bytes to the disk.
+_FEW = {"num_hidden_layers": 4}
+_NARROW = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 2048}
+MODELS = {
+    "dense": partial(qwen35_shapes, size="27B", **_FEW),
+    "tied": partial(qwen35_shapes, size="4B", **_FEW),
+    "experts": partial(qwen35_shapes, size="35B-A3B", **_FEW),
+    "narrow": partial(qwen35_shapes, size="4B", **_FEW, **_NARROW, tie_word_embeddings=False),
+}
+
+
+@dataclass(frozen=True)
+class Feature:
+    flags: str = ""  # {model} is the model's folder, and {scratch} an empty one
+    model: str = "dense"
+    rank: int = LAST_STAGE
+    metric: str = "train/pg_loss"  # one that shows that the feature was at work
+    file: str | None = None  # or a pattern for a file that it writes under {scratch}
+    placement: str = "--colocate"
+
+
+_EP = "--expert-model-parallel-size 8"
+_SFT = """--loss-type sft_loss --disable-compute-advantages-and-returns --debug-train-only --n-samples-per-prompt 1
+--rollout-batch-size 6 --rollout-function-path slime.rollout.sft_rollout.generate_rollout"""
+_SAVES = "--save {scratch}/run --save-interval 2 --save-hf {scratch}/hf"
+_LORA = "--lora-rank 32 --target-modules all-linear"
+_NORM = "train/grad_norm"  # the first stage has no loss
+
+FEATURES = {
+    "first stage": Feature(rank=FIRST_STAGE, metric=_NORM),
+    "last stage": Feature(),
+    "middle stage": Feature("--pipeline-model-parallel-size 4 --context-parallel-size 4", rank=16, metric=_NORM),
+    "one node": Feature(
+        "--actor-num-nodes 1 --pipeline-model-parallel-size 1 --context-parallel-size 2 --recompute-granularity full",
+        rank=0,
+    ),
+    "tied embeddings": Feature(model="tied"),
+    "engines on other GPUs": Feature(rank=FIRST_STAGE, metric=_NORM, placement="--rollout-num-gpus 64"),
+    "sync through the disk": Feature(
+        "--update-weight-transport disk --update-weight-disk-dir {scratch}",
+        *("narrow", FIRST_STAGE, _NORM, "weight_v*/*.safetensors"),
+    ),
+    "experts": Feature(_EP, "experts"),
+    "routing replay": Feature(
+        f"{_EP} --use-routing-replay --global-batch-size 3", "experts", metric="train/routing_mismatch"
+    ),
+    "the engine's routing": Feature(f"{_EP} --use-rollout-routing-replay", "experts", metric="train/routing_mismatch"),
+    "LoRA": Feature(f"{_LORA} --use-kl-loss --kl-loss-coef 0.01", metric="train/kl_loss"),
+    "LoRA with experts": Feature(f"{_EP} {_LORA}", "experts"),
+    "PPO": Feature("--advantage-estimator ppo --kl-coef 0.01", metric="train/critic-value_loss"),
+    "reference": Feature("--use-kl-loss --kl-loss-coef 0.01 --ref-update-interval 1", metric="train/kl_loss"),
+    "distillation": Feature(
+        "--use-opd --opd-type megatron --opd-teacher-load {model}", metric="rollout/opd_reverse_kl"
+    ),
+    "CPU optimizer": Feature("--optimizer-cpu-offload"),
+    "bf16 moments": Feature("--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"),
+    "shared prefixes": Feature("--share-prefixes on --rollout-max-prompt-len 98304"),
+    "normalized advantages": Feature(
+        "--normalize-advantages --context-parallel-size 4 --advantage-estimator gspo --use-tis --entropy-coef 0.01",
+        metric="train/tis",
+    ),
+    "deterministic mode": Feature("--deterministic-mode"),
+    "SFT with validation": Feature(f"{_SFT} --val-size 4 --eval-interval 1", metric="eval/val_loss", placement=""),
+    "checkpoint and export": Feature(_SAVES, "narrow", FIRST_STAGE, _NORM, "run/iter_*/*.distcp"),
+    "checkpoint in the background, LoRA's export": Feature(
+        f"{_SAVES} {_LORA} --async-save",
+        *("narrow", FIRST_STAGE, _NORM, "hf/adapter/*.safetensors"),
+    ),
+}
