@@ -45,6 +45,7 @@ int ncclCommInitRank(struct communicator **out, int size, unique_id id, int rank
 }
 
 int ncclCommDestroy(struct communicator *communicator) {
+    if (!communicator) return 0; /* as in NCCL. torch passes none when it aborts a second time */
     communicator->closed = true;
     if (communicator->reported_error == NCCL_IN_PROGRESS) communicator->reported_error = 0;
     record("ncclCommDestroy", communicator, 0, NO_PEER);
@@ -75,6 +76,8 @@ SUCCEEDS(ncclGroupEnd)
 SUCCEEDS(ncclCommFinalize)
 SUCCEEDS(ncclCommWindowRegister)
 SUCCEEDS(ncclCommWindowDeregister)
+SUCCEEDS(ncclMemFree)
+int ncclMemAlloc(void) { return REFUSE(NCCL_INVALID_ARGUMENT, "NCCL has no memory of its own here"); }
 
 static bool is_unusable(const void *buffer) { return buffer && !(is_device_address(buffer) && is_mapped(buffer)); }
 

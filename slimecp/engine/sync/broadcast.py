@@ -29,6 +29,7 @@ class BroadcastGroup:
 
     def __init__(self, receivers: Sequence[Receiver], host: str, device: torch.device, timeout: timedelta) -> None:
         self._receivers, self._device, self._timeout = list(receivers), device, timeout
+        self._connected = False
         store = open_store(host, timeout)
         backend = "nccl" if device.type == "cuda" else "gloo"
         *offsets, size = accumulate((receiver.gpu_count for receiver in receivers), initial=1)
@@ -65,8 +66,10 @@ class BroadcastGroup:
                 self._backend.broadcast(unsent).wait()
                 return
             torch.cuda.set_device(self._device)
-            # Nothing can end a first connection that an engine never joins, so this thread holds no bucket during it.
-            self._backend.eager_connect_single_device(self._device)
+            if not self._connected:
+                # Nothing can end this call if an engine never joins, so the thread holds no bucket during it.
+                self._backend.eager_connect_single_device(self._device)
+                self._connected = True
             # On the default stream it would hold up the gathering of the next bucket.
             with torch.cuda.stream(torch.cuda.Stream()):
                 self._backend.broadcast(unsent).wait()
@@ -95,7 +98,7 @@ class BroadcastGroup:
             return in_background(partial(concurrently, *calls)).result(seconds)
         except (RuntimeError, TimeoutError) as error:
             engines = ", ".join(str(receiver.client) for receiver in self._receivers)
-            cause = str(error) or f"it did not end within {seconds:g} s"
+            cause = str(error).partition("\nException raised from")[0] or f"it did not end within {seconds:g} s"
             raise EngineDown(f"the weight broadcast to {engines} failed: {cause}") from None
 
 

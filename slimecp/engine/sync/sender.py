@@ -86,7 +86,7 @@ class WeightSender:
             torch.cuda.empty_cache()  # the engines' caches return next, and need the room
         if self._rank:
             return []
-        if failure := next(filter(None, failures), None):
+        if failure := next((each for each in failures if each and not isinstance(each, _PeerFailed)), None):
             raise failure
         return names
 
@@ -141,12 +141,17 @@ class WeightSender:
         """Each engine rank reads the bucket of the trainer rank on its own GPU. The first of these posts for all."""
         with shareable_allocations():
             buffer = bucket.pack(self._device)
-        own = IpcHandle.of(buffer)
-        self._lent.append(own)
+        try:
+            self._lent.append(IpcHandle.of(buffer))
+        except RuntimeError as error:
+            delivery.failure = JobError(
+                f"trainer rank {self._rank} cannot share GPU memory with its engine by CUDA IPC, as --colocate needs "
+                f"unless --update-weight-transport is disk: {error}"
+            )
         delivery.wait()
-        handles = _exchange(None if delivery.failure else own, group)
-        if handles[0] is None:
-            delivery.failure = delivery.failure or _PostFailed()
+        handles = _exchange(None if delivery.failure else self._lent[-1], group)
+        if None in handles:
+            delivery.failure = delivery.failure or _PeerFailed()
             return
         follows_huge = delivery.buffer is not None and delivery.buffer.nbytes > 2 * max(
             buffer.nbytes, self._bucket_bytes
@@ -160,8 +165,8 @@ class WeightSender:
             delivery.start(lambda: _load(receiver, payloads, delivery.fields))
 
 
-class _PostFailed(JobError):
-    """On the ranks that do not post. The one that does comes before them, so its error is the one raised."""
+class _PeerFailed(JobError):
+    """Stops a rank's sending. The error that is raised is that of the peer."""
 
 
 class _Delivery:
