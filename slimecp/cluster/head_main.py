@@ -1,18 +1,17 @@
 """The process that holds a private Ray cluster. `PrivateRay` starts it, with the environment it needs."""
 
 import json
-import os
 import signal
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.utils import write_ray_address
 
+from slimecp.system import scoped
 from slimecp.system.network import LOOPBACK
 from slimecp.system.stop_signals import STOP_SIGNALS
 
@@ -34,7 +33,7 @@ class _OfflineNode(Node):
         # It does not ask when this file exists. No other process sees the substitute home folder.
         home = Path(tempfile.mkdtemp())
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        with mock.patch.dict(os.environ, HOME=str(home)):
+        with scoped.variable("HOME", str(home)):
             super().start_api_server(include_dashboard=True, **options)
 
 

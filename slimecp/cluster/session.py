@@ -7,13 +7,13 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from unittest import mock
 
 import ray
 from ray._private import ray_constants
 
 from slimecp.cluster.private import PrivateRay
 from slimecp.errors import JobError, UsageError
+from slimecp.system import scoped
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,8 @@ def ray_session() -> Iterator[bool]:
             address = cluster.address
             # These stay set: Ray keeps the first token it reads, so a later job of this process needs the same one.
             os.environ.update(cluster.environment)
-            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read at import
+            # Ray has read this one's variable at its import, and `ray.init` takes no argument for it.
+            stack.enter_context(scoped.attribute(ray_constants, "ENABLE_RAY_CLUSTER", False))
         _connect(address)
         stack.callback(ray.shutdown)
         stack.callback(ray_calls.close)

@@ -1,11 +1,10 @@
 """Keeps keys that were given as flags off command lines, where every user of a machine can read them."""
 
-import os
 import sys
 from collections.abc import Container, Iterator, Sequence
-from unittest import mock
 
 from slimecp.config.job import FLAGS
+from slimecp.system import scoped
 
 # The variable that may stand in for each flag.
 ENGINE_KEYS = {
@@ -19,7 +18,7 @@ def hide_secrets() -> None:
     """Masks them in the process list and in `sys.argv`. Ray and Weights & Biases record both."""
     title = _masked(sys.orig_argv)
     if title != sys.orig_argv:
-        with mock.patch.dict(os.environ, SPT_NOENV="1"):  # else it overwrites /proc/self/environ
+        with scoped.variable("SPT_NOENV", "1"):  # else it overwrites /proc/self/environ
             from setproctitle import setproctitle
 
             setproctitle(" ".join(title))

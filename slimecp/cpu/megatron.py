@@ -1,6 +1,7 @@
 """Lets unmodified megatron-core run on a CPU with gloo, by answering its CUDA calls with CPU equivalents.
 
-On a GPU it only keeps Megatron from importing optional packages that we do not use.
+On a GPU it only keeps Megatron from importing optional packages that we do not use: each call that is redirected below
+goes to CUDA there, as Megatron means it to.
 """
 
 import functools
@@ -8,9 +9,10 @@ import logging
 import sys
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
+
+from slimecp.system import scoped
 
 # Optional packages that megatron-core imports when it finds them, expecting no failure but ImportError. flash_mla fails
 # without libcuda, and deep_ep without a CUDA toolkit or beside another NCCL. The others cost seconds in every rank.
@@ -29,10 +31,12 @@ def install() -> None:
         _import_megatron_without(_UNUSED_PACKAGES)
         return
     # Megatron's small fused functions would each be compiled by a C++ compiler, which takes longer than they run.
+    # On a GPU they become Triton kernels, which pay for themselves.
     torch.compiler.set_stance("force_eager")
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
-    # Merely decorating them imports that compiler, which takes seconds in every rank.
-    with mock.patch.object(torch, "compile", _uncompiled):
+    # Merely decorating them imports that compiler, which takes seconds in every rank. Megatron's own switch for it can
+    # be reached only after the import that decorates them.
+    with scoped.attribute(torch, "compile", _uncompiled):
         _import_megatron_without(_UNUSED_PACKAGES)
     _redirect_tensors()
     _redirect_streams()

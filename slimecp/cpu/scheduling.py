@@ -1,4 +1,4 @@
-"""Keeps gloo fast when ranks outnumber cores."""
+"""Keeps gloo fast when ranks outnumber cores. A GPU's collectives run on the card, where no core is fought over."""
 
 import contextlib
 import os

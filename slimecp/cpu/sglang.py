@@ -1,4 +1,7 @@
-"""What SGLang's CUDA build needs to serve on a CPU. Only the process of a CPU engine calls `install`."""
+"""What SGLang's CUDA build needs to serve on a CPU. Only the process of a CPU engine calls `install`.
+
+What both devices need is in `slimecp.engine.server_main` and `slimecp.engine.command`.
+"""
 
 import ctypes
 import importlib.util
@@ -19,18 +22,19 @@ from slimecp.families import READERS
 
 
 def install() -> None:
-    """Call before anything imports SGLang."""
-    # Selects SGLang's CPU code paths.
+    """Call before anything imports SGLang, and after `hide_megatron`."""
+    # Selects SGLang's CPU code paths. Its GPU paths are the default.
     os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
-    # A few small functions go through torch.compile, which needs a C++ compiler and tens of seconds.
+    # A few small functions go through torch.compile, which needs a C++ compiler and tens of seconds. A GPU
+    # node is checked for its compilers.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    # Tensor parallelism would load NCCL, whose library needs the CUDA driver.
+    # Tensor parallelism would load NCCL, whose library needs the CUDA driver, which a GPU node has.
     os.environ["SGLANG_NCCL_SO_PATH"] = "none"
     # Without a core list per rank, SGLang allows one rank per NUMA node. It pins threads only when AMX is in use.
+    # On GPUs it gives each rank a card instead, and does not read this.
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * 256)
-    # Its debugging tools import Megatron when it is installed, and that loads a CUDA library.
-    sys.modules["megatron"] = None  # type: ignore[assignment]
     # Qwen3-Next and the release of memory ask for "the device", which in a CUDA build of torch is always CUDA.
+    # On a GPU that is the right answer.
     torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]
     _replace_compiled_kernels()
     _skip_other_models()
@@ -62,7 +66,7 @@ class _AbsentKernels(types.ModuleType):
 
 
 def _replace_compiled_kernels() -> None:
-    # The real package cannot be imported without the CUDA driver, and holds no CPU kernels.
+    # The real package cannot be imported without the CUDA driver, and holds no CPU kernels. A GPU uses it as is.
     for name in ("sgl_kernel", "sgl_kernel.kvcacheio", "sgl_kernel.mamba"):
         sys.modules[name] = _AbsentKernels(name)
     for kernel in sglang_kernels.COMPILED_KERNELS:
@@ -72,6 +76,7 @@ def _replace_compiled_kernels() -> None:
 
 def _skip_other_models() -> None:
     # SGLang imports every model it knows, several hundred modules, which would dominate a small job's start.
+    # A GPU job's start is long anyway, and its draft model may be of any kind.
     spec = importlib.util.find_spec("sglang")
     assert spec is not None and spec.submodule_search_locations
     folder = os.path.join(spec.submodule_search_locations[0], "srt", "models")
@@ -89,7 +94,7 @@ def _skip_other_models() -> None:
 
 
 def _replace_triton_kernels() -> None:
-    # On a CPU without AMX these three still launch Triton kernels.
+    # On a CPU without AMX these three still launch Triton kernels, which a GPU can run.
     from sglang.kernels.ops.attention.fla import fused_norm_gate, layernorm_gated
     from sglang.kernels.ops.elementwise import elementwise
 
@@ -102,7 +107,7 @@ def _replace_triton_kernels() -> None:
 
 
 def _allow_expert_parallelism() -> None:
-    # The CPU version fails on the index -1, which marks an expert that another rank holds.
+    # The CPU version fails on the index -1, which marks an expert that another rank holds. GPU kernels skip it.
     from sglang.srt.layers.moe import fused_moe_native
 
     def forward(layer: Any, x: Tensor, routing: Any, _: Any) -> Tensor:
@@ -114,14 +119,16 @@ def _allow_expert_parallelism() -> None:
 
 
 def _unpin_routed_experts() -> None:
-    # The buffer behind --enable-return-routed-experts would be registered with CUDA.
+    # The buffer behind --enable-return-routed-experts would be registered with CUDA. Beside a GPU it is, and the plan
+    # says how much host memory that takes.
     from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
     ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
 
 
 def _batch_attention() -> None:
-    # The options left unread are for sliding windows and encoders, which no supported model has.
+    # The options left unread are for sliding windows and encoders, which no supported model has. The GPU back ends
+    # take a whole batch at once already.
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 
     def extend(_: Any, *tensors: Any, scaling: float, **__: Any) -> None:
@@ -137,7 +144,8 @@ def _batch_attention() -> None:
 
 
 def _speed_up_sampling() -> None:
-    # torch.multinomial draws a random number for every word of the vocabulary. One per request is enough.
+    # torch.multinomial draws a random number for every word of the vocabulary. One per request is enough. A GPU draws
+    # them all at once.
     from sglang.srt.layers import sampler
 
     def sample(probs: Tensor, sampling_seed: None = None, positions: Tensor | None = None) -> Tensor:
@@ -150,7 +158,7 @@ def _speed_up_sampling() -> None:
 
 def _return_freed_memory() -> None:
     # Tensors of ever new sizes fragment glibc's heap, by half a MiB a rollout even for a tiny model. A flush is when a
-    # GPU engine empties its allocator's cache.
+    # GPU engine empties its allocator's cache; its tensors are not on that heap.
     from sglang.srt.platforms import current_platform
 
     empty_cache, trim = current_platform.empty_cache, ctypes.CDLL(None).malloc_trim
@@ -164,6 +172,7 @@ def _return_freed_memory() -> None:
 
 def _sleep_while_paused() -> None:
     # A paused scheduler spins, even with --sleep-on-idle, and takes a core from the trainer and the weight sync.
+    # On GPUs a scheduler has a core of its own, and is paused only during a sync: it waits for a training turn idle.
     from sglang.srt.managers.scheduler import Scheduler
 
     record_state = Scheduler._record_scheduler_state_for_paused_engine
@@ -177,5 +186,6 @@ def _sleep_while_paused() -> None:
 
 def _fork_workers() -> None:
     # SGLang spawns its workers for CUDA's sake. Forked ones inherit all of the above, and skip importing it again.
+    # So on GPUs a scheduler has nothing that `server_main.main` did, but only what importing that module does.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda method, force=False: None  # type: ignore[assignment]
