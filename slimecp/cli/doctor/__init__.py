@@ -36,6 +36,7 @@ def _findings(backend: str) -> Iterator[Finding]:
         from slimecp.cli.doctor import devices
 
         yield from devices.check_devices(on_gpu)
+        yield from devices.check_memory_saver()
         yield from devices.check_kernels(backend)
     except Exception as error:  # a broken torch or driver can raise anything
         remedy = f"check that `nvidia-smi` works, or {installation.REINSTALL}" if on_gpu else installation.REINSTALL

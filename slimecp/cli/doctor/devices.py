@@ -9,7 +9,8 @@ import psutil
 import torch
 
 from slimecp.cli.doctor.finding import Finding
-from slimecp.engine.toolchain import engine_path, missing_tools
+from slimecp.cli.doctor.installation import check_in_python
+from slimecp.engine.toolchain import engine_path, memory_saver_variables, missing_tools
 from slimecp.ops import check_backend, resolve_backend
 from slimecp.ops.attention.choice import choose_kernel
 from slimecp.ops.attention.torch_kernels import CudaEfficient
@@ -20,6 +21,20 @@ _GPU_HEADS = (4, 12, 128, 128, 4)  # one rank of Qwen3.5-27B at TP4
 _INTERPRETED_HEADS = (1, 2, 32, 32, 4)
 _ATTENTION_HEADS, _ATTENTION_HEAD_SIZE = 6, 256
 _GIB = 2**30
+_RELEASE_AND_RESUME = """
+import torch
+from torch_memory_saver import torch_memory_saver as saver
+
+with saver.region():
+    weights = torch.zeros(1 << 20, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with saver.cuda_graph(graph):
+    result = weights + 1
+saver.pause()
+saver.resume()
+graph.replay()
+torch.cuda.synchronize()
+"""
 
 
 def check_devices(driver_sees_gpu: bool) -> Iterator[Finding]:
@@ -35,6 +50,19 @@ def check_devices(driver_sees_gpu: bool) -> Iterator[Finding]:
         yield Finding("problem", text, remedy if torch.version.cuda else "install torch's CUDA build")
     else:
         yield Finding("ok", f"No GPU is visible, so jobs run on the CPU in float32: {host}")
+
+
+def check_memory_saver() -> Iterator[Finding]:
+    """SGLang starts the schedulers of a colocated engine with it preloaded."""
+    if not torch.cuda.is_available():
+        return
+    from torch_memory_saver import configure_subprocess
+
+    with configure_subprocess():
+        finding = check_in_python(
+            "The memory saver of --colocate", "work", _RELEASE_AND_RESUME, memory_saver_variables()
+        )
+    yield finding
 
 
 def check_kernels(requested: str) -> Iterator[Finding]:

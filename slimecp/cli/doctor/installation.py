@@ -1,5 +1,6 @@
 """Checks of the installed packages and the host. They need no torch, which may be what is broken."""
 
+import os
 import platform
 import re
 import resource
@@ -43,7 +44,8 @@ def check_versions() -> Iterator[Finding]:
 
 def stack_imports(on_gpu: bool) -> dict[str, str]:
     """What the processes of a job import, by component."""
-    prepare = "" if on_gpu else "import slimecp.cpu.sglang as cpu; cpu.install(); "
+    prepare = "import slimecp.engine.server_main as server; server.hide_megatron(); "
+    prepare += "" if on_gpu else "import slimecp.cpu.sglang as cpu; cpu.install(); "
     return {
         "The trainer (Megatron)": "import slimecp.trainer",
         "The engine (SGLang)": f"{prepare}import sglang.srt.entrypoints.http_server",
@@ -54,7 +56,7 @@ def stack_imports(on_gpu: bool) -> dict[str, str]:
 def check_imports(statements: Mapping[str, str]) -> Iterator[Finding]:
     """Each in a process of its own, as in a job: a mismatched compiled library can crash it."""
     with ThreadPoolExecutor() as pool:
-        yield from pool.map(_check_import, statements.keys(), statements.values())
+        yield from pool.map(lambda name: check_in_python(name, "import", statements[name], {}), statements)
 
 
 def check_host() -> Iterator[Finding]:
@@ -75,16 +77,19 @@ def _installed(name: str) -> str | None:
         return None
 
 
-def _check_import(component: str, statement: str) -> Finding:
-    command = [sys.executable, "-P", "-c", statement]
+def check_in_python(subject: str, verb: str, program: str, variables: Mapping[str, str]) -> Finding:
+    """Whether `program` succeeds in a new Python."""
+    command, environment = [sys.executable, "-P", "-c", program], {**os.environ, **variables}
     try:
-        result = subprocess.run(command, capture_output=True, errors="replace", timeout=_IMPORT_SECONDS, check=False)
+        result = subprocess.run(
+            command, env=environment, capture_output=True, errors="replace", timeout=_IMPORT_SECONDS, check=False
+        )
     except subprocess.TimeoutExpired:
-        text = f"{component} did not import in {_IMPORT_SECONDS} s"
+        text = f"{subject} did not {verb} in {_IMPORT_SECONDS} s"
         return Finding("problem", text, "if the environment is on a slow network disk, install it on a local one")
     if result.returncode == 0:
-        return Finding("ok", f"{component} imports")
+        return Finding("ok", f"{subject} {verb}s")
     last_line = result.stderr.strip().rpartition("\n")[2]
     cause = f"killed by signal {-result.returncode}" if result.returncode < 0 else last_line
     remedy = "install the system package that holds this library" if "cannot open shared object" in cause else REINSTALL
-    return Finding("problem", f"{component} does not import: {cause}", remedy)
+    return Finding("problem", f"{subject} does not {verb}: {cause}", remedy)
