@@ -6,7 +6,7 @@ The sums follow SGLang's. Its `--mamba-full-memory-ratio` is the states' bytes o
 from dataclasses import dataclass
 from typing import Any
 
-from slimecp.blocks import Serving
+from slimecp.blocks import Moe, Serving
 from slimecp.config import Config
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.planner.estimate import engine_share
@@ -69,6 +69,20 @@ class EngineCache:
 
     def samples(self, length: int, card: int) -> int:
         """Of this length that run at once on cards of `card` bytes, if they share no prefix."""
+        tokens, for_states = self._divided(card)
+        limits = [tokens // length] + ([for_states // self.state_bytes] if self.state_bytes else [])
+        held = self.replicas * min(limits)
+        return int(min(held, _number(_flags(self.config), "max_running_requests") or held))
+
+    def pinned_for_routing(self, card: int) -> int:
+        """Host bytes in which each of an engine's ranks records the experts of every cached token, as int32."""
+        shape = self.config.architecture
+        if not (self.config.routing.use_rollout_routing_replay and (moe := shape.find(Moe))):
+            return 0
+        return int(self._divided(card)[0]) * shape.layers * moe.shape.top_k * 4
+
+    def _divided(self, card: int) -> tuple[float, float]:
+        """The tokens that the cache holds, and its bytes for recurrent states."""
         config, flags = self.config, _flags(self.config)
         weights = config.dtype_bytes * ParameterCounts(config.architecture).total
         room = max(0, engine_share(config) * card - weights / config.cluster.rollout_num_gpus_per_engine)
@@ -76,10 +90,7 @@ class EngineCache:
         if slots := _number(flags, "max_mamba_cache_size"):
             for_states = min(room, slots / self.replicas / _states_per_request(flags) * self.state_bytes)
         tokens = (room - for_states) / max(1, self.token_bytes)
-        limits = [min(tokens, _number(flags, "max_total_tokens") or tokens) // length]
-        limits += [for_states // self.state_bytes] if self.state_bytes else []
-        held = self.replicas * min(limits)
-        return int(min(held, _number(flags, "max_running_requests") or held))
+        return min(tokens, _number(flags, "max_total_tokens") or tokens), for_states
 
 
 def _states_per_request(flags: dict[str, Any]) -> int:

@@ -17,6 +17,8 @@ def engine_json(plan: Plan) -> dict[str, Any]:
     figures: dict[str, Any] = {"engine_full_length_samples": cache.samples(plan.context.length, plan.capacity)}
     if cache.state_bytes:
         figures["engine_mamba_full_memory_ratio"] = cache.ratio
+    if pinned := cache.pinned_for_routing(plan.capacity):
+        figures["engine_routing_host_gib"] = round(pinned / 2**30, 2)
     if config.cluster.update_weight_transport != "disk":
         figures["weight_sync_bucket_mib"] = bucket_bytes(config, free) / 2**20
         figures["estimated_weight_sync_seconds"] = round(sync_seconds(config, gpu_of(config), free), 2)
@@ -32,6 +34,11 @@ def engine_lines(plan: Plan) -> list[str]:
     if ratio := figures.get("engine_mamba_full_memory_ratio"):
         line += f"; recurrent states get {ratio / (1 + ratio):.0%} of its cache"
     lines = [line + ("" if samples else ". Raise --rollout-num-gpus-per-engine")]
+    if pinned := figures.get("engine_routing_host_gib"):
+        lines.append(
+            f"             Routing replay pins {pinned:.1f} GiB of host memory for each of its GPUs; "
+            "--sglang-max-total-tokens lowers that"
+        )
     if "estimated_weight_sync_seconds" in figures:
         seconds, bucket = figures["estimated_weight_sync_seconds"], figures["weight_sync_bucket_mib"]
         lines.append(f"Weight sync  an estimated {seconds:.1f} s, in buckets of {bucket:,g} MiB")

@@ -70,3 +70,13 @@ def test_a_job_does_not_fit_while_an_engine_cannot_hold_one_sample(config_for, e
     assert plan.suggestions[0].flags.startswith("--rollout-num-gpus-per-engine 2")
     assert all(make_plan(config_for(*job, each.flags)).fits for each in plan.suggestions)
     assert make_plan(config_for(*job, "--rollout-max-context-len", plan.longest_context)).fits
+
+
+def test_the_plan_says_what_routing_replay_pins_on_an_engines_host(config_for):
+    def plan(flags):
+        return make_plan(config_for("35B-A3B", COLOCATED, "--expert-model-parallel-size 8", flags))
+
+    replaying = plan("--use-rollout-routing-replay --sglang-max-total-tokens 1048576")
+    assert plan_json(replaying)["engine_routing_host_gib"] == 1.25  # 40 layers of 8 experts, in int32
+    assert "Routing replay pins 1.2 GiB of host memory" in plan_text(replaying)
+    assert "engine_routing_host_gib" not in plan_json(plan(""))
