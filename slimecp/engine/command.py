@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from slimecp.blocks import Serving
 from slimecp.config import Config
 from slimecp.engine.options import server_options
 from slimecp.planner.engine_cache import EngineCache
@@ -55,6 +56,10 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
             switches += ["--enable-memory-saver", "--enable-draft-weights-cpu-backup"]
             # The memory saver can release decoding's graphs, but prefill's default kind refuses to run under it.
             switches.append("--disable-prefill-cuda-graph")
+            # Else each scheduler spins on a core while the trainer runs. Under DP attention one asleep stalls all.
+            given = server_options(config).values
+            if not (given.get("sglang_enable_dp_attention") or (given.get("sglang_attn_dp_size") or 1) > 1):
+                switches.append("--sleep-on-idle")
     return [*flag_list(defaults), *switches, *server_options(config).arguments, *flag_list(placement)]
 
 
@@ -91,16 +96,14 @@ def _gpu_sizes(config: Config) -> dict[str, object]:
 
 def _cpu_sizes(config: Config) -> dict[str, object]:
     """Left alone, SGLang fills most of the machine's memory with its caches."""
-    shape = config.architecture
-    attention_layers = shape.layer_types.count("full_attention")
-    token_bytes = max(1, attention_layers) * 2 * shape.kv_heads * shape.head_dim * 4
-    tokens = min(_CPU_CACHE_BYTES // token_bytes, _CPU_MAX_TOKENS)
+    layers = config.architecture.engine_caches(Serving(ranks=1, width=4, kv_width=4, state_width=4))
+    token_bytes, state_bytes = sum(layer.token for layer in layers), sum(layer.request for layer in layers)
+    tokens = min(_CPU_CACHE_BYTES // max(1, token_bytes), _CPU_MAX_TOKENS)
     longest = config.rollout.rollout_max_context_len or 0
     sizes: dict[str, object] = {"--max-total-tokens": max(tokens, longest + 16)}
     requests = server_options(config).values.get("sglang_max_running_requests")
-    if gdn := shape.gdn:
-        state_bytes = (shape.layers - attention_layers) * gdn.value_heads * gdn.key_dim * gdn.value_dim * 4
-        affordable = _CPU_CACHE_BYTES // (_STATES_PER_REQUEST * max(1, state_bytes))
+    if state_bytes:
+        affordable = _CPU_CACHE_BYTES // (_STATES_PER_REQUEST * state_bytes)
         requests = requests or max(1, min(affordable, _CPU_MAX_REQUESTS))
         sizes["--max-mamba-cache-size"] = _STATES_PER_REQUEST * requests
     return sizes | {"--max-running-requests": requests or _CPU_MAX_REQUESTS}
