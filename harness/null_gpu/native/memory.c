@@ -1,8 +1,10 @@
 /* Device memory is address space that nothing may touch. Allocations count against the card's size. */
 #include "null_gpu.h"
+#include <fcntl.h>
 #include <pthread.h>
 #include <search.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 static const size_t PAGE = 4096, GRANULE = 2 << 20, ARENA_BYTES = 1UL << 45;
 
@@ -14,7 +16,17 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *ranges; /* a search tree of all memory that the card can reach */
 static char *arena;
 static size_t arena_used;
-static atomic_size_t in_use[MOST_DEVICES];
+static atomic_size_t own_use[MOST_DEVICES], *in_use = own_use;
+
+/* Processes that name one file share the cards. What one of them holds when it ends stays counted. */
+__attribute__((constructor)) static void share_cards(void) {
+    const char *path = getenv("NULL_GPU_SHARED");
+    if (!path) return;
+    int file = open(path, O_RDWR | O_CREAT, 0600);
+    if (file < 0 || ftruncate(file, sizeof own_use)) exit(REFUSE(1, "cannot share the cards through %s", path));
+    in_use = mmap(NULL, sizeof own_use, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+}
 
 static int compare_ranges(const void *left, const void *right) {
     const struct range *a = left, *b = right;

@@ -1,13 +1,16 @@
 """Python loads this in every process on the null GPU. It takes out the compilers that run at a kernel's first use.
 
 Those that need nvcc or a real driver always go. Triton goes unless NULL_GPU_COMPILES is 1: its kernels' arguments and
-grids are then still checked, and their launches counted. Each change is made when its module is imported.
+grids are then still checked, and their launches counted. It also gives SGLang the few values that it needs from the
+card. Each change is made when its module is imported.
 """
 
 import ctypes
+import gc
 import importlib.util
 import os
 import sys
+import types
 
 
 class _Absent:
@@ -65,7 +68,76 @@ def _flashinfer(module):
             kind.build_and_load = _build_nothing
 
 
+def _memory_saver(module):
+    """A release of the weights empties every tensor that was made with the model. Only its state is ever restored."""
+    pause, find = module.TorchMemorySaver.pause, ctypes.CDLL(None).cuMemGetAddressRange_v2
+
+    def is_mapped(tensor):
+        return not find(None, None, ctypes.c_void_p(tensor.data_ptr()))
+
+    def pause_and_check(saver, tag=None):
+        if tag != "weights":
+            return pause(saver, tag)
+        torch = module.torch
+        gc.unfreeze()
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_cuda and is_mapped(each)]
+        models = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+        state = [each for model in models for each in (*model.parameters(False), *model.buffers(False))]
+        restored = {each.untyped_storage().data_ptr() for each in state}
+        pause(saver, tag)
+        for tensor in tensors:
+            if not is_mapped(tensor) and tensor.untyped_storage().data_ptr() not in restored:
+                names = [name for model in models for name, value in vars(model).items() if value is tensor]
+                print(f"null GPU: no sync restores the released tensor {names} of {tensor.shape}", file=sys.stderr)
+        return None
+
+    module.TorchMemorySaver.pause = pause_and_check
+
+
+def _expert_locations(module):
+    """SGLang reads from the card where each expert lies. Zeros would have it load every one into every place."""
+    module.ExpertLocationMetadata.logical_to_all_physical = lambda self, layer, expert, *_: [expert]
+
+
+def _gdn_prefill(module):
+    """SGLang reads a batch's lengths back from the card, to plan which states it keeps. The host has them too."""
+    plan = module.maybe_build_flashinfer_checkpoint_plan
+    on_the_host = {
+        "extend_seq_lens": "extend_seq_lens_cpu",
+        "extend_prefix_lens": "extend_prefix_lens_cpu",
+        "mamba_track_mask": "mamba_prefill_track_mask_cpu",
+        "mamba_track_seqlens": "mamba_track_seqlens_cpu",
+    }
+
+    def plan_from_the_host(batch, *rest):
+        lengths = {name: module.torch.tensor(getattr(batch, copy) or []) for name, copy in on_the_host.items()}
+        plan(types.SimpleNamespace(**lengths), *rest)
+
+    module.maybe_build_flashinfer_checkpoint_plan = plan_from_the_host
+
+
+def _prefill_graphs(module):
+    """It asks through cuda-python, which has a CUDA runtime of its own inside."""
+
+    def is_capturing(stream):
+        with module.torch.cuda.stream(stream):
+            return module.torch.cuda.is_current_stream_capturing()
+
+    module._is_stream_capturing = is_capturing
+
+
+def _only_qwens_processor(module):
+    """It only saves time. Each of the others imports its model."""
+    module.pkgutil = types.SimpleNamespace(iter_modules=lambda _, prefix: [(None, f"{prefix}qwen_vl", False)])
+
+
 _CHANGES = {
+    "sglang": lambda _: gc.set_threshold(200_000),  # collections during its imports take seconds
+    "sglang.srt.eplb.expert_location": _expert_locations,
+    "sglang.srt.layers.attention.linear.kernels.gdn_flashinfer": _gdn_prefill,
+    "sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.breakable_cuda_graph": _prefill_graphs,
+    "sglang.srt.managers.multimodal_processor": _only_qwens_processor,
+    "torch_memory_saver.entrypoint": _memory_saver,
     "triton.runtime.autotuner": _triton_autotuner,
     "flashinfer.jit.core": _flashinfer,
     "sglang.kernels.jit.utils.compile.loader": lambda module: setattr(module, "load_jit", _build_nothing),
