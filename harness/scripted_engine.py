@@ -25,7 +25,8 @@ class ScriptedEngine:
 
     router_ip = "127.0.0.1"
     engine_count = 1
-    window = weight_version = None
+    window = weight_version = key = None
+    is_serving = True
 
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
@@ -41,6 +42,9 @@ class ScriptedEngine:
     @property
     def url(self):
         return f"http://{self.router_ip}:{self.router_port}"
+
+    def key_for(self, url):
+        return self.key if url.startswith(self.url) else None
 
     def abort_all(self):
         self.aborts += 1

@@ -22,9 +22,9 @@ submit() {
     "$python" -m slimecp.cli.check_flags "$@"
 
     # The job keeps this working directory, so relative paths and plugins mean what they mean here.
-    local job=(ray job submit -- env -C "$PWD" "PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$ROOT" "$python" -u "$entry" "$@")
+    local job=(env -C "$PWD" "PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$ROOT" "$python" -u "$entry" "$@")
     if [[ -z "${RAY_ADDRESS:-}" ]]; then
-        exec "$python" -m slimecp.cluster.head -- "${job[@]}"
+        exec "$python" -m slimecp.cluster.head -- ray job submit -- "${job[@]}"
     fi
     if [[ "${RAY_AUTH_MODE:-}" != disabled && -z "${RAY_AUTH_TOKEN:-}" ]] &&
         [[ ! -s "${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}" ]]; then
@@ -32,5 +32,5 @@ submit() {
             "RAY_AUTH_TOKEN. If it runs without authentication, set RAY_AUTH_MODE=disabled." >&2
         exit 2
     fi
-    exec "${job[@]}"
+    exec "$python" -m slimecp.cli.submit "${job[@]}"
 }

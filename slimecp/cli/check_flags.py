@@ -12,4 +12,5 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(run_command(lambda: main(sys.argv[1:])))
+    given = sys.argv[1:]  # before its keys are masked
+    sys.exit(run_command(lambda: main(given)))

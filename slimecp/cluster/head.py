@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from slimecp.cluster.private import PrivateRay
-from slimecp.config.secrets import hide_secrets, move_keys_to_variables
+from slimecp.config.secrets import hide_secrets, secrets_in_file
 from slimecp.errors import JobError
 from slimecp.system.detach import STOP_SECONDS
 from slimecp.system.stop_signals import STOP_SIGNALS, drop_unread_output, handling, ignore_stop_signals
@@ -33,14 +33,13 @@ def main(argv: list[str]) -> int:
     parser.add_argument("command", nargs="*", metavar="COMMAND", help="after --; for example: ray job submit -- ...")
     arguments = parser.parse_args(argv)
 
-    # Ray logs and lists a job's command. The nodes inherit this environment, and so does the job.
-    command, keys = move_keys_to_variables(arguments.command)
-    os.environ.update(keys)
     hide_secrets()
 
     signal.signal(signal.SIGINT, _exit)
     os.environ.setdefault("RAY_JOB_STOP_WAIT_TIME_S", str(STOP_SECONDS))  # a job is listed as running while it saves
-    with handling(STOP_SIGNALS, _exit):
+    # Ray logs and lists a job's command. The nodes inherit this environment, and so does the job.
+    with secrets_in_file(arguments.command) as (command, variable), handling(STOP_SIGNALS, _exit):
+        os.environ.update(variable)
         return _serve(parser, arguments, command)
 
 

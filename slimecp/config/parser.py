@@ -10,6 +10,7 @@ from typing import Any, NoReturn, get_args, get_origin
 from slimecp.config.flags import Flag, flags_of
 from slimecp.config.job import FLAGS, SECTIONS
 from slimecp.config.passthrough import split_passthrough
+from slimecp.config.secrets import flags_from_file
 from slimecp.config.sections.unsupported import REFUSED_PREFIXES
 from slimecp.errors import UsageError
 
@@ -28,7 +29,7 @@ class Arguments:
 
 
 def read_arguments(argv: Sequence[str], program: str) -> Arguments:
-    own, passed = split_passthrough(argv, SPELLINGS)
+    own, passed = split_passthrough([*argv, *flags_from_file()], SPELLINGS)
     namespace, unknown = _build_parser(program).parse_known_args(own)
     arguments = Arguments(passed=passed, problems=_unknown_tokens(unknown))
     for key, raw in vars(namespace).items():

@@ -13,7 +13,11 @@ from slimecp.errors import JobError
 
 _CONNECT_SECONDS = 10
 _RETRY_SECONDS = 0.05
-_OPEN_ROUTES = ("/generate", "/server_info")  # SGLang guards these with its ordinary key, the rest with its admin key
+# SGLang guards routes that begin so with its ordinary key, and its control routes with its admin key.
+_ORDINARY_ROUTES = (
+    *("/generate", "/v1/", "/server_info", "/model_info", "/get_server_info", "/get_model_info", "/get_load"),
+    *("/encode", "/classify", "/tokenize", "/detokenize", "/open_session", "/close_session", "/parse_", "/separate_"),
+)
 
 
 class EngineDown(JobError):
@@ -31,8 +35,11 @@ class Endpoint:
     def within(self, seconds: float) -> Self:
         return replace(self, timeout=min(seconds, self.timeout))
 
+    def key_for(self, route: str) -> str | None:
+        return self.api_key if route.startswith(_ORDINARY_ROUTES) else self.admin_key or self.api_key
+
     def request(self, method: str, route: str, body: Any = None) -> httpx.Response:
-        key = self.api_key if route in _OPEN_ROUTES else self.admin_key or self.api_key
+        key = self.key_for(route)
         try:
             return _connections().request(
                 method,
@@ -73,6 +80,10 @@ class EngineClient(Endpoint):
     def settings(self) -> dict[str, Any]:
         """The reply comes from the scheduler, so it also shows that the whole engine responds."""
         return dict(self.call("GET", "/server_info"))
+
+    def is_generating(self) -> bool:
+        """An idle engine is asked for a token, which has to pass the detokenizer too. SGLang waits 20 s for it."""
+        return self.request("GET", "/health_generate").status_code != 503
 
     def window(self) -> int | None:
         """The most tokens of a request, by the context length and the cache, less those kept for draft tokens."""

@@ -41,6 +41,18 @@ class EngineFleet:
         """The most tokens, input and output, that every engine takes in a request."""
         return min(filter(None, for_each(self._engines, lambda engine: engine.client.window())), default=None)
 
+    @property
+    def is_serving(self) -> bool:
+        """False while a sync or a restart keeps an engine from its requests."""
+        return self._serving and not self._retired
+
+    def key_for(self, url: str) -> str | None:
+        """The key that a request needs, if it goes to one of these engines or to their router."""
+        for server in (self._router.endpoint, *(engine.client for engine in self._engines)):
+            if url.startswith(f"{server.url}/"):
+                return server.key_for(url.removeprefix(server.url))
+        return None
+
     def start(self) -> None:
         def start(engine: Engine) -> None:
             engine.start()

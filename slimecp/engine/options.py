@@ -34,6 +34,7 @@ _REFUSED = {
     "sglang_quantization": "quantised engines cannot take the trainer's weights",
     "router_port": "use --sglang-router-port",
     "router_worker_urls": "use --rollout-external-engine-addrs",
+    "router_control_plane_api_keys": "the job guards those routes with a key of its own",
     "router_api_key": "plugins call the router without a key",
 } | {
     f"sglang_{name}": _PLACED_BY_THE_JOB

@@ -79,7 +79,13 @@ class Engine(ABC):
         logger.info("No effect (%s is not the job's to end): --use-fault-tolerance under --ci-test", self.name)
 
     def probe(self) -> None:
-        self._prompt_client().settings()
+        client = self._prompt_client()
+        client.settings()
+        deadline = time.monotonic() + client.timeout
+        while not (self._paused or client.is_generating()):
+            if time.monotonic() > deadline:
+                raise EngineDown(f"{client} gave no token within {client.timeout:g} s")
+            time.sleep(1)
 
     def drain(self) -> None:
         self._prompt_client().drain()
@@ -152,7 +158,7 @@ class Engine(ABC):
     def _connect(self, url: str, job_key: str | None = None) -> None:
         api_key, admin_key = engine_keys(self._config)
         timeout = self._config.engine.engine_timeout_secs
-        self.client = EngineClient(self.name, url, timeout, api_key, admin_key or job_key)
+        self.client = EngineClient(self.name, url, timeout, api_key or job_key, admin_key)
 
 
 class ExternalEngine(Engine):
@@ -200,7 +206,7 @@ class ManagedEngine(Engine):
         self._nodes = nodes
         self._logs = logs
         given = server_options(config).values
-        self._job_key = None if any(engine_keys(config)) else job_key
+        self._job_key = job_key
         for flag, unguarded in _WITHOUT_KEYS.items():
             if (job_key or any(engine_keys(config))) and unguarded(given):
                 raise UsageError(f"{flag} cannot be used with a key, such as the one that guards a multi-node job")

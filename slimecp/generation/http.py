@@ -55,6 +55,7 @@ class RequestPolicy:
     through_stock_router: bool
     routing: RoutingShape | None  # under --use-rollout-routing-replay
     engines_recovering: Callable[[], bool]  # failures meanwhile use up no attempts
+    key_for: Callable[[str], str | None]  # by address; only the job's own servers have one
 
 
 WITHOUT_ENGINES = RequestPolicy(
@@ -64,6 +65,7 @@ WITHOUT_ENGINES = RequestPolicy(
     through_stock_router=False,
     routing=None,
     engines_recovering=lambda: False,
+    key_for=lambda url: None,
 )
 policy = WITHOUT_ENGINES
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, asyncio.Task[None]]] = {}
@@ -133,11 +135,12 @@ async def with_retries(
 
 async def request(url: str, payload: Any, deadline_seconds: float, headers: Mapping[str, str] | None = None) -> Any:
     """One attempt: a POST, or a GET if `payload` is None. Raises aiohttp.ClientError or TimeoutError."""
+    key = {"Authorization": f"Bearer {found}"} if (found := policy.key_for(url)) else {}
     async with _session().request(
         "GET" if payload is None else "POST",
         url,
         data=None if payload is None else _encoded(payload),
-        headers={"Content-Type": "application/json", **(headers or {})},
+        headers={"Content-Type": "application/json", **key, **(headers or {})},
         timeout=aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=60),
     ) as response:
         body = await response.read()

@@ -98,6 +98,7 @@ class Rollouts:
             through_stock_router=uses_stock_router(self.config),
             routing=RoutingShape.of(self.config.architecture) if args.use_rollout_routing_replay else None,
             engines_recovering=self._watchdog.is_recovering if self._watchdog else lambda: False,
+            key_for=engines.key_for if engines else http.WITHOUT_ENGINES.key_for,
         )
         if window:
             self._training.check_window(self._known_prompts, window)

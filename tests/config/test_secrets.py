@@ -1,10 +1,12 @@
 """Keys given as flags leave the command line."""
 
+import ast
 import json
+import os
 import subprocess
 import sys
 
-from slimecp.config.secrets import move_keys_to_variables
+from slimecp.config.secrets import secrets_in_file
 
 REPORTER = """
 import json, sys, psutil
@@ -26,7 +28,15 @@ def test_a_command_masks_keys_in_its_own_command_line(tmp_path):
         )
 
 
-def test_a_submitted_command_gets_its_keys_from_variables():
-    command = ["train.py", "--sglang-api-key", "a", "--lr", "1", "--sglang-admin-api-key=b=c"]
-    variables = {"SLIMECP_SGLANG_API_KEY": "a", "SLIMECP_SGLANG_ADMIN_API_KEY": "b=c"}
-    assert move_keys_to_variables(command) == (["train.py", "--lr", "1"], variables)
+def test_a_submitted_command_gets_its_keys_from_a_private_file(tmp_path):
+    secret = ["--sglang-api-key", "a", "--wandb-key=b=c", "--opd-teacher-urls", "x=http://u:d@h", "y=http://u:e@h"]
+    reader = (
+        "import sys, slimecp.config.parser as p; a = p.read_arguments(sys.argv[1:], ''); print((a.values, a.passed))"
+    )
+    with secrets_in_file([*secret[:2], "--lr", "1", *secret[2:]], tmp_path) as (command, variable):
+        assert command == ["--lr", "1"]
+        assert [path.stat().st_mode & 0o777 for path in tmp_path.glob(".slimecp-*")] == [0o600]
+        output = subprocess.check_output([sys.executable, "-c", reader, *command], env=os.environ | variable, text=True)
+    values = {"lr": 1, "wandb_key": "b=c", "opd_teacher_urls": tuple(secret[-2:])}
+    assert ast.literal_eval(output) == (values, {"--sglang-api-key": ["a"]})
+    assert not list(tmp_path.glob(".slimecp-*"))

@@ -39,7 +39,9 @@ class Handler(BaseHTTPRequestHandler):
             log.write(json.dumps([f"http://127.0.0.1:{port}", route, body]) + "\n")
         fault = faults.get(route, 200)
         misbehave(fault)
-        reply = json.dumps({"tp_size": 1, "ranks": [{"checksums": {}}]}).encode()
+        reply = json.dumps(
+            {"tp_size": 1, "authorization": self.headers.get("Authorization"), "ranks": [{"checksums": {}}]}
+        ).encode()
         self.send_response(fault)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()

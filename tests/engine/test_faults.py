@@ -140,8 +140,11 @@ def test_a_killed_engine_gets_the_weights_before_it_serves_again(scripted, train
     assert_restarted_with_weights(job, version)
 
 
-def test_a_stuck_engine_is_restarted(scripted):
-    job = scripted({"/server_info": "hang"})
+@pytest.mark.parametrize(
+    "faults", [{"/server_info": "hang"}, {"/health_generate": 503}], ids=["scheduler", "detokenizer"]
+)
+def test_a_stuck_engine_is_restarted(scripted, faults):
+    job = scripted(faults)
     job.fleet.start()
     job.fleet.sync_weights()
     job.shorten_deadline()
@@ -427,6 +430,28 @@ def test_proxy_variables_are_ignored_and_a_restarted_router_has_its_engines(scri
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
+
+
+@pytest.mark.parametrize("flags", [(), ("--router-policy", "random")], ids=["own router", "sglang-router"])
+def test_on_several_nodes_every_route_has_a_key_which_the_job_supplies(scripted, flags):
+    job = scripted(flags=(*flags, "--router-host", "127.0.0.2"))
+    engine, router = local_engine(job.config, job.folder, key="job-key"), Router(job.config, job.folder)
+    fleet = EngineFleet(job.config, [engine], router, None)
+    try:
+        assert not fleet.is_serving
+        fleet.start()
+        assert json.loads((job.folder / "environment.json").read_text())[API_KEY_VARIABLE] == "job-key"
+        stranger = Endpoint("router", router.endpoint.url, 60)
+        assert stranger.request("POST", "/workers", {"url": "http://127.0.0.1:1"}).status_code == 401
+        assert stranger.call("POST", "/generate", {"text": "a"})["authorization"] == "Bearer job-key"
+        assert "job-key" not in stranger.request("GET", "/workers").text
+        urls = [engine.client.url + route for route in ("/generate", "/abort_request", "0/generate")]
+        assert [fleet.key_for(url) for url in urls] == ["job-key", "job-key", None]
+        assert fleet.is_serving
+    finally:
+        fleet.stop()
+    logs = "".join(path.read_text() for path in job.folder.glob("*.log"))
+    assert "job-key" not in logs and router.endpoint.admin_key not in logs
 
 
 def test_a_taken_router_port_is_refused(tmp_path):

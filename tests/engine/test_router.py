@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import json
 import random
 from collections import Counter
@@ -12,6 +13,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from slimecp.engine.options import uses_stock_router
+from slimecp.engine.router import proxy
 from slimecp.engine.router.balancer import Balancer
 from slimecp.engine.router.proxy import Proxy
 from tests.engine.setups import job_config, shapes_only
@@ -98,19 +100,27 @@ def test_old_prompts_are_forgotten(monkeypatch):
     assert len(requests.balancer._homes) == len(requests.balancer._tail_lengths) == 5
 
 
-def through_router(scenario, *handlers):
+KEY = {"Authorization": "Bearer router-key"}
+
+
+async def register(client, engine):
+    worker = {"url": str(engine.make_url("")), "api_key": "the-key", "admin_key": "the-admin-key"}
+    assert (await client.post("/workers", json=worker, headers=KEY)).ok
+
+
+def through_router(scenario, *handlers, is_exposed=False):
     """Runs `scenario(client, engines)` against a router with one engine for each handler."""
 
     async def run():
         async with contextlib.AsyncExitStack() as stack:
-            router = TestServer(Proxy(Balancer(1, 8), deadline_seconds=60).application())
+            router = TestServer(Proxy(Balancer(1, 8), 60, "router-key", is_exposed).application())
             client = await stack.enter_async_context(TestClient(router))
             engines = []
             for handler in handlers:
                 app = web.Application(client_max_size=0)
                 app.router.add_route("*", "/{route:.*}", handler)
                 engines.append(await stack.enter_async_context(TestServer(app)))
-                await client.post("/workers", json={"url": str(engines[-1].make_url("")), "api_key": "the-key"})
+                await register(client, engines[-1])
             await asyncio.wait_for(scenario(client, engines), 60)
 
     asyncio.run(run())
@@ -190,6 +200,7 @@ def test_an_abort_reaches_every_engine():
     told = []
 
     async def note(request):
+        assert request.headers["Authorization"] == "Bearer the-admin-key"
         told.append(await request.json())
         return web.Response()
 
@@ -212,3 +223,50 @@ def test_an_abort_reaches_every_engine():
 )
 def test_sglang_router_runs_only_for_flags_that_need_it(tmp_path, flags, stock):
     assert uses_stock_router(job_config(shapes_only(tmp_path), *flags.split())) == stock
+
+
+@pytest.mark.parametrize("is_exposed", [False, True])
+def test_control_routes_need_the_key(is_exposed):
+    async def scenario(client, _):
+        (worker,) = (await (await client.get("/workers")).json())["workers"]
+        for headers in ({}, {"Authorization": "Bearer other"}):
+            assert (await client.post("/workers", json={"url": "http://127.0.0.1:1"}, headers=headers)).status == 401
+            assert (await client.delete(f"/workers/{worker['id']}", headers=headers)).status == 401
+            for route in ("/abort_request", "/flush_cache"):
+                assert ((await client.post(route, headers=headers)).status == 401) == is_exposed
+        assert (await client.post("/flush_cache", headers=KEY)).status != 401
+
+    through_router(scenario, echo, is_exposed=is_exposed)
+
+
+def test_a_request_waits_while_the_last_engine_is_restarted():
+    async def scenario(client, engines):
+        (worker,) = (await (await client.get("/workers")).json())["workers"]
+        assert (await client.delete(f"/workers/{worker['id']}", headers=KEY)).ok
+        request = asyncio.ensure_future(client.post("/generate", json={"text": "a"}))
+        assert not (await asyncio.wait([request], timeout=0.3))[0]
+        await register(client, engines[0])
+        assert (await request).status == 418
+
+    through_router(scenario, echo)
+
+
+def test_a_body_past_the_limits_is_refused(monkeypatch):
+    monkeypatch.setattr(proxy, "MAX_BODY_BYTES", 2**20)
+
+    async def chunks():
+        yield b" " * 2**21
+
+    async def scenario(client, _):
+        async def outcome(body):
+            reply = await client.post("/generate", data=body)
+            return reply.status, "limit" in await reply.text()
+
+        assert await outcome(b'{"text":' + b"[" * 99 + b"]" * 99 + b"}") == (418, False)
+        assert await outcome(json.dumps({"text": '\\"[' * 1000, "other": [[1]] * 1000})) == (418, False)
+        assert await outcome(b'{"text":' + b"[" * 100 + b"]" * 100 + b"}") == (400, True)
+        assert await outcome(b"[" * 10**6) == (400, True)
+        assert await outcome(io.BytesIO(b" " * 2**21)) == (413, True)
+        assert (await outcome(chunks()))[0] == 413
+
+    through_router(scenario, echo)

@@ -174,6 +174,16 @@ def test_retries_outlast_an_engine_restart(job):
     assert len(job.open("--rollout-batch-size 1 --n-samples-per-prompt 1").generate(0).samples) == 1
 
 
+def test_retries_outlast_a_restart_within_a_sync_and_carry_the_key(job):
+    def script(prompt, request):
+        job.engine.is_serving = len(job.engine.requests) > 100
+        return Reply("a", status=200 if job.engine.is_serving else 503)
+
+    job.engine.script, job.engine.key = script, "job-key"
+    assert len(job.open("--rollout-batch-size 1 --n-samples-per-prompt 1").generate(0).samples) == 1
+    assert job.engine.headers[-1]["Authorization"] == "Bearer job-key"
+
+
 def test_a_dead_engine_ends_the_wait(job):
     def check_alive():
         if job.engine.requests:

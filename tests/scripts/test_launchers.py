@@ -79,3 +79,10 @@ def test_a_mistake_exits_2_before_anything_is_submitted(submit, extra, message):
     result = submit(*extra)
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_keys_stay_out_of_the_command_that_ray_logs(submit, tmp_path):
+    result = submit("--use-wandb", "--wandb-key", "hunter2", RAY_AUTH_MODE="disabled")
+    assert json.loads(result.stdout)[4].startswith(f"SLIMECP_SECRETS_FILE={tmp_path}/")
+    assert "hunter2" not in result.stdout + result.stderr
+    assert not list(tmp_path.glob(".slimecp-*"))

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import socket
 import threading
 import time
@@ -14,6 +15,7 @@ from slimecp.config import Config
 from slimecp.engine.client import Endpoint, EngineClient, EngineDown
 from slimecp.engine.command import flag_list
 from slimecp.engine.options import router_options, uses_stock_router
+from slimecp.engine.router.router_main import KEY_VARIABLE
 from slimecp.errors import JobError, UsageError
 from slimecp.system.network import LOOPBACK, PortReservation, host_and_port
 from slimecp.system.process import ServerProcess
@@ -35,19 +37,22 @@ class Router:
         self._restarts = RestartLimit(_MAX_RESTARTS_PER_HOUR)
         self._probed = time.monotonic()
         self._stopped = self._has_answered = False
+        self._key: str | None = None  # for its control routes
+        self._is_own = not uses_stock_router(config)
         if config.engine.sglang_router_ip and config.engine.sglang_router_port:
             if router_options(config).arguments:
                 raise UsageError("--router-* flags cannot reach the running router that --sglang-router-ip names")
             self.ip, self.port = config.engine.sglang_router_ip, config.engine.sglang_router_port
         else:
             self._launch(config, logs / "router.log")
-        self._endpoint = Endpoint("the router", f"http://{host_and_port(self.ip, self.port)}", _DEADLINE_SECONDS)
-        if uses_stock_router(config):
+        url = f"http://{host_and_port(self.ip, self.port)}"
+        self.endpoint = Endpoint("the router", url, _DEADLINE_SECONDS, admin_key=self._key)
+        if not self._is_own:
             logger.info("These flags put sglang-router in place of the job's own, and it drops some request fields")
 
     def _launch(self, config: Config, log: Path) -> None:
         given = router_options(config)
-        # Plugins run in the driver, so no other node needs the router, whose routes have no key.
+        # Plugins run in the driver, so no other node needs the router.
         host = given.values["router_host"] if "--host" in given.arguments else LOOPBACK
         try:
             self._reserved = [PortReservation(host, port=config.engine.sglang_router_port or 0)]
@@ -60,7 +65,7 @@ class Router:
             "--port": self.port,
             "--request-timeout-secs": config.engine.sglang_router_request_timeout_secs,
         }
-        if uses_stock_router(config):
+        if not self._is_own:
             self._reserved.append(PortReservation(LOOPBACK))
             settings |= {
                 "--prometheus-host": LOOPBACK,
@@ -76,13 +81,16 @@ class Router:
             arguments = ["--own", *flag_list(settings)]
         # sglang-router would send requests for the engines to a proxy, even with NO_PROXY=*.
         direct = {name: "" for name in os.environ if name.lower().endswith("_proxy")} | {"HF_HUB_OFFLINE": "1"}
-        self._new_process = lambda: ServerProcess("slimecp.engine.router.router_main", arguments, direct, log)
+        # sglang-router can guard its list of engines only as a whole, and plugins read it with clients of their own.
+        self._key = secrets.token_urlsafe(32) if self._is_own or host != LOOPBACK else None
+        variables = direct | {KEY_VARIABLE: self._key or ""}
+        self._new_process = lambda: ServerProcess("slimecp.engine.router.router_main", arguments, variables, log)
         self._process = self._new_process()
 
     def restart(self) -> None:
         """Replaces a router of the job's by a new one, at the same address and with the same engines."""
         if self._process is None:
-            raise JobError(f"{self._endpoint} is not the job's to restart")
+            raise JobError(f"{self.endpoint} is not the job's to restart")
         self._process.stop()
         self._process = self._new_process()
         self._wait("start", lambda: self._workers() is not None)
@@ -129,7 +137,7 @@ class Router:
     def _probe(self) -> None:
         self.check_process()
         if self._process and time.monotonic() - self._probed > _PROBE_INTERVAL_SECONDS:
-            self._endpoint.call("GET", "/workers")
+            self.endpoint.call("GET", "/workers")
             self._probed = time.monotonic()
 
     def _add(self, engine: EngineClient) -> None:
@@ -137,19 +145,20 @@ class Router:
         self._added[engine.url], self._has_answered = engine, True
         if not self._entries(engine.url):
             worker = {"url": engine.url, "worker_type": "regular", "api_key": engine.api_key}
-            self._endpoint.call("POST", "/workers", worker)
+            worker |= {"admin_key": engine.admin_key} if self._is_own else {}
+            self.endpoint.call("POST", "/workers", worker)
         self._wait(f"accept {engine}", lambda: any(entry["is_healthy"] for entry in self._entries(engine.url)))
 
     def _remove(self, url: str) -> None:
         for entry in self._entries(url):
-            self._endpoint.call("DELETE", f"/workers/{entry['id']}")
+            self.endpoint.call("DELETE", f"/workers/{entry['id']}")
         # Removal is asynchronous, and a restarted engine may get the same address.
         self._wait(f"drop {url}", lambda: not self._entries(url))
 
     def check_process(self) -> None:
         if self._process and (status := self._process.exit_status()) is not None:
             tail = self._process.log_tail()
-            raise EngineDown(f"{self._endpoint} exited with status {status}. End of {self._process.log_path}:\n{tail}")
+            raise EngineDown(f"{self.endpoint} exited with status {status}. End of {self._process.log_path}:\n{tail}")
 
     def stop(self) -> None:
         self._stopped = True
@@ -163,7 +172,7 @@ class Router:
             reservation.release()
 
     def _workers(self) -> list[dict[str, Any]]:
-        return list(self._endpoint.within(10).call("GET", "/workers")["workers"])
+        return list(self.endpoint.within(10).call("GET", "/workers")["workers"])
 
     def _entries(self, url: str) -> list[dict[str, Any]]:
         # With --router-dp-aware, each data-parallel rank of an engine is an entry named url@rank.
@@ -177,4 +186,4 @@ class Router:
                 if reached():
                     return
             time.sleep(0.1)
-        raise JobError(f"{self._endpoint} did not {goal} within {_DEADLINE_SECONDS} s")
+        raise JobError(f"{self.endpoint} did not {goal} within {_DEADLINE_SECONDS} s")

@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import logging
+import re
 import resource
+import secrets
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import aiohttp
 import orjson
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from slimecp.engine.router.balancer import Balancer
 
@@ -22,23 +26,33 @@ _GENERATING_ROUTES = ("/generate", "/v1/{route:.+}")
 _DESCRIBING_ROUTES = ("/health_generate", "/model_info", "/get_model_info", "/server_info", "/get_server_info")
 _ROUTES_TO_ALL = ("/abort_request", "/flush_cache")
 _HEADERS_OF_ONE_HOP = {"host", "connection", "keep-alive", "content-length", "transfer-encoding", "expect"}
+_SECONDS_TO_NOTICE_A_DEATH = 3.0  # the job looks at its engines' processes every second
+MAX_BODY_BYTES = 256 * 2**20
+MAX_NESTING = 100
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_NO_BRACKETS = bytes(set(range(256)) - _STEP.keys())
 
 
 @dataclass(frozen=True)
 class _Worker:
     url: str
     api_key: str | None = field(repr=False)
+    admin_key: str | None = field(repr=False)
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
 
 
 class Proxy:
-    def __init__(self, balancer: Balancer, deadline_seconds: float) -> None:
+    def __init__(self, balancer: Balancer, deadline_seconds: float, key: str, is_exposed: bool = False) -> None:
+        """Changing the engines needs `key`. If other machines can reach the router, so do aborts and flushes."""
+        self._authorization, self._is_exposed = f"Bearer {key}".encode(), is_exposed
+        self._changed = asyncio.Event()  # the set of workers. Each change makes a new event
         self._balancer = balancer
         self._timeout = aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=60)
         self._workers: dict[str, _Worker] = {}
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=0)
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._admit])
         app.cleanup_ctx.append(self._connections)
         app.router.add_get("/health", self._health)
         app.router.add_get("/workers", self._list_workers)
@@ -65,6 +79,33 @@ class Proxy:
         async with self._session:
             yield
 
+    @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        changes_engines = request.path.startswith("/workers") and request.method != "GET"
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        is_control = changes_engines or (self._is_exposed and request.path in _ROUTES_TO_ALL)
+        if is_control and not secrets.compare_digest(given, self._authorization):
+            return _refusal(401, "this route needs the job's key, which slime's `post` supplies")
+        if (request.content_length or 0) > MAX_BODY_BYTES:  # aiohttp would first read that much
+            return _refusal(413, f"the body is larger than the router's limit of {MAX_BODY_BYTES >> 20} MiB")
+        if _nests_too_deeply(await request.read()):
+            return _refusal(400, f"the body is nested more than the router's limit of {MAX_NESTING} levels")
+        return await handler(request)
+
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _next_engines(self, failures: dict[str, str]) -> list[str]:
+        """Those not yet tried. While the job restarts the last engine, a request waits for it, however long."""
+        while not (engines := [url for url, each in self._workers.items() if each.id not in failures]):
+            seconds = _SECONDS_TO_NOTICE_A_DEATH if self._workers else self._timeout.total
+            try:
+                await asyncio.wait_for(self._changed.wait(), seconds)
+            except TimeoutError:
+                break
+        return engines
+
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="OK")
 
@@ -78,13 +119,15 @@ class Proxy:
         fields = _json_object(await request.read())
         if not isinstance(fields.get("url"), str):
             return _refusal(400, 'the body must be a JSON object with the engine\'s "url"')
-        worker = self._workers[fields["url"]] = _Worker(fields["url"], fields.get("api_key"))
+        worker = self._workers[fields["url"]] = _Worker(fields["url"], fields.get("api_key"), fields.get("admin_key"))
+        self._announce_change()
         return web.json_response({"worker_id": worker.id, "url": worker.url}, status=202)
 
     async def _remove_worker(self, request: web.Request) -> web.Response:
         for worker in self._workers.values():
             if worker.id == request.match_info["id"]:
                 del self._workers[worker.url]
+                self._announce_change()
                 return web.json_response({"worker_id": worker.id}, status=202)
         return _refusal(404, "there is no such worker")
 
@@ -93,13 +136,13 @@ class Proxy:
         body = await request.read()
         prompt, key = _prompt(body), request.headers.get("X-SMG-Routing-Key")
         failures: dict[str, str] = {}
-        while engines := [url for url in self._workers if url not in failures]:
+        while engines := await self._next_engines(failures):
             try:
                 with self._balancer.engine_for(prompt, engines, key) as url:
-                    return await self._relay(request, body, self._workers[url])
+                    return await self._relay(request, body, worker := self._workers[url])
             except aiohttp.ClientError as error:
-                failures[url] = f"{url} failed: {error}"
-                logger.warning(failures[url])
+                failures[worker.id] = f"{url} failed: {error}"
+                logger.warning(failures[worker.id])
             except TimeoutError:
                 return _refusal(504, f"{url} did not answer within --sglang-router-request-timeout-secs")
         return _refusal(503, "; ".join(failures.values()) or "no engine is serving")
@@ -135,9 +178,16 @@ class Proxy:
     def _send(self, request: web.Request, body: bytes, worker: _Worker) -> Any:
         headers = _end_to_end(request.headers)
         headers.pop("content-encoding", None)  # aiohttp has decoded the body
-        if worker.api_key:
-            headers["authorization"] = f"Bearer {worker.api_key}"
+        if key := (request.path in _ROUTES_TO_ALL and worker.admin_key) or worker.api_key:
+            headers["authorization"] = f"Bearer {key}"
         return self._session.request(request.method, worker.url + request.path_qs, data=body, headers=headers)
+
+
+def _nests_too_deeply(body: bytes) -> bool:
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        return False
+    brackets = _STRING.sub(b"", body).translate(None, _NO_BRACKETS)
+    return MAX_NESTING + 1 in accumulate(map(_STEP.__getitem__, brackets))
 
 
 def _prompt(body: bytes) -> bytes:

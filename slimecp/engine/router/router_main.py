@@ -1,19 +1,24 @@
 """The router's process: the job's own router with `--own`, else sglang-router with its flags."""
 
 import argparse
+import os
 import sys
+
+KEY_VARIABLE = "SLIMECP_ROUTER_KEY"  # for its control routes
 
 
 def _run_own(argv: list[str]) -> None:
     from slimecp.engine.router.balancer import Balancer
     from slimecp.engine.router.proxy import Proxy
+    from slimecp.system.network import LOOPBACK
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--host")
     for flag in ("--port", "--request-timeout-secs", "--group-size", "--groups"):
         parser.add_argument(flag, type=int)
     args = parser.parse_args(argv)
-    Proxy(Balancer(args.group_size, args.groups), args.request_timeout_secs).serve(args.host, args.port)
+    balancer, is_exposed = Balancer(args.group_size, args.groups), args.host != LOOPBACK
+    Proxy(balancer, args.request_timeout_secs, os.environ[KEY_VARIABLE], is_exposed).serve(args.host, args.port)
 
 
 def _run_stock(argv: list[str]) -> None:
@@ -23,6 +28,8 @@ def _run_stock(argv: list[str]) -> None:
 
     parser = argparse.ArgumentParser()
     RouterArgs.add_cli_args(parser)
+    if key := os.environ[KEY_VARIABLE]:
+        argv = [*argv, "--control-plane-api-keys", f"job:job:admin:{key}"]
     Router.from_args(RouterArgs.from_cli_args(parser.parse_args(argv))).start()
 
 
