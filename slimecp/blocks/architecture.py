@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from slimecp.blocks.attention import Attention
-from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
 from slimecp.blocks.layer import Layer
 from slimecp.blocks.spec import CacheBytes, Mixer, Serving, Spec
 from slimecp.blocks.table import Entry, Part
@@ -92,19 +90,3 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.stack)
-
-    @property
-    def layer_types(self) -> tuple[str, ...]:
-        return tuple(layer.blocks[0].kind for layer in self.stack if isinstance(layer.blocks[0], Mixer))
-
-    @property
-    def gdn(self) -> GdnShape | None:
-        return spec.shape if (spec := self.find(GatedDeltaNet)) else None
-
-    @property
-    def kv_heads(self) -> int:
-        return spec.kv_heads if (spec := self.find(Attention)) else 1
-
-    @property
-    def head_dim(self) -> int:
-        return spec.head_dim if (spec := self.find(Attention)) else 1

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
-from slimecp.config.architecture import Architecture
+from slimecp.blocks import Architecture
 from slimecp.config.job import FLAGS
 from slimecp.config.sections.generation import BUILT_IN_ROLLOUT, FULLY_ASYNC_ROLLOUT, SFT_ROLLOUT
 from slimecp.config.shapes import shape_values

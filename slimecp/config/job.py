@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from slimecp.config.architecture import Architecture
+from slimecp.blocks import Architecture
 from slimecp.config.flags import Flag, flags_of
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.config.sections.critic import CriticConfig
