@@ -122,10 +122,11 @@ class CodexHarness(_NodeHarness):
             "model_provider": "slime",
             "approval_policy": "never",
             "sandbox_mode": "danger-full-access",  # it is inside ours
+            "web_search": "disabled",  # a tool that only OpenAI's servers run
             "model_providers.slime.name": "slime",
             "model_providers.slime.base_url": f"{ctx.adapter_url}/v1",
             "model_providers.slime.env_key": "OPENAI_API_KEY",
-            "model_providers.slime.wire_api": "chat",
+            "model_providers.slime.wire_api": "responses",
         }
         await sb.exec(f"mkdir -p {_HOME}/.codex", user=AGENT_USER, check=True)
         toml = "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())

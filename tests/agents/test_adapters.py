@@ -17,7 +17,7 @@ from slimecp.agents.adapters.protocol import Refusal
 from slimecp.data.tokenizer import checkpoint_tokenizer
 from slimecp.errors import JobError
 from slimecp.sample import Sample
-from tests.agents.vendors import STATUS_ERRORS, VENDORS, Anthropic, OpenAI, Said
+from tests.agents.vendors import STATUS_ERRORS, VENDORS, Anthropic, OpenAI, Responses, Said
 
 CALL = "<tool_call><function=calculator><parameter=expression>3 - 2</parameter></function></tool_call>"
 TEMPLATE = (
@@ -75,7 +75,8 @@ def test_an_agent_trains_on_the_tokens_that_were_sampled(job, serve, vendor, str
     client = vendor(url)
     called = client.ask(ASKED, TOOLS, stream)
     answer = client.ask([*ASKED, called, Said("tool", "1")], TOOLS, stream)
-    assert (called.ending[0], answer.text) == ({OpenAI: "tool_calls", Anthropic: "tool_use"}[vendor], r"\boxed{1}")
+    reason = {OpenAI: "tool_calls", Responses: "completed", Anthropic: "tool_use"}[vendor]
+    assert (called.ending[0], answer.text) == (reason, r"\boxed{1}")
     row = Sample(index=0, metadata={"teacher": "code"})
     (sample,) = finish(adapter, row, extra_metadata={"exit": 0})
     assert trained_text(job, sample) == CALL + END + r"\boxed{1}" + END
@@ -186,7 +187,8 @@ def test_stop_text_is_left_out_and_reported_and_the_turn_is_closed(job, serve, v
     adapter, url = serve(vendor.adapter)
     job.engine.script = lambda prompt, request: Reply("Act: look\nSeen:")
     said = vendor(url).ask(ASKED, **{vendor.stop_key: ["never", "\nSeen:"]})
-    assert (said.text, said.ending) == ("Act: look", ({OpenAI: "stop", Anthropic: "stop_sequence"}[vendor], "\nSeen:"))
+    reason = {OpenAI: "stop", Responses: "completed", Anthropic: "stop_sequence"}[vendor]
+    assert (said.text, said.ending) == ("Act: look", (reason, "\nSeen:"))
     vendor(url).ask([*ASKED, said, Said("user", "rain")])
     assert last_prompt(job).endswith(f"Act: look\nSeen:{END}\n<|im_start|>user\nrain{END}\n<|im_start|>assistant\n")
     assert [trained_text(job, each) for each in finish(adapter)] == ["Act: look\nSeen:" * 2]
@@ -205,6 +207,7 @@ def test_half_an_emoji_in_a_tools_result_is_no_error(job, serve):
         (OpenAI, None, {}, True),
         (OpenAI, "false", {}, False),
         (OpenAI, "false", {"chat_template_kwargs": {"enable_thinking": True}}, True),
+        (Responses, None, {"reasoning": {"effort": "none"}}, False),
         (Anthropic, None, {"thinking": {"type": "disabled"}}, False),
         (Anthropic, "false", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, True),
     ],

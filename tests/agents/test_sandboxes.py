@@ -126,6 +126,7 @@ def test_a_harness_points_its_agent_at_the_adapter_and_the_prompt_stays_text(rem
     assert (user, variables[key], variables["MINE"]) == ("agent", "s", "1")
     if kind is CodexHarness:
         config = tomllib.loads(remote.written["/home/agent/.codex/config.toml"])
-        assert config["model_providers"]["slime"]["base_url"] == "http://127.0.0.1:9/v1"
+        provider = config["model_providers"]["slime"]
+        assert (provider["base_url"], provider["wire_api"]) == ("http://127.0.0.1:9/v1", "responses")
     with pytest.raises(UsageError, match="SLIME_AGENT_NODE_TARBALL"):
         within(kind().install_cli)

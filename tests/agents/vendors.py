@@ -55,6 +55,35 @@ class OpenAI:
         return {"role": said.role, "content": said.text or None} | {k: v for k, v in optional.items() if v}
 
 
+class Responses(OpenAI):
+    def ask(self, history, tools=None, stream=False, max_tokens=None, **body):
+        functions = [{"type": "function", "name": k, "parameters": v} for k, v in (tools or {}).items()]
+        items = [item for said in history for item in self._items(said)]
+        body = {"input": items, "tools": functions, "max_output_tokens": max_tokens} | body
+        options = {"model": "m", "input": "", "extra_body": body}
+        if stream:
+            with self.client.responses.stream(**options) as events:
+                *_, last = events
+            reply = last.response
+        else:
+            reply = self.client.responses.create(**options)
+        reasoning = "".join(each.content[0].text for each in reply.output if each.type == "reasoning")
+        calls = [(each.name, json.loads(each.arguments)) for each in reply.output if each.type == "function_call"]
+        usage = reply.usage.input_tokens, reply.usage.output_tokens
+        return Said("assistant", reply.output_text, reasoning, calls, (reply.status, reply.matched_stop), usage)
+
+    @staticmethod
+    def _items(said):
+        if said.reasoning:
+            yield {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": said.reasoning}]}
+        if said.role == "tool":
+            yield {"type": "function_call_output", "call_id": "x", "output": said.text}
+        elif said.text or not said.calls:
+            yield {"role": said.role, "content": said.text}
+        for name, arguments in said.calls:
+            yield {"type": "function_call", "call_id": "x", "name": name, "arguments": json.dumps(arguments)}
+
+
 class Anthropic:
     adapter, stop_key = AnthropicAdapter, "stop_sequences"
 
@@ -96,5 +125,5 @@ class Anthropic:
         return {"system": system, "messages": messages, "tools": schemas}
 
 
-VENDORS = [OpenAI, Anthropic]
+VENDORS = [OpenAI, Responses, Anthropic]
 STATUS_ERRORS = openai.APIStatusError, anthropic.APIStatusError

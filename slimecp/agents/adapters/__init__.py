@@ -3,12 +3,13 @@
 from slimecp.agents.adapters.base import BaseAdapter
 from slimecp.agents.adapters.chat_completions import ChatCompletions
 from slimecp.agents.adapters.messages import Messages
+from slimecp.agents.adapters.responses import Responses
 
 __all__ = ["AnthropicAdapter", "BaseAdapter", "OpenAIAdapter"]
 
 
 class OpenAIAdapter(BaseAdapter):
-    apis = (ChatCompletions,)
+    apis = (ChatCompletions, Responses)
 
 
 class AnthropicAdapter(BaseAdapter):

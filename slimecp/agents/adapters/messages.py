@@ -15,6 +15,7 @@ from slimecp.agents.adapters.protocol import (
     event,
     flatten_content,
     function_schema,
+    reminder,
 )
 from slimecp.agents.history import Message
 from slimecp.agents.parsing import ParsedModelOutput, parse_arguments
@@ -110,7 +111,7 @@ def _with_reminders(messages: list[dict[str, Any]], has_system: bool) -> list[tu
         if role == "system" and not (turns or has_system):
             turns.append((role, [{"type": "text", "text": flatten_content(blocks)}]))
         elif role == "system":
-            text = f"<system-reminder>\n{flatten_content(blocks)}\n</system-reminder>"
+            text = reminder(flatten_content(blocks))
             previous = next((earlier for speaker, earlier in reversed(turns) if speaker == "user"), waiting)
             previous.append({"type": "text", "text": text})
         elif role == "user":

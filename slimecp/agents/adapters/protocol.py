@@ -96,6 +96,11 @@ def assistant_message(text: str, uses: list[ToolUse], reasoning: str = "") -> Me
     return {"role": "assistant", "content": text} | {key: value for key, value in optional.items() if value}
 
 
+def reminder(text: str) -> str:
+    """A system message that comes too late for the template, as a part of another."""
+    return f"<system-reminder>\n{text}\n</system-reminder>"
+
+
 def function_schema(tool: dict[str, Any], parameters: Any) -> dict[str, Any]:
     name, description = tool["name"], tool.get("description") or ""
     if not (isinstance(name, str) and isinstance(description, str)):
