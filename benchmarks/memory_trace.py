@@ -38,6 +38,7 @@ from slimecp.planner.pieces import token_multiple
 from slimecp.planner.plan import DEFAULT_CARD
 from slimecp.planner.shapes import RankShape
 from slimecp.planner.workload import Workload
+from slimecp.plugins.trainer_hooks import load_trainer_hooks
 from slimecp.trainer import heads, passes
 from slimecp.trainer import trainer as trainer_module
 from slimecp.trainer.meter import Meter
@@ -108,7 +109,7 @@ def _trace_stage(
     if batch:
         step = replace(step, micro_batches=(batch,) * len(step.micro_batches))
     with device:
-        trainer = _TracedTrainer(_as_on_a_gpu(config))
+        trainer = _TracedTrainer(_as_on_a_gpu(config), load_trainer_hooks(config))
         trainer.train(0, [step])
         if config.eval.val_size:
             trainer.validate([step] * config.data_parallel_size)

@@ -41,14 +41,8 @@ def training_problems(config: Config) -> Iterator[str]:
         yield "--get-mismatch-metrics needs --custom-tis-function-path"
     if algorithm.loss_type == "policy_loss" and not algorithm.compute_advantages_and_returns:
         yield "--disable-compute-advantages-and-returns needs --loss-type sft_loss or custom_loss"
-    if algorithm.loss_type == "custom_loss":
-        if not hooks.custom_loss_function_path:
-            yield "--loss-type custom_loss needs --custom-loss-function-path"
-        if config.parallel.context_parallel_size > 1:
-            yield (
-                "--custom-loss-function-path is refused with --context-parallel-size above 1: the hook expects full "
-                "logits in slime's per-sample token layout, and tokens are split differently here"
-            )
+    if algorithm.loss_type == "custom_loss" and not hooks.custom_loss_function_path:
+        yield "--loss-type custom_loss needs --custom-loss-function-path"
     yield from distillation_problems(config)
     if config.routing.use_routing_replay and config.known_architecture and config.architecture.find(Moe) is None:
         yield "--use-routing-replay and --use-rollout-routing-replay need a model with experts"

@@ -117,6 +117,11 @@ class Config:
         return self.algorithm.loss_type == "custom_loss" or bool(self.hooks.custom_pg_loss_reducer_function_path)
 
     @property
+    def loss_may_hold_logits(self) -> bool:
+        """Only the hook's first call tells whether it does, and under CP it cannot."""
+        return self.algorithm.loss_type == "custom_loss" and self.parallel.context_parallel_size == 1
+
+    @property
     def chooses_budget(self) -> bool:
         """Whether the job packs, and no flag says how far."""
         return self.packs and self.parallel.max_tokens_per_gpu is None

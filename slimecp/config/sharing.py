@@ -6,10 +6,10 @@ LEAST_SAVING = 0.1  # of a micro-batch's FLOPs, under `auto`
 
 
 def sharing_obstacle(config: Config) -> str | None:
-    """Why this job can share nothing, whatever --share-prefixes says."""
+    """Why this job can share nothing."""
     parallel = config.parallel
-    if config.algorithm.loss_type == "custom_loss":
-        return "with --loss-type custom_loss, whose hook takes the logits of whole samples"
+    if config.loss_may_hold_logits and parallel.share_prefixes != "on":
+        return "a custom loss without CP may hold the logits of whole samples; `on` shares all the same"
     if not config.packs and parallel.micro_batch_size == 1:
         return "with one sample in each micro-batch; use --use-dynamic-batch-size or a larger --micro-batch-size"
     return None

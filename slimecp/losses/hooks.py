@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from slimecp.losses.responses import Response, ResponseBatch
 
 Metrics = dict[str, Tensor]
+
+
+class Predictions(Protocol):
+    def scores(self) -> tuple[Tensor, Tensor]: ...
+    def logits(self) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -21,8 +26,8 @@ class LossHooks:
     mismatch: Callable[[ResponseBatch, Tensor, Tensor], tuple[Tensor, Tensor, Metrics]] | None = None
     # (batch, per-token loss, mask) -> the policy term, before the step's divisor.
     reduce_policy_loss: Callable[[ResponseBatch, Tensor, Tensor], Tensor] | None = None
-    # (batch, logits [1, T, vocabulary / TP]) -> loss and metrics, before the step's divisor.
-    loss: Callable[[ResponseBatch, Tensor], tuple[Tensor, Metrics]] | None = None
+    # -> loss and metrics, before the step's divisor.
+    loss: Callable[[ResponseBatch, Predictions], tuple[Tensor, Metrics]] | None = None
 
     # These see Megatron's objects and no responses, so they do not count where hooks are compared with none.
     at_start: Callable[[], None] | None = field(default=None, compare=False)

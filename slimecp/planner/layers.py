@@ -11,7 +11,7 @@ def head_cost(rank: RankShape) -> Cost:
     rows, columns = min(rank.head_tile[0], rank.tokens), min(rank.head_tile[1], rank.vocabulary)
     # The fused kernels work in the product itself. torch needs float32 logits, and their exponentials beside them.
     tile = rows * columns * (8 if rank.config.model.gdn_backend == "torch" else rank.width)
-    if rank.config.algorithm.loss_type == "custom_loss":
+    if rank.config.loss_may_hold_logits:
         # The hook gets all the logits. Its own tensors are unknown: a log-softmax and two gradients are assumed.
         saved, logits = 2 * rank.stream + gathered, 4 * rank.tokens * rank.vocabulary
         return Cost(saved, saved + hidden + tile, saved + 4 * logits + rank.weights(rank.vocabulary))

@@ -130,8 +130,10 @@ def _assumptions(plan: Plan) -> list[str]:
         lines.append("`slimecp plan` does not read --megatron-config-path, so it misses the roles' overrides.")
     if config.parallel.expert_model_parallel_size > 1:
         lines.append(f"The busiest rank's experts get {ROUTING_IMBALANCE:g}x an even share of the tokens.")
-    if config.algorithm.loss_type == "custom_loss":
-        lines.append("A custom loss gets all the logits, and is taken to hold four float32 copies of them.")
+    if config.loss_may_hold_logits:
+        lines.append(
+            "Without CP a custom loss may ask for all the logits, and is taken to hold four float32 copies of them."
+        )
     if config.architecture.find(GatedDeltaNet) and config.model.gdn_backend not in ("auto", "triton"):
         lines.append(f"GDN layers are planned with the Triton kernels; {config.model.gdn_backend} may need more.")
     if config.hooks.custom_config_path:

@@ -19,8 +19,9 @@ from slimecp.errors import JobError
 from slimecp.hooks.args import flat_args
 from slimecp.hooks.loading import Hook, configured_hook
 from slimecp.losses.advantages import reward_side_kl
-from slimecp.losses.hooks import LossHooks, Metrics
+from slimecp.losses.hooks import LossHooks, Metrics, Predictions
 from slimecp.losses.responses import Response, ResponseBatch
+from slimecp.plugins.logits import LogitsNeeded, LogitsStandIn
 
 # slime's key for each per-token field of a Response.
 _FIELDS = {
@@ -42,12 +43,14 @@ def load_trainer_hooks(config: Config) -> LossHooks:
         hook = configured_hook(args, key)
         return partial(adapter, hook, args) if hook else None
 
+    is_custom = config.algorithm.loss_type == "custom_loss"
+    own_loss = configured_hook(args, "custom_loss_function_path") if is_custom else None
     return LossHooks(
         advantages=adapted("custom_advantage_function_path", partial(_advantages, device)),
         postprocess=adapted("rollout_data_postprocess_path", partial(_postprocess, device)),
         mismatch=adapted("custom_tis_function_path", _mismatch),
         reduce_policy_loss=adapted("custom_pg_loss_reducer_function_path", _reduce),
-        loss=adapted("custom_loss_function_path", _loss) if config.algorithm.loss_type == "custom_loss" else None,
+        loss=_OwnLoss(own_loss, args) if own_loss else None,
         at_start=adapted("custom_megatron_init_path", Hook.__call__),
         before_scoring=adapted("custom_megatron_before_log_prob_hook_path", _before_scoring),
         before_step=adapted("custom_megatron_before_train_step_hook_path", _before_step),
@@ -101,13 +104,45 @@ def _reduce(hook: Hook, args: Namespace, batch: ResponseBatch, losses: Tensor, m
     return Hook(hook.name, reducer)(losses)
 
 
-def _loss(hook: Hook, args: Namespace, batch: ResponseBatch, logits: Tensor) -> tuple[Tensor, Metrics]:
+class _OwnLoss:
+    def __init__(self, hook: Hook, args: Namespace) -> None:
+        self._hook, self._args, self._needs_logits = hook, args, False
+
+    def __call__(self, batch: ResponseBatch, predictions: Predictions) -> tuple[Tensor, Metrics]:
+        if not self._needs_logits:
+            data, scores = _loss_data(self._args, batch), predictions.scores()
+            try:
+                return self._run(
+                    batch, data, LogitsStandIn.of(data["unconcat_tokens"], batch.lengths, scores), scores[0]
+                )
+            except LogitsNeeded as use:
+                if self._args.context_parallel_size > 1:
+                    raise JobError(
+                        f"{self._hook.name} uses the logits themselves ({use}), which --context-parallel-size above 1 "
+                        "does not allow. Read them through slime's get_log_probs_and_entropy alone"
+                    ) from None
+                self._needs_logits = True
+        logits = predictions.logits()
+        return self._run(batch, _loss_data(self._args, batch, logits.shape[1]), logits, logits)
+
+    def _run(self, batch: ResponseBatch, data: dict[str, Any], logits: Tensor, made: Tensor) -> tuple[Tensor, Metrics]:
+        result = self._hook(self._args, data, logits, batch.total)
+        try:
+            loss, metrics = result
+            values = {name: torch.as_tensor(value).to(loss).reshape(()) for name, value in metrics.items()}
+            # Other ranks wait for this one's backward pass, even if the loss ignores what the model `made`.
+            return loss.reshape(()) + made[:0].sum(), {"loss": loss.reshape(())} | values
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+            raise JobError(f"{self._hook.name} must return (loss, metrics), all scalar tensors: {error}") from None
+
+
+def _loss_data(args: Namespace, batch: ResponseBatch, padded_length: int = 0) -> dict[str, Any]:
     data = _rollout_data(args, batch.responses, batch.device)
     stream = torch.cat(data["tokens"])
-    padding = logits.shape[1] - len(stream)
+    padding = max(0, padded_length - len(stream))
     lengths = data["total_lengths"] + [padding] * (padding > 0)
     boundaries = torch.tensor([0, *lengths], device=batch.device).cumsum(0).int()
-    data |= {
+    return data | {
         "unconcat_tokens": data["tokens"],
         "tokens": torch.nn.functional.pad(stream, (0, padding))[None],
         "packed_seq_params": SimpleNamespace(
@@ -118,14 +153,6 @@ def _loss(hook: Hook, args: Namespace, batch: ResponseBatch, logits: Tensor) -> 
             max_seqlen_kv=max(lengths),
         ),
     }
-    result = hook(args, data, logits, batch.total)
-    try:
-        loss, metrics = result
-        values = {name: torch.as_tensor(value).to(loss).reshape(()) for name, value in metrics.items()}
-        # Other ranks wait for this one's backward pass, even if the loss ignores the logits.
-        return loss.reshape(()) + logits[:, :0].sum(), {"loss": loss.reshape(())} | values
-    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
-        raise JobError(f"{hook.name} must return (loss, metrics), all scalar tensors: {error}") from None
 
 
 def _rollout_data(args: Namespace, responses: Sequence[Response], device: torch.device) -> dict[str, Any]:

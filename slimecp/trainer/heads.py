@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -72,8 +73,11 @@ class Output:
         return log_probs, entropy
 
     def logits(self) -> Tensor:
-        """[1, T, padded vocabulary / TP], which only a user's own loss needs."""
-        return (self.hidden @ self.head.weight.T).float()[None]
+        """[1, T, padded vocabulary / TP], without CP and with every sample whole, for a user's own loss."""
+        hidden, layout = self.hidden, self.inputs.layout
+        if layout.shares_prefixes:
+            hidden = hidden[torch.from_numpy(layout.local_rows(np.arange(sum(layout.seq_lens))))]
+        return (hidden @ self.head.weight.T).float()[None]
 
 
 class LanguageHead:

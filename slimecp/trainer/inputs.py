@@ -1,7 +1,7 @@
 """This rank's share of a micro-batch: its tokens, and which of them predict a response token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ class LocalInputs:
     slots: Tensor  # where each predicted token lies among the micro-batch's responses, end to end
     # For each slot, which of the N predictions it gets: samples share those within a shared prefix. None if one each.
     picks: Tensor | None = None
+    layout: SequenceLayout = field(kw_only=True)
 
 
 def local_inputs(
@@ -44,7 +45,7 @@ def local_inputs(
         distinct, picks = np.unique(columns[0] << 32 | columns[1], return_inverse=True)
         columns = [*np.divmod(distinct, 1 << 32), slots, picks]
     own = layout.shard(torch.from_numpy(tokens)).numpy()
-    return LocalInputs(*(upload(array, device) for array in (own, *columns)))
+    return LocalInputs(*(upload(array, device) for array in (own, *columns)), layout=layout)
 
 
 def local_column(responses: Sequence[Response], name: str, layout: SequenceLayout) -> Tensor | None:

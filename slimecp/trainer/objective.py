@@ -97,7 +97,7 @@ class Objective:
         batch = ResponseBatch(output.responses, self._algorithm.calculate_per_token_loss, self._device)
         if self._algorithm.loss_type == "custom_loss":
             assert self._hooks.loss is not None
-            return self._hooks.loss(batch, output.logits())
+            return self._hooks.loss(batch, output)
         log_probs, entropy = output.scores()
         if self._algorithm.loss_type == "sft_loss":
             return sft_loss(batch, log_probs)

@@ -119,7 +119,6 @@ def test_the_last_of_a_repeated_flag_wins():
         ("--rollout-max-context-len 9 --rollout-max-prompt-len 9", "must be below --rollout-max-context-len"),
         ("--advantage-estimator reinforce_plus_plus", "needs --normalize-advantages"),
         ("--use-tis --use-rollout-logprobs", "exclude each other"),
-        ("--loss-type custom_loss --custom-loss-function-path a.b --context-parallel-size 2", "is refused with"),
         ("--lr-warmup-iters 80", "must be below the schedule's 80 steps"),
         ("--debug-train-only", "needs --rollout-function-path"),
         ("--eval-interval 1", "--eval-interval needs"),

@@ -74,6 +74,14 @@ def test_the_plan_matches_the_trace(config_for, job):
             assert traces["validation"].peak <= traces["actor_train"].peak
 
 
+def test_a_loss_of_ones_own_adds_under_a_gib(config_for):
+    def peak(flags=""):
+        config = config_for("27B", *layout(4, 1, 8, sp=True), FULL, "--rollout-max-context-len 131072", flags, layers=1)
+        return trace_stage(config, make_plan(config).work, 0)["actor_train"].peak
+
+    assert abs(peak("--loss-type custom_loss --custom-loss-function-path rollout.sapo.loss") - peak()) < 2**30
+
+
 def test_the_baseline_holds_logits_and_the_whole_context(config_for):
     config = config_for("27B", *layout(4, 1, 8, sp=True), FULL, "--rollout-max-context-len 131072", layers=1)
     plan = make_plan(config)

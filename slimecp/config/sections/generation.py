@@ -217,4 +217,4 @@ class HooksConfig:
     rollout_task_type: str = flag("math", "For that plugin too.")
     fetch_trajectory_retry_times: int = flag(-1, "For that plugin too; -1 means without end.", at_least=-1)
     min_batch_collection_ratio: float = flag(1.0, "For that plugin too.", at_least=0)
-    custom_loss_function_path: str | None = flag(None, "The loss under `--loss-type custom_loss`. Needs CP 1.")
+    custom_loss_function_path: str | None = flag(None, "The loss under `--loss-type custom_loss`.")

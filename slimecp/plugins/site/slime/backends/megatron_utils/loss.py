@@ -1,3 +1,4 @@
 from slimecp.plugins.library.losses import icepop_function, vanilla_tis_function
+from slimecp.plugins.logits import get_log_probs_and_entropy
 
-__all__ = ["icepop_function", "vanilla_tis_function"]
+__all__ = ["get_log_probs_and_entropy", "icepop_function", "vanilla_tis_function"]
