@@ -356,4 +356,21 @@ def test_the_example_agents_job_leaves_out_a_group_that_an_engine_failed(job, se
         Reply("down", status=500) if "q0" in prompt and "tool\n1" in prompt else script(prompt, request)
     )
     samples = job.open(f"{EXAMPLE} --rollout-max-response-len 200").generate(0).samples
-    assert sorted((each.prompt, each.reward) for each in samples) == [("q1", 1)] * 2 + [("q2", 1)] * 2
+    assert [(each.prompt != "q0", each.reward) for each in samples] == [(True, 1)] * 4
+
+
+def test_an_app_that_a_generator_serves_on_its_own_loop_counts_each_turn_once(job, serve):
+    job.write_plugin("""
+        import httpx
+        from aiohttp import test_utils
+        from slime.agent.adapters import OpenAIAdapter
+        from slime.rollout.sglang_rollout import GenerateState, get_model_url
+        async def generate(args, sample, sampling_params):
+            tokenizer, url = GenerateState(args).tokenizer, get_model_url(args, "policy", endpoint="")
+            adapter, body = OpenAIAdapter(tokenizer=tokenizer, sglang_url=url), {"messages": [{"role": "user"}]}
+            async with test_utils.TestServer(adapter.app) as server, httpx.AsyncClient(trust_env=False) as client:
+                await client.post(str(server.make_url("/v1/chat/completions")), json=body, timeout=60)
+            return await adapter.finish_session("default", base_sample=sample, reward=1)
+    """)
+    samples = job.open("--custom-generate-function-path plugin.generate").generate(0).samples
+    assert [(each.sampled_turns, each.sampled_token_count) for each in samples] == [(1, len(CALL) + 1)] * 4

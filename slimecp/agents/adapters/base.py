@@ -129,7 +129,7 @@ class BaseAdapter:
     async def _serve(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
         session, exchange = await self._admit(api, request)
         streamed = exchange.body.get("stream") or "text/event-stream" in request.headers.get("Accept", "")
-        delivery = Stream(request, exchange) if streamed else Whole(request, exchange)
+        delivery: Whole | Stream = Stream(request, exchange) if streamed else Whole(request, exchange)
         with self.manager.turn(session):
             try:
                 question = await self._read(session, exchange)

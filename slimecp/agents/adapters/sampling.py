@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import uuid
 from collections.abc import Mapping
@@ -75,7 +76,9 @@ async def sample(
     payload |= experts.request_fields if experts else {}
     headers = {"X-SMG-Routing-Key": routing_key} if routing_key else None
     try:
-        reply = await http.post(f"{url}/generate", payload, max_retries=attempts, headers=headers)
+        # An app that a generator started has that one episode's context, in which the job would count every session.
+        posting = http.post(f"{url}/generate", payload, max_retries=attempts, headers=headers)
+        reply = await asyncio.create_task(posting, context=contextvars.Context())
         if not isinstance(reply, dict) or "meta_info" not in reply:
             raise http.RequestError(f"{url}/generate did not answer as SGLang does: {reply!r:.200}")
     except asyncio.CancelledError:
@@ -84,7 +87,8 @@ async def sample(
     except http.RequestError as error:
         await _abort(url, rid)
         logger.warning("An agent's call failed: %s", error)
-        raise Refusal(502, "api_error", "the engine failed; the job's log has the cause", final=False) from None
+        final = isinstance(error, http.RequestRefused)
+        raise Refusal(502, "api_error", "the engine failed; the job's log has the cause", final=final) from None
     meta_info = reply["meta_info"]
     scored, finish = meta_info.get("output_token_logprobs") or [], meta_info.get("finish_reason") or {}
     session.count(len(scored), meta_info)
