@@ -5,7 +5,7 @@ is left for RL to find, so the model starts at chance: one in five.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,17 +15,27 @@ _STEPS, _BATCH, _LEARNING_RATE = 240, 32, 3e-3
 
 
 def warm_start(model: Any, tokenizer: Any, prompts: Sequence[str]) -> Any:
-    transformers.utils.logging.set_verbosity_error()  # it recommends GPU kernels
-    torch.set_num_threads(1)  # the tensors are too small to gain from more
-    _initialise(model)
     draw = random.Random(0)
-    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 3 * (1 - step / _STEPS)))
-    for _ in range(_STEPS):
+
+    def next_batch() -> tuple[torch.Tensor, torch.Tensor]:
         texts = [prompt + draw.choice(prompt[:-1]) + tokenizer.eos_token for prompt in draw.sample(prompts, _BATCH)]
         tokens = torch.tensor(tokenizer(texts)["input_ids"])
         labels = tokens.clone()
         labels[:, :-2] = -100  # only the answer and the end of the turn are trained
+        return tokens, labels
+
+    return train_on(model, next_batch, _STEPS)
+
+
+def train_on(model: Any, next_batch: Callable[[], tuple[torch.Tensor, torch.Tensor]], steps: int) -> Any:
+    """From new initial weights. A batch is tokens and labels."""
+    transformers.utils.logging.set_verbosity_error()  # it recommends GPU kernels
+    torch.set_num_threads(1)  # the tensors are too small to gain from more
+    _initialise(model)
+    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 3 * (1 - step / steps)))
+    for _ in range(steps):
+        tokens, labels = next_batch()
         model(input_ids=tokens, labels=labels, use_cache=False, chunk_size=tokens.shape[1]).loss.backward()
         optimizer.step()
         schedule.step()
