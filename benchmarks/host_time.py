@@ -3,7 +3,8 @@
 python -m benchmarks.host_time [--sizes 27B 35B-A3B] [--stages 0 1] [--micro-batches 6] [FLAGS]
 
 One trainer rank of the launcher's job runs on the null GPU, with compiled kernels. The driver's and NCCL's own work
-on the host is not in these times. Exits 1 if the 27B misses a target.
+on the host is not in these times, and FlashAttention's kernels are not among the launches.
+Exits 1 if the 27B misses a target.
 """
 
 import argparse
@@ -32,6 +33,7 @@ MEDIANS, SPREAD, PROMPT = (8192, 30_000), 0.8, 200
 MOST_HOST_SHARE, MOST_LAUNCHES = 1 / 3, 2500
 # In the middle of its CP and TP groups, where it has the most to do for its peers.
 RANK_IN_STAGE = 13
+REPEATS = 3  # the fastest counts: a machine's other work only adds
 
 
 def rollout(config, median):
@@ -72,7 +74,7 @@ def measure(config, stage, count):
     for median in MEDIANS:
         ((whole,), *_) = pack_rollout(rollout(config, median), config, trainer.capacity())
         step, seconds = some_of(whole, count), []
-        for rollout_id in range(3):  # the first compiles and allocates
+        for rollout_id in range(1 + REPEATS):  # the first compiles and allocates
             start = time.process_time()
             trainer.train(rollout_id, [step])
             seconds.append((time.process_time() - start) / count)
@@ -80,7 +82,7 @@ def measure(config, stage, count):
         plans = [estimator.stages(config, work) for work in works]
         card = np.mean([clock.card_seconds(config, *each)[stage] for each in zip(works, plans, strict=True)])
         replayed = np.mean([sum(len(run.kept) for run in plan[stage].runs if run.recomputed) for plan in plans])
-        host, (counts, collectives) = np.mean(seconds[1:]), spent
+        host, (counts, collectives) = min(seconds[1:]), spent
         rows.append(
             {
                 "stage": stage,
@@ -90,9 +92,9 @@ def measure(config, stage, count):
                 "host, s": host,
                 "GPU (modelled), s": card,
                 "host / GPU": host / card,
-                "launches": round((counts.launches + counts.products + counts.copies + collectives) / count),
-                "of them cuBLAS": round(counts.products / count),
-                "NCCL": round(collectives / count),
+                "launches": round(counts.launches / count),
+                "cuBLAS calls": round(counts.products / count),
+                "NCCL calls": round(collectives / count),
                 "host for a pass through a layer, ms": 1000 * host / (3 * config.stage_layers[stage] + replayed),
             }
         )

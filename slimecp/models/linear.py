@@ -24,8 +24,7 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear):
         self.result = result
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        out = _ColumnProduct.apply(x.flatten(0, -2), self.weight, self.bias, self)
-        return out.unflatten(0, (-1, *x.shape[1:-1])), None
+        return _ColumnProduct.apply(x, self.weight, self.bias, self), None
 
 
 class RowLinear(tensor_parallel.RowParallelLinear):
@@ -36,24 +35,28 @@ class RowLinear(tensor_parallel.RowParallelLinear):
         self.result = result
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return _RowProduct.apply(x.flatten(0, -2), self.weight, self).unflatten(0, (-1, *x.shape[1:-1])), None
+        return _RowProduct.apply(x, self.weight, self), None
 
 
 class _ColumnProduct(torch.autograd.Function):
+    """Both products flatten their inputs themselves, where a view costs no node in the graph."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, module: ColumnLinear) -> Tensor:
+    def forward(ctx: Any, given: Tensor, weight: Tensor, bias: Tensor | None, module: ColumnLinear) -> Tensor:
+        x = given.flatten(0, -2)
+
         def project() -> Tensor:
             out = _gathered_product(x, weight.T, module.tp_group)[0] if module.sequence_parallel else x @ weight.T
             return out if bias is None else out.add_(bias)
 
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.module = module
-        return remembered(module.result, project)
+        return _shaped(remembered(module.result, project), given)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), module = ctx.saved_tensors, ctx.module
+    def backward(ctx: Any, d_given: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), module, d_out = ctx.saved_tensors, ctx.module, d_given.flatten(0, -2)
         group, arriving, leaving = module.tp_group, None, None
         if x is not None and module.sequence_parallel:
             x, arriving = _start_gather(x, group)
@@ -67,13 +70,13 @@ class _ColumnProduct(torch.autograd.Function):
         d_weight = None if x is None else _weight_gradient(weight, d_out, x)
         if leaving:
             leaving.wait()
-        return d_x, d_weight, d_out.sum(0) if ctx.needs_input_grad[2] else None, None
+        return _shaped(d_x, d_given), d_weight, d_out.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
 class _RowProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, module: RowLinear) -> Tensor:
-        group = module.tp_group
+    def forward(ctx: Any, given: Tensor, weight: Tensor, module: RowLinear) -> Tensor:
+        x, group = given.flatten(0, -2), module.tp_group
 
         def project() -> Tensor:
             if module.sequence_parallel:
@@ -86,18 +89,23 @@ class _RowProduct(torch.autograd.Function):
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.module = module
         if is_unread(module.result):
-            return unread_result(x, len(x) // group.size() if module.sequence_parallel else len(x), len(weight))
-        return remembered(module.result, project)
+            tokens = given.shape[0] // group.size() if module.sequence_parallel else given.shape[0]
+            return unread_result(x, tokens, *given.shape[1:-1], weight.shape[0])
+        return _shaped(remembered(module.result, project), given)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), module = ctx.saved_tensors, ctx.module
+    def backward(ctx: Any, d_given: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), module, d_out = ctx.saved_tensors, ctx.module, d_given.flatten(0, -2)
         if module.sequence_parallel:
             d_x, d_out = _gathered_product(d_out, weight, module.tp_group)
         else:
             d_x = d_out @ weight
-        return d_x, None if x is None else _weight_gradient(weight, d_out, x), None
+        return _shaped(d_x, d_given), None if x is None else _weight_gradient(weight, d_out, x), None
+
+
+def _shaped(rows: Tensor, like: Tensor) -> Tensor:
+    return rows.view(-1, *like.shape[1:-1], rows.shape[1])
 
 
 def _weight_gradient(weight: Tensor, d_out: Tensor, x: Tensor) -> Tensor | None:
@@ -111,8 +119,8 @@ def _weight_gradient(weight: Tensor, d_out: Tensor, x: Tensor) -> Tensor | None:
 def _gathered_product(own_rows: Tensor, matrix: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
     """All ranks' rows times the matrix, and those rows."""
     rows, arriving = _start_gather(own_rows, group)
-    out = rows.new_empty(len(rows), matrix.shape[1])
-    own, others = _slices(len(rows), group)
+    out = rows.new_empty(rows.shape[0], matrix.shape[1])
+    own, others = _slices(rows.shape[0], group)
     torch.mm(own_rows, matrix, out=out[own])
     arriving.wait()
     for part in others:
@@ -122,8 +130,8 @@ def _gathered_product(own_rows: Tensor, matrix: Tensor, group: dist.ProcessGroup
 
 def _scattered_product(rows: Tensor, matrix: Tensor, group: dist.ProcessGroup) -> Tensor:
     """This rank's rows of the sum of all ranks' products. Its own term joins last, so it sends zeros in its place."""
-    terms = rows.new_empty(len(rows), matrix.shape[1])
-    own, others = _slices(len(rows), group)
+    terms = rows.new_empty(rows.shape[0], matrix.shape[1])
+    own, others = _slices(rows.shape[0], group)
     terms[own].zero_()
     for part in others:
         torch.mm(rows[part], matrix, out=terms[part])
@@ -141,10 +149,10 @@ def _slices(count: int, group: dist.ProcessGroup) -> tuple[slice, list[slice]]:
 
 
 def _start_gather(own_rows: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
-    rows = own_rows.new_empty(group.size() * len(own_rows), own_rows.shape[1])
+    rows = own_rows.new_empty(group.size() * own_rows.shape[0], own_rows.shape[1])
     return rows, dist.all_gather_single(rows, own_rows.contiguous(), group=group, async_op=True)
 
 
 def _start_scatter(terms: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
-    total = terms.new_empty(len(terms) // group.size(), terms.shape[1])
+    total = terms.new_empty(terms.shape[0] // group.size(), terms.shape[1])
     return total, dist.reduce_scatter_single(total, terms, group=group, async_op=True)

@@ -79,7 +79,11 @@ class _DeltaGates(torch.autograd.Function):
         inputs = ctx.saved_tensors
         d_b, d_a, *rows = delta_gates_bwd(d_log_decay, d_beta, *inputs)
         weights = zip(inputs[2:], rows, ctx.needs_input_grad[2:], strict=True)
-        return d_b, d_a, *(summed_gradient(weight, parts) if needed else None for weight, parts, needed in weights)
+        return (
+            d_b,
+            d_a,
+            *(summed_gradient(weight, parts, fused=True) if needed else None for weight, parts, needed in weights),
+        )
 
 
 def _dense_last(x: Tensor) -> Tensor:

@@ -14,9 +14,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
 
 
-def summed_gradient(weight: Tensor, rows: Tensor) -> Tensor | None:
+def summed_gradient(weight: Tensor, rows: Tensor, fused: bool) -> Tensor | None:
     """A weight's gradient from rows that add up to it. None once it has been added to Megatron's float32 buffer."""
-    if (total := getattr(weight, "main_grad", None)) is None:
-        return rows.sum(0).to(weight.dtype)
-    total.add_(rows.sum(0))
-    return None
+    buffer = getattr(weight, "main_grad", None)
+    total = rows.new_zeros(weight.shape) if buffer is None else buffer
+    if fused:
+        from slimecp.ops.kernels.row_sums import add_rows
+
+        add_rows(total, rows)
+    else:
+        total.add_(rows.sum(0))
+    return total.to(weight.dtype) if buffer is None else None

@@ -52,7 +52,8 @@ class _Rotary(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, cos, sin = ctx.saved_tensors
         d_x, d_weights = ctx.bwd(d_out, x, weight, cos, sin, *ctx.options)
-        return d_x, summed_gradient(weight, d_weights) if ctx.needs_input_grad[1] else None, *[None] * 6
+        fused = ctx.bwd is not _rotary_bwd
+        return d_x, summed_gradient(weight, d_weights, fused) if ctx.needs_input_grad[1] else None, *[None] * 6
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class _Norm(torch.autograd.Function):
         if d_out is not None:
             d_total = None if d_total is None else d_total.contiguous()
             d_total, d_weights = ctx.bwd(d_out.contiguous(), d_total, total, weight, *ctx.options)
-            d_weight = summed_gradient(weight, d_weights) if needs[2] else None
+            d_weight = summed_gradient(weight, d_weights, fused=ctx.bwd is not norm_bwd) if needs[2] else None
         return d_total, d_total if needs[1] else None, d_weight, None, None, None, None
 
 

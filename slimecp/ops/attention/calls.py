@@ -31,7 +31,8 @@ class Rows:
             torch.split_with_sizes_copy(taken, self.sizes, out=[x[rows] for rows in self.slices])
 
     def add(self, x: Tensor, values: Tensor) -> None:
-        for rows, part in zip(self.slices, values.split(self.sizes), strict=True):
+        parts = (values,) if len(self.sizes) == 1 else values.split_with_sizes(self.sizes)
+        for rows, part in zip(self.slices, parts, strict=True):
             x[rows].add_(part)
 
 
