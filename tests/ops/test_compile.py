@@ -16,7 +16,7 @@ from slimecp.ops import SequenceLayout
 from slimecp.planner.pieces import HEAD_TILES
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-MAX_SPILLED_BYTES = {80: 768, 90: 256, 100: 256}
+MAX_SPILLED_BYTES = {80: 768, 90: 0, 100: 256}
 
 
 @pytest.mark.parametrize("card", [80, 90, 100])

@@ -2,7 +2,7 @@
 """The gradients of the raw q and k, of g and of beta, from what the two scans left.
 
 One program takes a chunk of one key head and sums over its value heads, BV of their columns at a time. It does so in
-two loops, because the accumulators of one would not fit in registers. Per-head vectors are rows of [BG, CHUNK] tiles.
+three loops, as the accumulators of one would not fit in registers. Per-head vectors are rows of [BG, CHUNK] tiles.
 """
 
 import triton
@@ -71,10 +71,23 @@ def gradients_kernel(
     keys_from_queries = tl.trans((d_qk * q_scale[:, None]).to(dtype))
     keys_from_keys = ((d_kk + tl.trans(d_kk)) * k_scale[None, :]).to(dtype)
 
-    # Through the state.
-    d_queries, d_keys = tl.zeros((CHUNK, BK), tl.float32), tl.zeros((CHUNK, BK), tl.float32)
-    to_state, carried = no_rows, tl.zeros((BG,), tl.float32)
+    # The queries: through the state, then through their normalisation.
+    d_queries = tl.zeros((CHUNK, BK), tl.float32)
     for step in tl.range(0, GROUP * slices, num_stages=1):
+        head, value_dims = step // slices, step % slices * BV + tl.arange(0, BV)
+        from_start = tl.exp(tl.load(factor(factors, entry + head, LOG_DECAY) + tokens))
+        state = load_tile(states + (entry + head) * (DV * DK), DK, value_dims, DV, dims, DK)
+        part = dot(load_tile(d_out + head * DV, d_out_stride, tokens, length, value_dims, DV), state)
+        as_reader = _add_row(as_reader, head, tl.sum(part * queries, 1) * q_scale * from_start)
+        d_queries += part * from_start[:, None]
+    stride: tl.constexpr = HEADS // GROUP * DK
+    d_queries = dot(queries_from_keys, keys, d_queries) * q_scale[:, None]
+    d_queries = _without_component(d_queries, queries, q_scale * DK**0.5)
+    store_tile(d_q + start * stride + key_head * DK, stride, tokens, length, dims, DK, d_queries)
+
+    # The same for the keys, which both read the state and write to it.
+    d_keys, to_state, carried = tl.zeros((CHUNK, BK), tl.float32), no_rows, tl.zeros((BG,), tl.float32)
+    for step in tl.range(0, GROUP * slices, num_stages=1, disable_licm=True):
         head, value_dims = step // slices, step % slices * BV + tl.arange(0, BV)
         log_decay = factor(factors, entry + head, LOG_DECAY)
         total, last = tl.load(log_decay + tokens), tl.load(log_decay + (CHUNK - 1))
@@ -83,22 +96,13 @@ def gradients_kernel(
         d_after = load_tile(d_states + (entry + head) * (DV * DK), DK, value_dims, DV, dims, DK)
         carried += tl.where(members == head, tl.sum(tl.sum(state.to(tl.float32) * d_after, 1), 0) * tl.exp(last), 0.0)
 
-        part = dot(load_tile(d_out + head * DV, d_out_stride, tokens, length, value_dims, DV), state)
-        read = tl.sum(part * queries, 1) * q_scale
-        d_queries += part * from_start[:, None]
         part = dot(load_tile(d_v + head * DV, HEADS * DV, tokens, length, value_dims, DV), state)
-        read -= tl.sum(part * keys, 1) * k_scale
+        as_reader = _add_row(as_reader, head, -tl.sum(part * keys, 1) * k_scale * from_start)
         d_keys -= part * from_start[:, None]
-        as_reader = _add_row(as_reader, head, read * from_start)
         part = dot(load_tile(errors + head * DV, HEADS * DV, tokens, length, value_dims, DV), d_after)
         to_state = _add_row(to_state, head, tl.sum(part * keys, 1) * k_scale * to_end)
         d_keys += part * (to_end * tl.load(beta + head, tokens < length, 0.0))[:, None]
-
-    # Through the normalisation. Scaling each product apart stops Triton from chaining them in one warp group.
-    stride: tl.constexpr = HEADS // GROUP * DK
-    d_queries = dot(queries_from_keys, keys, d_queries) * q_scale[:, None]
-    d_queries = _without_component(d_queries, queries, q_scale * DK**0.5)
-    store_tile(d_q + start * stride + key_head * DK, stride, tokens, length, dims, DK, d_queries)
+    # Scaling each product apart stops Triton from chaining them in one warp group.
     d_keys = dot(keys_from_queries, queries, d_keys) * k_scale[:, None] + dot(keys_from_keys, keys) * k_scale[:, None]
     d_keys = _without_component(d_keys, keys, k_scale)
     store_tile(d_k + start * stride + key_head * DK, stride, tokens, length, dims, DK, d_keys)

@@ -68,7 +68,7 @@ def prepare_kernel(
         kk = tl.where(tokens[:, None] > tokens[None, :], kk, 0.0).to(narrow)
         tl.store(factor(factors, first, K_SCALE) + tokens, k_scale)
 
-    for head in range(key_head * GROUP, (key_head + 1) * GROUP):
+    for head in tl.range(key_head * GROUP, (key_head + 1) * GROUP, disable_licm=True):
         entry = chunk * HEADS + head
         strength = tl.load(beta + (start + tokens) * beta_stride + head, real, 0.0).to(tl.float32)
         log_decay = tl.load(g + (start + tokens) * g_stride + head, real, 0.0).to(tl.float32)

@@ -45,20 +45,20 @@ def _fold(
     state = load_tile(
         _summary(summaries, gathered, tl.load(links + first), head, HEADS, DK, DV), DK, rows, row_limit, dims, DK
     )
-    for index in tl.range(first + 1, stop, num_stages=1):
+    for index in tl.range(first + 1, stop, num_stages=1, disable_licm=True):
         summary = _summary(summaries, gathered, tl.load(links + index), head, HEADS, DK, DV)
         transition = load_tile(summary + DV * DK, DK, dims, DK, dims, DK)
         if REVERSE:
             transition = tl.trans(transition)
-        offset = load_tile(summary, DK, rows, DV, dims, DK)
         if OPERAND.is_fp32():
-            state = dot(state, transition, offset)
+            state = dot(state, transition)
         else:
             # Rounding M would repeat its error at every link, so both factors are split into two halves.
             transition_high, state_high = transition.to(OPERAND), state.to(OPERAND)
-            offset = dot(state_high, (transition - transition_high).to(OPERAND), offset)
-            offset = dot((state - state_high).to(OPERAND), transition_high, offset)
-            state = dot(state_high, transition_high, offset)
+            small = dot(state_high, (transition - transition_high).to(OPERAND))
+            small = dot((state - state_high).to(OPERAND), transition_high, small)
+            state = dot(state_high, transition_high, small)
+        state += load_tile(summary, DK, rows, DV, dims, DK)  # last, as registers cannot hold it beside both factors
     return state
 
 
@@ -90,11 +90,11 @@ def scan_fwd_kernel(
 ):  # fmt: skip
     """SUMMARY writes the span's summary. OUTPUTS writes O to `out`. STATES writes E there, and each chunk's state."""
     span, head, first_row = spans + tl.program_id(0) // HEADS * 7, tl.program_id(0) % HEADS, tl.program_id(1) * BV
-    start, length, first_chunk, slot = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    slot = tl.load(span + 3).to(tl.int32)
     earlier, later, links_end = tl.load(span + 4), tl.load(span + 5), tl.load(span + 6)
     tokens, dims, rows = tl.arange(0, CHUNK), tl.arange(0, BK), first_row + tl.arange(0, BV)
     dtype = k.dtype.element_ty
-    own = slot * HEADS + head
+    own = (slot * HEADS + head).to(tl.int64)
 
     state = tl.zeros((BV, BK), tl.float32)
     if MODE == SUMMARY:
@@ -109,6 +109,7 @@ def scan_fwd_kernel(
         else:
             state = load_tile(incoming + own * (DV * DK), DK, rows, DV, dims, DK)
 
+    start, length, first_chunk = tl.load(span), tl.load(span + 1), tl.load(span + 2)
     q += head // GROUP * DK
     k += head // GROUP * DK
     for step in tl.range(0, tl.cdiv(length, CHUNK).to(tl.int32), num_stages=STAGES):
