@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.distributed import distributed_c10d
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
+from triton.runtime.jit import JITFunction
 
 from harness.null_gpu import probes
 from harness.null_gpu.rank import start_rank
@@ -49,6 +50,7 @@ class Rehearsal:
     planned_communicators: int = 0
     late: list[str] = field(default_factory=list)  # connections that NCCL makes after the start
     unused: list[str] = field(default_factory=list)
+    late_kernels: list[str] = field(default_factory=list)  # binaries that the start-up check has not run
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)  # of the last iteration
     micro_batches: int = 0
@@ -60,7 +62,7 @@ class Rehearsal:
     @property
     def faults(self) -> list[str]:
         found = [f"opened late: {name}" for name in self.late] + [f"never used: {name}" for name in self.unused]
-        found += self.warnings
+        found += [f"compiled after the start-up check: {name}" for name in self.late_kernels] + self.warnings
         if len(self.communicators) > self.planned_communicators:
             found.append(f"the plan allows for {self.planned_communicators} communicators, not {self.communicators}")
         for part, memory in self.memory.items():
@@ -79,9 +81,10 @@ def rehearse_trainer(config, rank=0, iterations=2, weights=True):
     with _warm_up_calls() as warm_up:
         job = _Rank(config, rank, weights, result)
     started = probes.nccl_call_count()
-    job.sync()
-    for rollout_id in range(iterations):
-        job.iterate(rollout_id)
+    with _compilations(result.late_kernels):
+        job.sync()
+        for rollout_id in range(iterations):
+            job.iterate(rollout_id)
     job.trainer.wait_for_save()
     _account_for_connections(result, warm_up, started)
     result.warnings = [record.getMessage() for record in warnings.buffer]
@@ -236,6 +239,17 @@ def _warm_up_calls():
 
     with mock.patch.object(Trainer, "open_communicators", open_and_note):
         yield numbers
+
+
+def _compilations(names):
+    """Inside, `names` gets each kernel for which Triton has no binary yet, with all that it would compile in."""
+    compile_kernel = JITFunction._do_compile
+
+    def note_and_compile(kernel, key, *rest):
+        names.append(f"{kernel.__name__} {key}")
+        return compile_kernel(kernel, key, *rest)
+
+    return mock.patch.object(JITFunction, "_do_compile", note_and_compile)
 
 
 def _account_for_connections(result, warm_up, started):

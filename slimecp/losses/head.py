@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from slimecp.losses.tiles import FusedTiles, Terms, Tiles, TorchTiles
-from slimecp.ops import resolve_backend
+from slimecp.ops import KernelCheck, resolve_backend
 from slimecp.ops.products import add_product
 
 _NATS_PER_BIT = math.log(2)
@@ -38,6 +38,18 @@ class Head:
         The gradient of `hidden` is this rank's share; the caller sums it over the group.
         """
         return _Score.apply(hidden, self.weight, targets, self)
+
+
+def check_head_kernels(check: KernelCheck, last_width: int) -> None:
+    """On a whole tile and the last one. All that is compiled in of a width is whether it is 1, or 16 divides it."""
+    whole = 4608 if check.on_gpu else 32  # more than one step of a kernel's loop
+    vocabulary = whole + min(last_width, 16 + last_width % 16)
+    targets = torch.linspace(0, vocabulary - 1, check.rows, device=check.device).long()
+
+    def score(hidden: Tensor, weight: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+        return Head(weight, vocabulary, 0.7, (check.rows, whole), backend=backend).score(hidden, targets)
+
+    check.compare("output head", score, hidden=check.normal(check.rows, 64), weight=check.normal(vocabulary, 64) / 4)
 
 
 def _tiles(head: Head, hidden: Tensor, targets: Tensor) -> Tiles:

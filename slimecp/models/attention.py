@@ -9,20 +9,37 @@ from torch import Tensor, nn
 from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, RMSNorm, column_linear, row_linear, run_core
 from slimecp.models.rotary import Rotary
-from slimecp.ops import causal_attention, norm_and_rotate, sigmoid_gate
+from slimecp.ops import KernelCheck, SequenceLayout, causal_attention, norm_and_rotate, sigmoid_gate
+from slimecp.ops.attention.choice import choose_kernel
 
 
 class Attention(nn.Module):
     def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection, spec: blocks.Attention) -> None:
         super().__init__()
         self.config, self.tp_group, self.spec = config, groups.tp, spec
-        query_size, key_size, value_size = spec.qkv_sizes
-        self.local_sizes = [size // groups.tp.size() for size in (query_size, key_size + value_size)]
+        self.local_sizes = _local_sizes(spec, groups.tp.size())
         self.qkv_proj = column_linear(config, groups, spec.projected_size, bias=spec.qkv_bias)
         self.o_proj = row_linear(config, groups, spec.mixed_size)
         head_norm = partial(RMSNorm, config, spec.head_dim, config.layernorm_epsilon, per_head=True)
         self.q_norm, self.k_norm = (head_norm() if spec.qk_norm else None for _ in "qk")
         self.rotary = Rotary(config.architecture, spec.head_dim, self.qkv_proj.weight.device)
+
+    @staticmethod
+    def check_kernels(spec: blocks.Attention, shape: blocks.Architecture, tp: int, check: KernelCheck) -> None:
+        sizes = _local_sizes(spec, tp)
+        queries, kv = check.normal(check.rows, sum(sizes)).split(sizes, -1)
+        q, k, _, gate = _heads(spec, queries, check.normal(check.rows, 2 * spec.head_dim) if tp > spec.kv_heads else kv)
+        choose_kernel(q, k)  # which tries the candidates
+        cos, sin = Rotary(shape, spec.head_dim, check.device).angles(SequenceLayout([check.rows]))
+        rotate = partial(norm_and_rotate, cos=cos, sin=sin, eps=1e-6)
+        for x in q, k:
+            if spec.qk_norm:
+                normed = partial(rotate, zero_centered=shape.zero_centered_norm)
+                check.compare("norm and rotary embedding", normed, x=x, weight=check.normal(spec.head_dim))
+            else:
+                check.compare("rotary embedding", partial(rotate, weight=None), x=x)
+        if gate is not None:
+            check.compare("attention gate", sigmoid_gate, x=check.normal(*q.shape), gate=gate)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         """hidden is [T, 1, H], or its share of T under sequence parallelism."""
@@ -30,17 +47,12 @@ class Attention(nn.Module):
         return self.o_proj(run_core(self.config, partial(self._attend, pack=pack), projected).unsqueeze(1))[0]
 
     def _attend(self, projected: Tensor, pack: Pack) -> Tensor:
-        size = self.spec.head_dim
-        q, kv = projected.split(self.local_sizes, -1)
-        k, v = self._own_kv_heads(kv).unflatten(-1, (2, -1, size)).unbind(1)
-        if self.spec.gated:
-            q, gate = q.unflatten(-1, (-1, 2, size)).unbind(2)
-        else:
-            q = q.unflatten(-1, (-1, size))
+        queries, kv = projected.split(self.local_sizes, -1)
+        q, k, v, gate = _heads(self.spec, queries, self._own_kv_heads(kv))
         angles = self.rotary.angles(pack.layout)
         q, k = self._rotated(q, self.q_norm, *angles), self._rotated(k, self.k_norm, *angles)
         output = causal_attention(q, k, v, pack.layout)
-        if self.spec.gated:
+        if gate is not None:
             output = sigmoid_gate(output, gate, self.config.gdn_backend)
         return output.flatten(1)
 
@@ -61,3 +73,17 @@ class Attention(nn.Module):
         slices = tensor_parallel.gather_from_sequence_parallel_region(kv.contiguous(), group=self.tp_group)
         slices = slices.view(self.spec.kv_heads, ranks_per_head, len(kv), 2, -1)
         return slices[self.tp_group.rank() // ranks_per_head].permute(1, 2, 0, 3).flatten(1)
+
+
+def _local_sizes(spec: blocks.Attention, tp: int) -> list[int]:
+    query_size, key_size, value_size = spec.qkv_sizes
+    return [query_size // tp, (key_size + value_size) // tp]
+
+
+def _heads(spec: blocks.Attention, queries: Tensor, kv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Views of q, k, v and the gate."""
+    k, v = kv.unflatten(-1, (2, -1, spec.head_dim)).unbind(1)
+    if not spec.gated:
+        return queries.unflatten(-1, (-1, spec.head_dim)), k, v, None
+    q, gate = queries.unflatten(-1, (-1, 2, spec.head_dim)).unbind(2)
+    return q, k, v, gate

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from megatron.core import tensor_parallel
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from slimecp.blocks import Architecture
 from slimecp.blocks.recomputation import Run
 from slimecp.models.linear import ColumnLinear, RowLinear
-from slimecp.ops import SequenceLayout, add_rms_norm, rms_norm
+from slimecp.ops import KernelCheck, SequenceLayout, add_rms_norm, rms_norm
 
 
 @dataclass
@@ -85,6 +86,13 @@ class RMSNorm(nn.Module):
             new_parameter(hidden_size, dtype=config.params_dtype),
             sum_gradients_across_tp_domain=per_head or config.sequence_parallel,
         )
+
+    @staticmethod
+    def check_kernels(shape: Architecture, check: KernelCheck) -> None:
+        x, update = (check.normal(check.rows, shape.hidden_size) for _ in range(2))
+        weight, options = check.normal(shape.hidden_size), {"eps": 1e-6, "zero_centered": shape.zero_centered_norm}
+        check.compare("norm", partial(rms_norm, **options), x=x, weight=weight)
+        check.compare("sum and norm", partial(add_rms_norm, **options), x=x, update=update, weight=weight)
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, *self.options)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, column_linear, marked, new_parameter, row_linear, run_core
-from slimecp.ops import causal_conv1d, check_backend, delta_gates, gated_delta_rule, gated_rms_norm
+from slimecp.ops import KernelCheck, causal_conv1d, check_backend, delta_gates, gated_delta_rule, gated_rms_norm
 
 
 class GatedDeltaNet(nn.Module):
@@ -33,12 +33,10 @@ class GatedDeltaNet(nn.Module):
         self.out_proj = row_linear(config, groups, value_size * ranks)
 
     @staticmethod
-    def check_kernels(
-        spec: blocks.GatedDeltaNet, tp: int, backend: str, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def check_kernels(spec: blocks.GatedDeltaNet, _: blocks.Architecture, tp: int, check: KernelCheck) -> None:
         shape = spec.shape
         heads = (shape.key_heads // tp, shape.value_heads // tp, shape.key_dim, shape.value_dim)
-        check_backend(backend, *heads, shape.conv_width, dtype, device)
+        check_backend(check.backend, *heads, shape.conv_width, check.dtype, check.device, check.cp_size)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         """hidden is [T, 1, H], or its share of T under sequence parallelism."""

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, column_linear, row_linear
-from slimecp.ops import swiglu
+from slimecp.ops import KernelCheck, swiglu
 
 
 class Mlp(nn.Module):
@@ -16,6 +16,11 @@ class Mlp(nn.Module):
         self.activation, self.backend = spec.activation, config.gdn_backend
         self.linear_fc1 = column_linear(config, groups, 2 * spec.size, result="mlp_in")
         self.linear_fc2 = row_linear(config, groups, spec.size, result="mlp_out")
+
+    @staticmethod
+    def check_kernels(spec: blocks.Mlp, _: blocks.Architecture, tp: int, check: KernelCheck) -> None:
+        if spec.activation == "silu":
+            check.compare("SwiGLU", swiglu, projected=check.normal(check.rows, 2 * spec.size // tp))
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         # Unnamed, so that a pass without gradients frees the first product before it makes the second.

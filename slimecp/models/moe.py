@@ -1,5 +1,6 @@
 """The mixture-of-experts block. With no capacity and no balancing loss, padding cannot affect a real token."""
 
+import torch
 import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from slimecp.models.dispatch import Route
 from slimecp.models.experts import GroupedExperts
 from slimecp.models.mlp import Mlp
 from slimecp.models.router import ROUTERS, token_wise_weight
+from slimecp.ops import KernelCheck, swiglu
 from slimecp.ops.replay import remembered
 
 
@@ -20,6 +22,15 @@ class Moe(nn.Module):
         self.router = ROUTERS[type(spec.router)](config, spec)
         self.experts = GroupedExperts(spec.shape.experts // groups.ep.size(), config)
         self.shared_experts = spec.shared and (_GatedMlp if spec.gates_shared else Mlp)(config, groups, spec.shared)
+
+    @staticmethod
+    def check_kernels(spec: blocks.Moe, shape: blocks.Architecture, tp: int, check: KernelCheck) -> None:
+        projected = check.normal(check.rows, 2 * spec.shape.expert_size)
+        check.compare(
+            "experts' SwiGLU", swiglu, projected=projected, scale=check.normal(check.rows, dtype=torch.float32)
+        )
+        if spec.shared:
+            Mlp.check_kernels(spec.shared, shape, tp, check)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         """hidden is [T, 1, H], or its share of T under sequence parallelism."""

@@ -8,7 +8,14 @@ from torch import Tensor, nn
 
 from slimecp import blocks
 from slimecp.models.common import MegatronConfig, Pack, column_linear, row_linear, run_core
-from slimecp.ops import SequenceLayout, causal_retention, check_retention_backend, gated_rms_norm, rotate_pairs
+from slimecp.ops import (
+    KernelCheck,
+    SequenceLayout,
+    causal_retention,
+    check_retention_backend,
+    gated_rms_norm,
+    rotate_pairs,
+)
 
 
 class Retention(nn.Module):
@@ -25,8 +32,9 @@ class Retention(nn.Module):
         self.no_gain = constant([1.0] * spec.value_dim)  # the heads' norm has no weight
 
     @staticmethod
-    def check_kernels(spec: blocks.Retention, tp: int, backend: str, dtype: torch.dtype, device: torch.device) -> None:
-        check_retention_backend(backend, spec.heads // tp, spec.key_dim, spec.value_dim, dtype, device)
+    def check_kernels(spec: blocks.Retention, _: blocks.Architecture, tp: int, check: KernelCheck) -> None:
+        heads = (spec.heads // tp, spec.key_dim, spec.value_dim)
+        check_retention_backend(check.backend, *heads, check.dtype, check.device, check.cp_size)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         """hidden is [T, 1, H], or its share of T under sequence parallelism."""

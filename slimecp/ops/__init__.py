@@ -10,10 +10,11 @@ from slimecp.ops.norm import gated_rms_norm
 from slimecp.ops.retention import causal_retention
 from slimecp.ops.retention.rotation import rotate_pairs
 from slimecp.ops.rotary import norm_and_rotate
-from slimecp.ops.self_check import check_backend, check_retention_backend
+from slimecp.ops.self_check import KernelCheck, check_backend, check_retention_backend
 from slimecp.ops.stream_norm import add_rms_norm, rms_norm
 
 __all__ = [
+    "KernelCheck",
     "SequenceLayout",
     "add_rms_norm",
     "causal_attention",

@@ -35,6 +35,8 @@ class SequenceLayout(LocalBlocks):
     many of its first tokens are those of the sample before it. Such tokens are held, and computed, once.
     """
 
+    span_limit: int | None = None  # a back end that splits long pieces splits those past it, and does not choose
+
     def __init__(
         self,
         seq_lens: Iterable[int],
@@ -48,8 +50,7 @@ class SequenceLayout(LocalBlocks):
         self.shared = tuple(map(operator.index, shared)) or (0,) * len(self.seq_lens)
         _check(self.seq_lens, self.shared, multiple)
         self.group = group
-        self.cp_size = 1 if group is None else dist.get_world_size(group)
-        self.cp_rank = 0 if group is None else dist.get_rank(group)
+        self.cp_size, self.cp_rank = self._size_and_rank()
         self.total_tokens = sum(self.seq_lens)
         self.stream_tokens = self.total_tokens - sum(self.shared)
         self.shares_prefixes = any(self.shared)
@@ -160,6 +161,9 @@ class SequenceLayout(LocalBlocks):
             return result
 
         return finish
+
+    def _size_and_rank(self) -> tuple[int, int]:
+        return (1, 0) if self.group is None else (dist.get_world_size(self.group), dist.get_rank(self.group))
 
     def _attention_work(self, block: int) -> int:
         return sum(piece.length * (2 * piece.position + piece.length + 1) for piece in self._cut(block, 0).pieces)

@@ -8,12 +8,17 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import nn
 
+from slimecp.blocks.model_table import padded_vocab_size
 from slimecp.config import Config
 from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import JobError
 from slimecp.lora.adapters import Adapters
+from slimecp.losses.head import check_head_kernels
 from slimecp.models.build import build_model, local_shards
+from slimecp.models.common import RMSNorm
 from slimecp.models.layer import MODULES
+from slimecp.ops import KernelCheck
+from slimecp.planner.pieces import head_tile
 from slimecp.trainer.heads import ModelHead, SideHead
 from slimecp.trainer.host_weights import ReferenceWeights, WithoutAdapters
 from slimecp.weights.load import load_weights
@@ -80,11 +85,17 @@ def _starting_policy(config: Config, start: StartPoint, adapters: Adapters) -> R
 
 
 def check_kernels(config: Config, device: torch.device) -> None:
-    """Compares the chosen kernels with the torch back end, on this device and at this model's head shapes."""
-    ranks, dtype = config.parallel.tensor_model_parallel_size, getattr(torch, config.dtype)
+    """Compares every kernel that will train with the torch back end, on this device and at this model's shapes."""
+    shape, ranks = config.architecture, config.parallel.tensor_model_parallel_size
+    dtype, cp_size = getattr(torch, config.dtype), config.parallel.context_parallel_size
     try:
-        for spec in config.architecture.specs:
-            if check := getattr(MODULES[type(spec)], "check_kernels", None):
-                check(spec, ranks, config.model.gdn_backend, dtype, device)
+        check = KernelCheck(config.model.gdn_backend, dtype, device, cp_size)
+        for spec in shape.specs:
+            if check_block := getattr(MODULES[type(spec)], "check_kernels", None):
+                check_block(spec, shape, ranks, check)
+        RMSNorm.check_kernels(shape, check)
+        # Only the rank on which the vocabulary ends can have a tile of an odd width.
+        last_entries = shape.vocab_size % (padded_vocab_size(shape, ranks) // ranks)
+        check_head_kernels(check, last_entries % head_tile(config)[1])
     except RuntimeError as error:
         raise JobError(f"--gdn-backend {config.model.gdn_backend}: {error}") from None

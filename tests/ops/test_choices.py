@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.ops.bounds import checking_bounds
 from harness.ops.cases import attention_case
 from harness.ranks import run_ranks
 from slimecp import ops
@@ -18,6 +19,7 @@ from slimecp.ops import attention
 from slimecp.ops.attention import choice, flash_attn_kernels, torch_kernels
 from slimecp.ops.attention.window import block_windows
 from slimecp.ops.delta_rule.triton_scan import TritonScan
+from slimecp.ops.kernels import gates
 
 SHAPES = 2, 2, 16, 24, 4
 
@@ -33,7 +35,7 @@ def test_resolve_backend():
 def test_the_self_check_passes_and_leaves_the_random_state_alone():
     before = torch.get_rng_state()
     with torch.no_grad():
-        ops.check_backend("triton", *SHAPES, torch.bfloat16, "cpu")
+        ops.check_backend("triton", *SHAPES, torch.bfloat16, "cpu", cp_size=1)
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -50,6 +52,26 @@ def test_the_self_check_names_a_wrong_gradient(monkeypatch, factor):
         RuntimeError, match=r"delta rule .* differs .*: the gradient of k by [^,]*, where .*--gdn-backend"
     ):
         ops.check_backend("triton", *SHAPES, torch.bfloat16, "cpu")
+
+
+def test_the_self_check_notices_a_fault_that_only_context_parallelism_meets(monkeypatch):
+    def wrong(scan, summaries, merges, reverse):
+        merge(scan, summaries, merges, reverse=reverse)
+        if reverse:
+            summaries[: scan.plan.shared_slots] *= 0.5
+
+    merge = TritonScan._merge
+    monkeypatch.setattr(TritonScan, "_merge", wrong)
+    with pytest.raises(RuntimeError, match=r"delta rule .* under context parallelism .* differs .*: the gradient of k"):
+        ops.check_backend("triton", *SHAPES, torch.bfloat16, "cpu")
+
+
+def test_the_self_checks_kernels_stay_inside_their_tensors():
+    with checking_bounds():
+        ops.check_backend("triton", 2, 4, 24, 8, 4, torch.float32, "cpu", cp_size=2)
+        ops.check_retention_backend("triton", 2, 6, 20, torch.float32, "cpu", cp_size=2)
+        with pytest.raises(Exception, match="outside the kernel's tensors"):
+            gates.gate_fwd(torch.zeros(8, 2, 16)[:4], torch.zeros(8, 2, 16)[:5])
 
 
 def test_the_self_check_names_a_head_size_that_the_kernels_refuse():

@@ -59,7 +59,7 @@ def test_the_start_up_check_notices_a_wrong_kernel(monkeypatch):
 
     ops.check_retention_backend("triton", 2, 16, 24, torch.bfloat16, "cpu")
     sweep = TritonRetention._sweep
-    monkeypatch.setattr(TritonRetention, "_sweep", lambda *args: (sweep(*args), args[-1].zero_()))
+    monkeypatch.setattr(TritonRetention, "_sweep", lambda *args: (sweep(*args), args[-1] is None or args[-1].zero_()))
     with pytest.raises(RuntimeError, match=r"retention .* differs"):
         ops.check_retention_backend("triton", 2, 16, 24, torch.float32, "cpu")
 

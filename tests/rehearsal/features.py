@@ -1,8 +1,10 @@
 """The trainer's features, as the flags of a job. `test_trainer.py` rehearses each; see docs/rehearsal.md."""
 
+import json
 from dataclasses import dataclass
 from functools import partial
 
+from harness import retnet
 from harness.shapes import qwen35_shapes
 
 # The reference job's layout and context, with a short rollout. A feature's flags come later, and so override these.
@@ -15,11 +17,24 @@ FIRST_STAGE, LAST_STAGE = 0, 32
 # Real widths, so that memory is what the plan is for. `narrow` is for rows that write real bytes to the disk.
 _FEW = {"num_hidden_layers": 4}
 _NARROW = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 2048}
+_FEW_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "vocab_size": 2003}
+_LLAMA = _FEW | _NARROW | {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 131072}
+
+
+def _other_family(folder, model_type, fields):
+    (model := folder / model_type).mkdir(parents=True)
+    (model / "config.json").write_text(json.dumps({"model_type": model_type} | fields))
+    return model
+
+
 MODELS = {
     "dense": partial(qwen35_shapes, size="27B", **_FEW),
     "tied": partial(qwen35_shapes, size="4B", **_FEW),
     "experts": partial(qwen35_shapes, size="35B-A3B", **_FEW),
     "narrow": partial(qwen35_shapes, size="4B", **_FEW, **_NARROW, tie_word_embeddings=False),
+    "few heads": partial(qwen35_shapes, size="4B", **_FEW, **_NARROW | _FEW_HEADS),
+    "llama": partial(_other_family, model_type="llama", fields=_LLAMA),
+    "retnet": partial(_other_family, model_type="retnet", fields=retnet.SHAPE | {"vocab_size": 256}),
 }
 
 
@@ -79,5 +94,18 @@ FEATURES = {
     "checkpoint in the background, LoRA's export": Feature(
         f"{_SAVES} {_LORA} --async-save",
         *("narrow", FIRST_STAGE, _NORM, "hf/adapter/*.safetensors"),
+    ),
+}
+
+# These use binaries that no row above does.
+_SHORT = "--rollout-max-context-len 16384 --rollout-max-response-len 16384"
+_NO_CP = f"{_SHORT} --context-parallel-size 1 --actor-num-nodes 1"
+OTHER_KERNELS = {
+    "float32, and shared prefixes without CP": Feature(
+        f"{_NO_CP} --fp32 --share-prefixes on --rollout-max-prompt-len 8192", "few heads", rank=4
+    ),
+    "plain attention": Feature(_SHORT, "llama"),
+    "retention": Feature(
+        f"{_SHORT} {_SFT} --tensor-model-parallel-size 2 --actor-num-nodes 4", "retnet", 16, placement=""
     ),
 }

@@ -15,7 +15,7 @@ from slimecp.config import parse_config
 from slimecp.losses.hooks import LossHooks
 from slimecp.planner.communicators import Traffic, group_traffic
 from tests.rehearsal import hooks
-from tests.rehearsal.features import FEATURES, JOB, MODELS, Feature
+from tests.rehearsal.features import FEATURES, JOB, MODELS, OTHER_KERNELS, Feature
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +58,17 @@ def test_feature(process, tmp_path, name):
     assert shared_tokens or "--share-prefixes on" not in feature.flags
 
 
+def _late_kernels(feature, folder):
+    torch.cuda.set_per_process_memory_fraction = lambda _: None  # these models are too narrow for the plan to hold
+    return [fault for fault in _rehearse(feature, folder)[0] if fault.startswith("compiled")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHER_KERNELS)
+def test_the_start_up_check_runs_every_binary_that_trains(process, tmp_path, name):
+    assert not process.call_in_fork(_late_kernels, OTHER_KERNELS[name], tmp_path)
+
+
 @pytest.mark.slow
 def test_every_hook_is_called_under_nccl(process, tmp_path):
     def flags(**names):
@@ -86,13 +97,14 @@ def test_every_hook_is_called_under_nccl(process, tmp_path):
 
 
 def _rehearse_with_mistakes(folder):
-    from slimecp.trainer import Trainer, communicators
+    from slimecp.trainer import Trainer, assembly, communicators
 
     def wrong_traffic(config, stage):
         traffic = group_traffic(config, stage) | {"embd": Traffic.GATHERS}
         del traffic["dp_cp"]
         return traffic
 
+    assembly.check_head_kernels = lambda *_: None
     communicators.group_traffic, offload, leaked = wrong_traffic, Trainer.offload, []
     with mock.patch.object(Trainer, "offload", lambda self: (offload(self), leaked.append(_device_bytes(50 << 20)))):
         return _rehearse(Feature(model="experts", flags="--expert-model-parallel-size 8"), folder)[0]
@@ -103,11 +115,12 @@ def _device_bytes(count):
 
 
 @pytest.mark.slow
-def test_the_rehearsal_finds_a_late_group_an_unused_one_and_a_leak(process, tmp_path):
+def test_the_rehearsal_finds_a_late_group_an_unused_one_a_leak_and_an_unchecked_kernel(process, tmp_path):
     faults = "\n".join(process.call_in_fork(_rehearse_with_mistakes, tmp_path))
     assert "opened late: the rings of data_parallel_group_with_cp" in faults
     assert "never used: the rings of embedding_group" in faults
     assert "offloaded: " in faults
+    assert "compiled after the start-up check: head_bwd_kernel" in faults
 
 
 @pytest.mark.parametrize(("flags", "setting"), [("--colocate", None), ("--rollout-num-gpus 8", "0")])

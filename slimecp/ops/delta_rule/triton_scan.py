@@ -70,7 +70,8 @@ def plan_for_card(layout: SequenceLayout, inputs: Inputs) -> SpanPlan:
     if spans < _MIN_SPANS:
         return plan_spans(layout)
     per_block = spans // len(layout.blocks)
-    return plan_spans(layout, max(_MIN_SPAN, CHUNK * cdiv(layout.block_tokens, per_block * CHUNK)), CHUNK)
+    limit = max(_MIN_SPAN, CHUNK * cdiv(layout.block_tokens, per_block * CHUNK))
+    return plan_spans(layout, layout.span_limit or limit, CHUNK)
 
 
 @dataclass(frozen=True)
