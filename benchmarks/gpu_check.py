@@ -128,7 +128,7 @@ def main():
     parser.add_argument("folder", type=Path, help="holds checks.xml, and receives results.json and results.md")
     parser.add_argument("--peer-seconds", type=float, default=600, help="no peer starts later than this")
     args = parser.parse_args()
-    os.environ.setdefault("FLA_FLASH_QLA", "0")  # or FLA would hand its work to FlashQLA
+    os.environ["FLA_FLASH_QLA"] = "0"  # or FLA would hand its work to FlashQLA
     device = torch.cuda.get_device_name() if ON_GPU else "CPU (toy sizes in the interpreter: the times mean nothing)"
     checks, timings = read_checks(args.folder / "checks.xml"), []
     report = {"format_version": FORMAT_VERSION, "device": device, "torch": torch.__version__}

@@ -46,6 +46,12 @@ def become(config, rank=0, weights=False):
     dist.init_process_group("nccl", store=_LoneStore(), rank=rank, world_size=config.world_size)
 
 
+def join_alone(rank, size):
+    """For code that needs a process group, and no job."""
+    os.environ.update(_NO_MONITORING)
+    dist.init_process_group("nccl", store=_LoneStore(), rank=rank, world_size=size)
+
+
 def step_of(*micro_batches, prompt=100):
     """A step of these micro-batches, each given as its samples' lengths."""
 

@@ -67,6 +67,8 @@ def interpreting_fla():
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.ops."):
             module.range = tensor_range
+        if name.startswith("fla.ops.cp."):
+            module._check_cp_device = lambda device: None
     builder = interpreter.interpreter_builder
     precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
     options = type(builder.options)(allowed_dot_input_precisions=precisions)
