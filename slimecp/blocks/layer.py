@@ -37,6 +37,10 @@ class Layer:
     def pair_flops(self) -> int:
         return sum(block.pair_flops for block in self.blocks)
 
+    @property
+    def host_seconds(self) -> float:
+        return sum(block.host_seconds for block in self.blocks)
+
     def entries(self, prefix: str) -> list[Entry]:
         """Those of its blocks, without the norms."""
         return [entry for block in self.blocks for entry in block.entries(prefix)]

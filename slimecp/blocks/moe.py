@@ -28,6 +28,7 @@ class MoeShape:
 @dataclass(frozen=True)
 class Moe(FeedForward):
     unread = "experts_out"  # a shared expert's result is read, by its gate's gradient
+    host_seconds = 2.5e-3
 
     shape: MoeShape
     router: Router

@@ -64,6 +64,8 @@ class Spec(ABC):
 
     module: ClassVar[str]  # its attribute in a layer, with which its parameters' names begin
     unread: ClassVar[str]  # its last result, which no gradient needs: a recomputation that ends with it skips that
+    # The host's time to launch a forward pass, at any length. `benchmarks.host_time` measures it for whole layers.
+    host_seconds: ClassVar[float] = 0.75e-3
     hidden_size: int
 
     @abstractmethod

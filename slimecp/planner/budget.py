@@ -46,4 +46,4 @@ def least_micro_batches(config: Config, tokens: int) -> int:
     stages = config.parallel.pipeline_model_parallel_size
     if stages == 1 or not config.chooses_budget:
         return 1
-    return max(stages, min(_PER_WAITING_STAGE * (stages - 1), tokens // max(host_bound_tokens(config), 1)))
+    return max(stages, min(_PER_WAITING_STAGE * (stages - 1), tokens // host_bound_tokens(config)))

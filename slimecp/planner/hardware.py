@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from slimecp.config import Config
 from slimecp.planner.card import card_name
 
-PRODUCT_EFFICIENCY = 0.7  # of rated speed; an assumption
 _TERA, _GIGA = 1e12, 1e9
 
 

@@ -77,9 +77,9 @@ class Plan:
     @cached_property
     def unpacked_cost(self) -> UnpackedCost | None:
         """None if the job packs."""
-        config = self.config
-        if config.packs:
+        if self.config.packs:
             return None
+        config = Change(0, {"share_prefixes": "off"}).applied_to(self.config)  # their prompts' length is unknown
         length = max(self.context.length // _SHORT_SAMPLES, 1)
         tokens = -(-self.work.micro_batch_tokens // config.parallel.context_parallel_size)
         packed = Change(0, {"use_dynamic_batch_size": True, "max_tokens_per_gpu": tokens}).applied_to(config)

@@ -14,14 +14,14 @@ from slimecp.blocks.recomputation import Run, StageShare, by_run
 from slimecp.config import Config
 from slimecp.planner.estimate import StagePlan, stage_stacks
 from slimecp.planner.flops import forward_flops, training_flops
-from slimecp.planner.hardware import PRODUCT_EFFICIENCY, Gpu
-from slimecp.planner.host import LAYER_SECONDS
+from slimecp.planner.hardware import Gpu
 from slimecp.planner.links import Links
 from slimecp.planner.parameters import ParameterCounts, StageParameters
 from slimecp.planner.pipeline import simulate_pipeline
 from slimecp.planner.shapes import RankShape
 from slimecp.planner.workload import Workload
 
+PRODUCT_EFFICIENCY = 0.7
 ATTENTION_EFFICIENCY = 0.6
 MEMORY_EFFICIENCY = 0.8
 ASSUMED_BATCH = 128  # samples in a step, when no flag says
@@ -136,15 +136,15 @@ class Clock:
         busy = tuple(stage.forward + stage.backward + stage.recomputation for stage in stages)
         return StepTime(self._gpu, self._samples, count, parts, mfu, executed / model_flops, busy)
 
-    def card_seconds(self, config: Config, work: Workload, plans: Sequence[StagePlan]) -> list[float]:
+    def card_seconds(self, config: Config, work: Workload, plans: Sequence[StagePlan] | None = None) -> list[float]:
         """Each stage's work on one micro-batch, if its card never waited for the host or for a link."""
         rank, links, seconds, start = RankShape(config, work), Links(config, self._gpu), [], 0
-        for index, (layers, plan) in enumerate(zip(stage_stacks(config), plans, strict=True)):
-            ends = index == 0, index == len(plans) - 1
+        for index, layers in enumerate(stacks := stage_stacks(config)):
+            ends, runs = (index == 0, index == len(stacks) - 1), plans[index].runs if plans else ()
             held = self._counts.of_stage(rank, layers, *ends)
             trained = self._counts.trained_in_stage(rank, range(start, start := start + len(layers)), *ends)
             seconds.append(
-                self._stage(rank, links, StageShare(layers, rank.share), plan.runs, held, trained, ends[1]).on_card
+                self._stage(rank, links, StageShare(layers, rank.share), runs, held, trained, ends[1]).on_card
             )
         return seconds
 
@@ -164,7 +164,7 @@ class Clock:
         products = stage.forward_flops - attention + head
         moved = sum(cost.saved for cost in stage.costs) / self._memory_speed
         moved *= _ADAPTER_PASSES if rank.config.lora.lora_rank else 1
-        weights, launches = held.total / self._memory_speed, len(layers) * LAYER_SECONDS
+        weights, launches = held.total / self._memory_speed, sum(layer.host_seconds for layer in layers)
         forward = products / self._product_speed + attention / self._attention_speed
         forward += _ACTIVATION_PASSES[0] * moved + rank.width * weights
         learning = min(trained.total / held.total, 1)  # the share of the weights that need a gradient

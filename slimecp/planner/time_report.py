@@ -5,7 +5,6 @@ from typing import Any
 
 from slimecp.planner import links, step_time
 from slimecp.planner.estimate import GIB
-from slimecp.planner.hardware import PRODUCT_EFFICIENCY
 from slimecp.planner.host import host_bound_tokens
 from slimecp.planner.plan import Plan
 
@@ -63,7 +62,7 @@ def time_lines(plan: Plan) -> list[str]:
 
 def _host_lines(plan: Plan) -> list[str]:
     least = host_bound_tokens(plan.config)
-    waiting = f"On a micro-batch of under about {least:,} tokens the card waits for the host."
+    waiting = f"On a micro-batch of under about {least:,} tokens the GPU waits for the host."
     if cost := plan.unpacked_cost:
         size, ratio = plan.config.parallel.micro_batch_size, cost.seconds / cost.packed_seconds
         return [
@@ -91,6 +90,6 @@ def _basis(plan: Plan) -> str:
     time = plan.time
     return (
         f"An estimate, not a timing: {time.samples} samples of {plan.context.length:,} tokens on {time.gpu.name}s, "
-        f"with products at {PRODUCT_EFFICIENCY:.0%} of rated speed, attention at "
+        f"with products at {step_time.PRODUCT_EFFICIENCY:.0%} of rated speed, attention at "
         f"{step_time.ATTENTION_EFFICIENCY:.0%} and links at {links.LINK_EFFICIENCY:.0%}."
     )

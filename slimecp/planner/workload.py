@@ -85,7 +85,8 @@ def token_budget(config: Config) -> int | None:
 def shared_prompt(config: Config, context_len: int) -> int:
     """The tokens that a group's samples are planned to share: the longest prompt, where the flags give it."""
     prompt = min(config.rollout.rollout_max_prompt_len or 0, context_len - 1)
-    if prompt < 1 or not may_share(config):
+    # Without its flag, the limit on prompts is just below the context, and says nothing of their length.
+    if prompt < 1 or "rollout_max_prompt_len" not in config.given or not may_share(config):
         return 0
     model, samples = config.architecture, samples_on_one_prompt(config, context_len, prompt)
     saved, each = forward_flops(model, prompt, 0), forward_flops(model, context_len, context_len - prompt)

@@ -106,12 +106,19 @@ def test_the_plan_says_what_a_given_micro_batch_size_costs(configure, tmp_path):
     layout = " ".join(map(str, layout_flags(4, 2, 8, sp=True)))
     job = f"--hf-checkpoint {qwen35_shapes(tmp_path, '27B')} {layout} --rollout-max-context-len 131072"
     packed, single = (
-        make_plan(configure(f"{job} --recompute-granularity auto {more}")) for more in ("", "--micro-batch-size 1")
+        make_plan(configure(f"{job} --recompute-granularity auto --n-samples-per-prompt 8 {more}"))
+        for more in ("", "--micro-batch-size 1")
     )
     assert plan_json(packed)["unpacked_cost"] is None and "--micro-batch-size" not in plan_text(packed)
     cost = plan_json(single)["unpacked_cost"]
-    assert cost["sample_len"] == 8192 and cost["seconds"] > 1.1 * cost["packed_seconds"]
+    assert cost["sample_len"] == 8192 and 2 < cost["seconds"] / cost["packed_seconds"] < 6
     assert (
         f"--micro-batch-size 1 makes a step an estimated {cost['seconds'] / cost['packed_seconds']:.2f}x"
         in plan_text(single)
     )
+
+
+def test_the_plan_counts_on_no_shared_prompt_that_no_flag_gave(configure):
+    flags = "--rollout-max-context-len 4096 --n-samples-per-prompt 8 --max-tokens-per-gpu 8192"
+    given, derived = (make_plan(configure(f"{flags} {more}")) for more in ("--rollout-max-prompt-len 4000", ""))
+    assert (plan_json(given)["shared_prompt_tokens"], plan_json(derived)["shared_prompt_tokens"]) == (4000, 0)
