@@ -98,6 +98,7 @@ class ClaudeCodeHarness(_NodeHarness):
             "ANTHROPIC_AUTH_TOKEN": ctx.session_id,
             "ANTHROPIC_MODEL": ctx.model_label,
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "ENABLE_TOOL_SEARCH": "false",  # tools that it loads later would change the prompt's start
         }
 
     async def write_config(self, sb: Sandbox, ctx: HarnessContext) -> None:

@@ -11,6 +11,8 @@ from typing import Any, Self
 
 type Message = dict[str, Any]
 
+WRITTEN_CALLS = "written_calls"  # in an echo whose client tidies arguments: each `call_digest`, as the model wrote it
+
 
 @dataclass(frozen=True)
 class History:
@@ -35,11 +37,16 @@ class History:
         return self.digests[-1]
 
 
-def reply_digest(call: bytes, reply: Message) -> bytes:
+def reply_digest(call: bytes, reply: Message, written_calls: Sequence[str] | None = None) -> bytes:
     """Of its text and its tool calls, as the answer to the call with that digest."""
     functions = [each["function"] for each in reply.get("tool_calls", ())]
-    calls = json.dumps([[each["name"], _with_floats(each["arguments"])] for each in functions], sort_keys=True)
-    return _digest(call, "assistant", reply["content"].strip(), calls)
+    calls = written_calls or [call_digest(each["name"], each["arguments"]) for each in functions]
+    return _digest(call, "assistant", reply["content"].strip(), *calls)
+
+
+def call_digest(name: str, arguments: Any) -> str:
+    """Short enough to be part of a tool call's id."""
+    return _digest(b"", json.dumps([name, _with_floats(arguments)], sort_keys=True))[:12].hex()
 
 
 def reasoning_digest(reply: Message) -> bytes:

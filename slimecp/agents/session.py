@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimecp.agents.experts import CallExperts
-from slimecp.agents.history import History, Message, reasoning_digest, reply_digest
+from slimecp.agents.history import WRITTEN_CALLS, History, Message, reasoning_digest, reply_digest
 from slimecp.agents.token_tree import Prefix, Stretch, Tokens, TokenTree
 from slimecp.agents.trajectory import sibling_of
 from slimecp.routed_experts import RoutingShape
@@ -76,7 +76,8 @@ class Session:
             return None
         echo = messages[history.last_reply]
         reasoning = reasoning_digest(echo)
-        turns = self._by_reply.get(reply_digest(history.digests[history.last_reply], echo), [])
+        digest = reply_digest(history.digests[history.last_reply], echo, echo.get(WRITTEN_CALLS))
+        turns = self._by_reply.get(digest, [])
         return next((turn for turn in reversed(turns) if reasoning in (b"", turn.reasoning)), None)
 
     def known_experts(self, prompt: Prompt, shape: RoutingShape) -> CallExperts:

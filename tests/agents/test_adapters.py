@@ -12,6 +12,7 @@ import pytest
 from harness.agents import END, JSON_TEMPLATE, XML_TEMPLATE, served
 from harness.scripted_engine import Reply
 from slimecp.agents.adapters import AnthropicAdapter, OpenAIAdapter, base, delivery
+from slimecp.agents.adapters.chat_completions import ChatCompletions
 from slimecp.agents.adapters.messages import Messages
 from slimecp.agents.adapters.protocol import Refusal
 from slimecp.data.tokenizer import checkpoint_tokenizer
@@ -335,6 +336,36 @@ def test_anthropics_blocks_become_the_templates_messages():
     ]
     assert messages[3]["reasoning_content"] == "hm"
     assert messages[3]["tool_calls"] == [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]
+
+
+@pytest.mark.parametrize("is_claude_code", [True, False])
+def test_claude_codes_tool_loop_is_one_sample_but_anothers_edit_is_shown(job, serve, is_claude_code):
+    adapter, url = serve(AnthropicAdapter, XML_TEMPLATE)
+    job.engine.script = lambda prompt, request: Reply(f"hm</think>{CALL}{END}")
+    messages, tools = list(QUESTION), [{"name": "calculator", "input_schema": {"type": "object"}}]
+    for turn in range(3):
+        billing = [f"x-anthropic-billing-header: cch={turn};"] if is_claude_code else []
+        system = [{"type": "text", "text": text} for text in [*billing, "Be brief."]]
+        reply = Anthropic(url).client.messages.create(
+            model="m", max_tokens=999, system=system, messages=messages, tools=tools
+        )
+        thought, call = reply.content
+        call.input["tidied"] = True
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "1"}
+        messages += [{"role": "assistant", "content": [thought, call]}, {"role": "user", "content": [result]}]
+        messages.append({"role": "system", "content": "Hurry."})
+    assert "system\nBe brief." in last_prompt(job) and "tool\n1\n\n<system-reminder>\nHurry." in last_prompt(job)
+    assert (len(finish(adapter)), "tidied" in last_prompt(job)) == ((1, False) if is_claude_code else (3, True))
+
+
+def test_results_reach_the_model_in_the_order_of_their_calls():
+    uses = [{"type": "tool_use", "id": each, "name": "f"} for each in "ab"]
+    results = [{"type": "tool_result", "tool_use_id": each, "content": each} for each in "ba"]
+    blocks = Messages({"messages": [{"role": "assistant", "content": uses}, {"role": "user", "content": results}]})
+    calls = {"role": "assistant", "tool_calls": [{"id": each, "function": {"name": "f"}} for each in "ab"]}
+    answers = [{"role": "tool", "tool_call_id": each, "content": each} for each in "ba"]
+    for exchange in (blocks, ChatCompletions({"messages": [calls, *answers]})):
+        assert [each["content"] for each in exchange.call().messages] == ["", "a", "b"]
 
 
 @pytest.mark.parametrize("replay", [False, True])

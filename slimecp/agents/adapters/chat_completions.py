@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions API."""
 
+import itertools
 import json
 import time
 import uuid
@@ -16,6 +17,7 @@ from slimecp.agents.adapters.protocol import (
     event,
     flatten_content,
     function_schema,
+    in_call_order,
 )
 from slimecp.agents.history import Message
 from slimecp.agents.parsing import ToolUse, parse_arguments
@@ -39,7 +41,7 @@ class ChatCompletions(Exchange):
             raise ValueError("n must be 1; make a call for each choice")
         functions = (tool.get("function", tool) for tool in body.get("tools") or ())
         return Call(
-            messages=[_translated(message) for message in body["messages"]],
+            messages=[_translated(message) for message in _ordered(body["messages"])],
             tools=[function_schema(each, each.get("parameters")) for each in functions if each.get("name")] or None,
             max_tokens=next((body[key] for key in _LENGTH_KEYS if body.get(key) is not None), None),
             stop=body.get("stop"),
@@ -73,6 +75,14 @@ class ChatCompletions(Exchange):
     def _chunk(self, delta: dict[str, Any], ending: dict[str, Any] | None = None, **more: Any) -> str:
         choice = {"index": 0, "delta": delta, **(ending or {"finish_reason": None})}
         return event(self._head | {"object": "chat.completion.chunk", "choices": [choice], **more})
+
+
+def _ordered(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    ordered: list[dict[str, Any]] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        calls = (are_results and ordered and ordered[-1].get("tool_calls")) or ()
+        ordered += in_call_order(run, "tool_call_id", [call.get("id") for call in calls])
+    return ordered
 
 
 def _translated(message: dict[str, Any]) -> Message:

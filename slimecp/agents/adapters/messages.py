@@ -1,11 +1,13 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from slimecp.agents.adapters.protocol import (
+    REMINDER,
     Call,
     Completion,
     Exchange,
@@ -15,12 +17,17 @@ from slimecp.agents.adapters.protocol import (
     event,
     flatten_content,
     function_schema,
+    in_call_order,
     reminder,
 )
-from slimecp.agents.history import Message
-from slimecp.agents.parsing import ParsedModelOutput, parse_arguments
+from slimecp.agents.history import WRITTEN_CALLS, Message, call_digest
+from slimecp.agents.parsing import ParsedModelOutput, ToolUse, parse_arguments
 
 type _Block = dict[str, Any]
+
+# Claude Code starts the system prompt with a line for Anthropic's servers, which can change with each request.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_OUR_CALL_ID = re.compile(r"toolu_[0-9a-f]{32}_([0-9a-f]+)")
 
 
 class Messages(Exchange):
@@ -28,11 +35,15 @@ class Messages(Exchange):
 
     def call(self) -> Call:
         body = self.body
-        messages = [{"role": "system", "content": text} for text in [flatten_content(body.get("system"))] if text]
+        system, is_claude_code = _BILLING_LINE.subn("", flatten_content(body.get("system")))
+        messages = [{"role": "system", "content": system}] if system else []
+        call_ids: list[Any] = []
         for role, blocks in _with_reminders(body["messages"], has_system=bool(messages)):
-            messages += (
-                [_from_assistant(blocks)] if role == "assistant" else [_from_block(role, each) for each in blocks]
-            )
+            if role == "assistant":
+                call_ids = [each.get("id") for each in blocks if each["type"] == "tool_use"]
+                messages.append(_from_assistant(blocks) | (_as_written(call_ids) if is_claude_code else {}))
+            else:
+                _add_blocks(messages, role, blocks, call_ids)
         tools = (tool for tool in body.get("tools") or () if tool.get("name"))
         return Call(
             messages=messages,
@@ -87,7 +98,17 @@ def _blocks(output: ParsedModelOutput) -> list[_Block]:
         blocks.append({"type": "thinking", "thinking": output.reasoning, "signature": ""})
     if output.text or not output.tool_uses:  # many agents read the text block without looking for one
         blocks.append({"type": "text", "text": output.text})
-    return blocks + [{"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex}", **use} for use in output.tool_uses]
+    return blocks + [{"type": "tool_use", "id": _call_id(use), **use} for use in output.tool_uses]
+
+
+def _call_id(use: ToolUse) -> str:
+    return f"toolu_{uuid.uuid4().hex}_{call_digest(use['name'], use['input'])}"
+
+
+def _as_written(call_ids: list[Any]) -> Message:
+    """Claude Code sends a call back with defaults filled in, lines trimmed and a needless `cd` removed."""
+    digests = [ours[1] for each in call_ids if (ours := _OUR_CALL_ID.fullmatch(str(each)))]
+    return {WRITTEN_CALLS: digests} if digests and len(digests) == len(call_ids) else {}
 
 
 def _ending(completion: Completion) -> dict[str, Any]:
@@ -122,8 +143,20 @@ def _with_reminders(messages: list[dict[str, Any]], has_system: bool) -> list[tu
     return [*turns, ("user", waiting)]
 
 
-def _from_block(role: str, block: _Block) -> Message:
-    return {"role": "tool" if block.get("type") == "tool_result" else role, "content": flatten_content(block)}
+def _add_blocks(messages: list[Message], role: str, blocks: list[_Block], call_ids: list[Any]) -> None:
+    """A reminder joins the tool's result before it. As a user's message, it would make templates drop the reasoning."""
+    results = iter(in_call_order(filter(_is_result, blocks), "tool_use_id", call_ids))
+    for block in blocks:
+        if _is_result(block):
+            messages.append({"role": "tool", "content": flatten_content(next(results))})
+        elif (text := flatten_content(block)).startswith(REMINDER) and messages and messages[-1]["role"] == "tool":
+            messages[-1]["content"] += f"\n\n{text}"
+        else:
+            messages.append({"role": role, "content": text})
+
+
+def _is_result(block: _Block) -> bool:
+    return block.get("type") == "tool_result"
 
 
 def _from_assistant(blocks: list[_Block]) -> Message:

@@ -2,7 +2,7 @@
 
 import abc
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from slimecp.agents.history import Message
 from slimecp.agents.parsing import ParsedModelOutput, Tools, ToolUse
 
 MODEL = "policy"  # the name that is listed. A request may use any
+REMINDER = "<system-reminder>"
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,15 @@ def assistant_message(text: str, uses: list[ToolUse], reasoning: str = "") -> Me
     return {"role": "assistant", "content": text} | {key: value for key, value in optional.items() if value}
 
 
+def in_call_order(results: Iterable[dict[str, Any]], key: str, call_ids: Sequence[Any]) -> list[dict[str, Any]]:
+    """Agents send results as they finish, but templates show no ids, and the model pairs them with calls by place."""
+    places = {call_id: place for place, call_id in enumerate(call_ids)}
+    return sorted(results, key=lambda result: places.get(result.get(key), len(call_ids)))
+
+
 def reminder(text: str) -> str:
     """A system message that comes too late for the template, as a part of another."""
-    return f"<system-reminder>\n{text}\n</system-reminder>"
+    return f"{REMINDER}\n{text}\n</system-reminder>"
 
 
 def function_schema(tool: dict[str, Any], parameters: Any) -> dict[str, Any]:

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from slimecp.agents.adapters.protocol import assistant_message, flatten_content, function_schema, reminder
+from slimecp.agents.adapters.protocol import (
+    assistant_message,
+    flatten_content,
+    function_schema,
+    in_call_order,
+    reminder,
+)
 from slimecp.agents.history import Message
 from slimecp.agents.parsing import ToolUse, parse_arguments
 
@@ -70,11 +76,9 @@ class _Reply:
         return "call_id" in item or (self.text is None and not self.results)
 
     def messages(self) -> Iterator[Message]:
-        """A template shows no ids, so results come in the order of their calls."""
         if self.calls or self.text is not None or self.reasoning is not None:
             yield assistant_message(self.text or "", [_use(call) for call in self.calls], self.reasoning or "")
-        places = {call["call_id"]: place for place, call in enumerate(self.calls)}
-        for result in sorted(self.results, key=lambda each: places.get(each.get("call_id"), len(places))):
+        for result in in_call_order(self.results, "call_id", [call["call_id"] for call in self.calls]):
             yield {"role": "tool", "content": _text(result["output"])}
 
 
