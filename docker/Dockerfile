@@ -7,7 +7,7 @@ FROM nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04
 # The verbs libraries let NCCL use InfiniBand.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        build-essential ca-certificates git ibverbs-providers libibverbs1 libnuma1 librdmacm1 \
+        bubblewrap build-essential ca-certificates git ibverbs-providers libibverbs1 libnuma1 librdmacm1 \
         python3 python3-dev python3-pip \
     && rm -rf /var/lib/apt/lists/*
 

@@ -31,6 +31,8 @@ class SandboxEnded(RuntimeError):
 class LocalSandbox:
     """It has one user, whatever `user` says. Its files are in memory, and end with it, as its processes do."""
 
+    _writer: asyncio.StreamWriter
+
     def __init__(
         self,
         *,
@@ -57,11 +59,11 @@ class LocalSandbox:
         self.sandbox_id = ""
 
     async def __aenter__(self) -> "LocalSandbox":
-        self._line, theirs = socket.socketpair()
-        with self._line, theirs:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
             program = ["python3", "-I", "-S", "-c", _INIT, json.dumps(self._limits)]
             self._process = bubblewrap.start(program, theirs, self._disk, self._read_only)
-            self._line = self._line.dup()
+            self._line = ours.dup()
         ready = asyncio.get_running_loop().create_future()
         self._listener, self.sandbox_id = asyncio.create_task(self._listen(ready)), uuid.uuid4().hex
         try:
