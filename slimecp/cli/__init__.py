@@ -41,7 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_command(command: Callable[[], int]) -> int:
-    """Runs a command and turns its expected failures into a message and an exit status."""
+    """Runs a command and turns its expected failures into a message and an exit status.
+
+    It masks the keys in `sys.argv`, so `command` must have its arguments already.
+    """
     from slimecp.config.secrets import hide_secrets
     from slimecp.tracking import set_up_logging
 

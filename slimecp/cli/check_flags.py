@@ -1,6 +1,7 @@
 """`python -m slimecp.cli.check_flags FLAGS`: lets a launcher find a mistake before it waits for Ray."""
 
 import sys
+from functools import partial
 
 from slimecp.cli import run_command
 from slimecp.config import parse_config
@@ -12,5 +13,4 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    given = sys.argv[1:]  # before its keys are masked
-    sys.exit(run_command(lambda: main(given)))
+    sys.exit(run_command(partial(main, sys.argv[1:])))

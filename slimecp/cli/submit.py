@@ -5,6 +5,7 @@ Ray logs and lists a job's command, so keys wait in a private file in the workin
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from slimecp.cli import run_command
@@ -18,5 +19,4 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    given = sys.argv[1:]  # before its keys are masked
-    sys.exit(run_command(lambda: main(given)))
+    sys.exit(run_command(partial(main, sys.argv[1:])))

@@ -6,6 +6,9 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from harness.jobs import ROOT
 from slimecp.config.secrets import secrets_in_file
 
 REPORTER = """
@@ -40,3 +43,10 @@ def test_a_submitted_command_gets_its_keys_from_a_private_file(tmp_path):
     values = {"lr": 1, "wandb_key": "b=c", "opd_teacher_urls": tuple(secret[-2:])}
     assert ast.literal_eval(output) == (values, {"--sglang-api-key": ["a"]})
     assert not list(tmp_path.glob(".slimecp-*"))
+
+
+@pytest.mark.parametrize("entry", ["train.py", "train_async.py"])
+def test_a_job_gets_the_real_values(entry):
+    flags = ["--train-env-vars", '{"TOKEN": "secret"}', "--no-such-flag"]
+    errors = subprocess.run([sys.executable, ROOT / entry, *flags], capture_output=True, text=True).stderr
+    assert "--no-such-flag" in errors and "--train-env-vars" not in errors
