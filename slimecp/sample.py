@@ -82,6 +82,8 @@ class Sample:
     prompt: str | list[dict[str, Any]] = ""
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    source: str | None = field(default=None, kw_only=True)  # the set's name, if there are several
+    source_row: int | None = field(default=None, kw_only=True)
 
     tokens: list[int] = field(default_factory=list)
     response: str = ""

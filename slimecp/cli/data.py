@@ -2,12 +2,13 @@
 
 import json
 import statistics
+from argparse import Namespace
 from collections.abc import Sequence
 
 from slimecp.config import parse_config
 from slimecp.config.sections.generation import SFT_ROLLOUT
 from slimecp.data.prompts import Prompt
-from slimecp.data.settings import load_training_prompts
+from slimecp.data.settings import args_by_set, load_training_prompts
 from slimecp.generation import sft
 from slimecp.hooks.args import flat_args
 
@@ -16,15 +17,20 @@ _SHOWN_CHARACTERS = 400
 
 def main(argv: list[str]) -> int:
     args = flat_args(parse_config([word for word in argv if word != "--json"], purpose="data"))
+    for own in args_by_set(args):
+        _show(own, "--json" in argv)
+    return 0
+
+
+def _show(args: Namespace, as_json: bool) -> None:
     prompts = load_training_prompts(args, "--prompt-data", args.prompt_data)
     if args.rollout_function_path == SFT_ROLLOUT and args.hf_checkpoint:
         sft.check_conversations(args, prompts, f"--prompt-data {args.prompt_data}")
-    if "--json" in argv:
+    if as_json:
         for prompt in prompts:
             print(json.dumps({"prompt": prompt.content, "label": prompt.label}, default=str))
     else:
         print(_summary(args.prompt_data, prompts))
-    return 0
 
 
 def _summary(path: str, prompts: Sequence[Prompt]) -> str:

@@ -169,7 +169,8 @@ def _rollout_problems(config: Config) -> Iterator[str]:
         return
     if not config.data.rollout_global_dataset:
         yield "--disable-rollout-global-dataset needs a --rollout-function-path that finds its own prompts"
-    if hooks.custom_generate_function_path:
+    sets = config.data.sets
+    if hooks.custom_generate_function_path or (sets and all(each.custom_generate_function_path for each in sets)):
         return
     if debug.debug_train_only:
         yield "--debug-train-only starts no engines, so it needs --rollout-function-path or --load-debug-rollout-data"
@@ -179,10 +180,11 @@ def _rollout_problems(config: Config) -> Iterator[str]:
 
 def data_problems(config: Config, required: bool = True) -> Iterator[str]:
     if config.data.prompt_data is None:
-        if required:
+        if required and not config.data.prompt_config:
             yield "--prompt-data is required"
     elif required:
-        yield from _missing_file("--prompt-data", config.data.prompt_data)
+        for path in [each.path for each in config.data.sets] or [config.data.prompt_data]:
+            yield from _missing_file("--prompt-config" if config.data.prompt_config else "--prompt-data", path)
 
 
 def _eval_problems(config: Config) -> Iterator[str]:

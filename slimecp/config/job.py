@@ -180,13 +180,15 @@ class Config:
             values["hf_checkpoint"] = str(self.checkpoint.hf_dir)
         values |= {"device": self.device, "world_size": self.world_size, "data_parallel_size": self.data_parallel_size}
         values |= {"eval_datasets": list(self.eval.datasets), "use_critic": self.algorithm.use_critic}
+        values["prompt_sets"] = list(self.data.sets)
         return copy.deepcopy(values | self.custom)
 
     def public(self) -> dict[str, Any]:
         """`flat()` without keys, passwords and the custom YAML's values, which may hold them: safe to log or store."""
         hidden = {item.key for item in FLAGS.values() if item.options.secret} | {"eval_datasets", "rm_url"}
         hidden |= {"wandb_host", *self.custom}
-        return {key: value for key, value in self.flat().items() if key not in hidden and not _SECRET_NAME.search(key)}
+        values = self.flat() | {"prompt_sets": [each.path for each in self.data.sets]}
+        return {key: value for key, value in values.items() if key not in hidden and not _SECRET_NAME.search(key)}
 
     def stored(self) -> dict[str, Any]:
         """`public()` as a checkpoint's manifest gives it back."""

@@ -7,6 +7,7 @@ from typing import Any
 from slimecp.blocks import Moe
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.distillation import TEACHER_REWARD
+from slimecp.config.sections.generation import BUILT_IN_ROLLOUT
 from slimecp.config.sharing import sharing_obstacle
 
 _UNCENTRED = ("reinforce_plus_plus", "ppo")  # they take rewards as they are, and discount them
@@ -93,6 +94,7 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
     obstacle = None if split.share_prefixes == "off" else sharing_obstacle(config)
     streams = config.rollout.fully_async
     return [
+        (config.hooks.rollout_function_path != BUILT_IN_ROLLOUT, "with another rollout function", "skip_solved_after"),
         (not streams, "without --fully-async", streaming),
         (streams, "--fully-async never aborts a sample", "partial_rollout mask_offpolicy_in_partial_rollout"),
         (config.rollout.num_epoch is None, "--num-rollout wins", "num_epoch"),

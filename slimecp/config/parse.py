@@ -28,6 +28,7 @@ from slimecp.config.lora import lora_problems
 from slimecp.config.notices import notices
 from slimecp.config.parser import Arguments, read_arguments
 from slimecp.config.passthrough import ROUTER_PREFIX, SERVER_PREFIX, passthrough_tokens
+from slimecp.config.prompt_sets import with_prompt_sets
 from slimecp.config.role_file import read_roles
 from slimecp.config.rope_override import Override
 from slimecp.config.shapes import shape_problems
@@ -68,6 +69,9 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train", asynchronous: 
             problems += shape_problems(arguments.values, architecture)
     config = _assemble(arguments, _device(arguments, purpose), architecture, asynchronous)
     config = with_critic(config, given_for_critic)
+    if purpose != "plan":
+        with _collecting(problems):
+            config = with_prompt_sets(config, _prompt_files(arguments))
     if purpose == "data":
         problems += [*data_problems(config), *length_problems(config)]
     else:
@@ -110,6 +114,11 @@ def _usage_error(problems: list[str]) -> UsageError:
     if len(problems) == 1:
         return UsageError(problems[0])
     return UsageError(f"{len(problems)} problems with the flags:" + "".join(f"\n  - {line}" for line in problems))
+
+
+def _prompt_files(arguments: Arguments) -> list[str]:
+    files, last = arguments.repeated.get("prompt_data", []), arguments.values.get("prompt_data")
+    return files if files[-1:] == [last] else [last] if last else []  # a YAML file may have overridden the flag
 
 
 def _architecture(arguments: Arguments) -> Architecture:

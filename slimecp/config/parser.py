@@ -23,6 +23,7 @@ class Arguments:
 
     values: dict[str, Any] = field(default_factory=dict)
     passed: dict[str, list[str]] = field(default_factory=dict)  # --sglang-* and --router-*
+    repeated: dict[str, list[Any]] = field(default_factory=dict)  # of flags whose attribute is only their last value
     custom: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -33,10 +34,14 @@ def read_arguments(argv: Sequence[str], program: str) -> Arguments:
     namespace, unknown = _build_parser(program).parse_known_args(own)
     arguments = Arguments(passed=passed, problems=_unknown_tokens(unknown))
     for key, raw in vars(namespace).items():
+        item = FLAGS[key]
         try:
-            arguments.values[key] = FLAGS[key].convert(raw)
+            if item.options.repeatable and not item.takes_list:
+                arguments.repeated[key] = list(dict.fromkeys(map(item.convert, reversed(raw))))[::-1]
+                raw = raw[-1]
+            arguments.values[key] = item.convert(raw)
         except ValueError as error:
-            arguments.problems.append(f"{FLAGS[key].name} {error}")
+            arguments.problems.append(f"{item.name} {error}")
     return arguments
 
 

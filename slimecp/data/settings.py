@@ -1,8 +1,11 @@
 """Reads the tokenizer and the training prompts that the flat `args` name."""
 
 from argparse import Namespace
+from typing import Any
 
-from slimecp.config.sections.generation import SFT_ROLLOUT
+from slimecp.config.prompt_sets import FLAG_OF_KEY
+from slimecp.config.sections.distillation import TASK_REWARD
+from slimecp.config.sections.generation import SFT_ROLLOUT, PromptSet
 from slimecp.data.documents import cut_documents
 from slimecp.data.launch_prompts import as_at_launch
 from slimecp.data.prompts import Prompt, PromptFile, is_plain_text, load_prompts
@@ -13,6 +16,20 @@ _SUPERVISED = (SFT_ROLLOUT, "slimecp.generation.sft.generate_rollout")
 
 def tokenizer_of(args: Namespace) -> Tokenizer:
     return checkpoint_tokenizer(args.hf_checkpoint, args.trust_remote_code)
+
+
+def args_by_set(args: Namespace) -> list[Namespace]:
+    """For each training set, `args` as a job with that set alone would have them."""
+
+    def own(source: PromptSet) -> dict[str, Any]:
+        given = {flag: value for key, flag in FLAG_OF_KEY.items() if (value := getattr(source, key)) is not None}
+        return (
+            given
+            | {"prompt_data": source.path}
+            | ({"custom_rm_path": None} if source.custom_rm_path == TASK_REWARD else {})
+        )
+
+    return [Namespace(**vars(args) | own(each)) for each in args.prompt_sets] or [args]
 
 
 def load_training_prompts(args: Namespace, flag: str, path: str) -> list[Prompt]:

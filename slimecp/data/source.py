@@ -6,9 +6,11 @@ from argparse import Namespace
 from functools import cached_property
 from typing import Any
 
+from slimecp.data.mixture import MixedStream
 from slimecp.data.prompt_stream import PromptStream
 from slimecp.data.prompts import Prompt
-from slimecp.data.settings import load_training_prompts
+from slimecp.data.settings import args_by_set, load_training_prompts
+from slimecp.data.solved import SolvedPrompts
 from slimecp.data.state import DataState, prompts_crc, read_state, state_path, write_state
 from slimecp.errors import UsageError
 from slimecp.hooks.args import complete_args
@@ -46,6 +48,18 @@ def _position_field(name: str) -> Any:
     )
 
 
+def _open_stream(args: Namespace) -> PromptStream:
+    if not (args.rollout_global_dataset and args.prompt_data):
+        return PromptStream([])
+    loaded = [load_training_prompts(own, "--prompt-data", own.prompt_data) for own in args_by_set(args)]
+    seed = args.rollout_seed if args.rollout_shuffle else None
+    return (
+        MixedStream(list(zip(args.prompt_sets, loaded, strict=True)), seed)
+        if args.prompt_sets
+        else PromptStream(loaded[0], seed)
+    )
+
+
 class RolloutDataSource(DataSource):
     """Serves --prompt-data."""
 
@@ -58,9 +72,8 @@ class RolloutDataSource(DataSource):
         self.args = args = complete_args(args)
         self.metadata: dict[str, Any] = {}
         self.buffer: list[Group] = []
-        reads_prompts = args.rollout_global_dataset and args.prompt_data
-        prompts = load_training_prompts(args, "--prompt-data", args.prompt_data) if reads_prompts else []
-        self.stream = PromptStream(prompts, args.rollout_seed if args.rollout_shuffle else None)
+        self.stream = _open_stream(args)
+        self.stream.solved = SolvedPrompts(args) if args.skip_solved_after else None
 
     def __len__(self) -> int:
         return len(self.stream.prompts)
@@ -73,15 +86,13 @@ class RolloutDataSource(DataSource):
 
     def hold_out(self, count: int) -> list[Prompt]:
         """Removes the last `count` prompts from training, and returns them."""
-        prompts = list(self.stream.prompts)
-        if count >= len(prompts):
-            raise UsageError(f"--val-size holds out {count} of {len(prompts)} rows, which leaves none to train on")
-        self.stream.prompts = prompts[:-count]
-        return prompts[-count:]
+        if count >= (rows := len(self.stream.prompts)):
+            raise UsageError(f"--val-size holds out {count} of {rows} rows, which leaves none to train on")
+        return self.stream.hold_out(count)
 
     def encode_state(self) -> bytes:
-        count = len(self.stream.prompts)
-        return DataState(self.stream.position, count, self.metadata, self.buffer, self._prompts_crc).encode()
+        count, solved = len(self.stream.prompts), self.stream.solved.records if self.stream.solved else {}
+        return DataState(self.stream.position, count, self.metadata, self.buffer, self._prompts_crc, solved).encode()
 
     @cached_property
     def _prompts_crc(self) -> int:
@@ -104,6 +115,8 @@ class RolloutDataSource(DataSource):
                 *(self.args.prompt_data, state.position.sample_offset),
             )
         self.stream.position, self.metadata, self.buffer = state.position, state.metadata, state.buffer
+        if self.stream.solved and state.prompts_crc == self._prompts_crc:  # else its rows are other prompts now
+            self.stream.solved.records = state.solved
 
 
 class RolloutDataSourceWithBuffer(RolloutDataSource):

@@ -3,7 +3,7 @@
 import io
 import zlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class DataState:
     metadata: dict[str, Any]  # whatever plugins keep on the data source
     buffer: list[Group]
     prompts_crc: int | None = None  # version 1 did not store it
+    solved: dict[str, list[int]] = field(default_factory=dict)  # see `SolvedPrompts`
 
     def encode(self) -> bytes:
         stored = vars(self) | {"format_version": FORMAT_VERSION, "position": asdict(self.position)}
@@ -88,8 +89,9 @@ def read_state(path: Path) -> DataState:
         if (version > 1 or "crc" in stored) and stored["crc"] != zlib.crc32(encoded[:-4]).to_bytes(4):
             raise ValueError("it does not match its checksum")
         position, crc = Position(**stored["position"]), stored.get("prompts_crc")
+        position.sets = {name: Position(**each) for name, each in stored["position"].get("sets", {}).items()}
         buffer = _restore(stored["buffer"]) if version == 1 else stored["buffer"]
-        return DataState(position, stored["prompt_count"], stored["metadata"], buffer, crc)
+        return DataState(position, stored["prompt_count"], stored["metadata"], buffer, crc, stored.get("solved", {}))
     except UsageError:
         raise
     except Exception as error:  # the readers of arrays and tensors have errors of their own

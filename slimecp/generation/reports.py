@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import batched
 from typing import Any
 
+from slimecp.episodes import episode_values
 from slimecp.errors import JobError
 from slimecp.generation import metrics
 from slimecp.generation.metrics import Metrics, prefixed
@@ -25,6 +26,8 @@ def rollout_metrics(
     report = dict(extra or {}) | prefixed("rollout/", _sample_metrics(args, samples, groups))
     report |= prefixed("rollout/", metrics.episode_metrics(samples))
     report |= prefixed("perf/", metrics.speed_metrics(samples, seconds, args.rollout_num_gpus))
+    for each in args.prompt_sets:
+        report |= prefixed(f"rollout/source/{each.name}/", _source_metrics(args, each.name, samples))
     if args.log_passrate and groups:
         report |= prefixed("passrate/", metrics.pass_rates(groups, args.n_samples_per_prompt))
     if args.log_multi_turn:
@@ -39,6 +42,17 @@ def eval_metrics(args: Namespace, rollout_id: int, output: RolloutFnEvalOutput) 
     report = dict(output.metrics or {})
     for name, result in output.data.items():
         report |= prefixed(f"eval/{name}", _eval_set_metrics(args, name, result))
+    return report
+
+
+def _source_metrics(args: Namespace, name: str, samples: Sequence[Sample]) -> Metrics:
+    report = {"share": metrics.share_of_episodes(samples, [each.source == name for each in samples])}
+    if own := [each for each in samples if each.source == name]:
+        report["response_len"] = statistics.fmean(each.effective_response_length for each in own)
+        report["truncated_ratio"] = metrics.share_of_episodes(own, [e.status is Sample.Status.TRUNCATED for e in own])
+        rewards = [each.metadata.get("raw_reward", metrics.reward_value(each, args.reward_key)) for each in own]
+        if all(map(is_finite_number, rewards)):
+            report["raw_reward"] = statistics.fmean(episode_values(own, rewards))
     return report
 
 

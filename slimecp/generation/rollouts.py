@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -12,8 +13,9 @@ from slimecp.batch import TrainSequence
 from slimecp.config import Config
 from slimecp.data.checkpoints import DataCheckpoints
 from slimecp.data.launch_prompts import LaunchPrompts
+from slimecp.data.mixture import MixedStream
 from slimecp.data.prompts import Prompt
-from slimecp.data.settings import load_training_prompts
+from slimecp.data.settings import args_by_set, load_training_prompts
 from slimecp.data.source import RolloutDataSource
 from slimecp.data.state import read_untrained, write_untrained
 from slimecp.engine import plugin_attributes
@@ -62,7 +64,8 @@ class Rollouts:
         self._launch_prompts = LaunchPrompts(args.prompt_data if args.rollout_global_dataset else None)
         self._source = self._open_data_source()
         self._validation = self._load_validation()
-        self._training.check(self._known_prompts)
+        for own, prompts in self._known_prompts:
+            self._training.check(own, prompts)
         for eval_set in self._known_eval_sets:
             preflight.check_eval_set(args, eval_set)
         check_teachers(config, args)
@@ -101,7 +104,8 @@ class Rollouts:
             key_for=engines.key_for if engines else http.WITHOUT_ENGINES.key_for,
         )
         if window:
-            self._training.check_window(self._known_prompts, window)
+            for own, prompts in self._known_prompts:
+                self._training.check_window(own, prompts, window)
             for eval_set in self._known_eval_sets:
                 preflight.check_eval_window(args, eval_set, window)
 
@@ -119,7 +123,8 @@ class Rollouts:
             self._last_batch_at = time.perf_counter()
         self._dump(rollout_id, rollout.samples, evaluation=False)
         seconds = self._last_batch_at - started
-        metrics = reports.rollout_metrics(self._args, rollout_id, rollout.samples, rollout.metrics, seconds)
+        skipped = self._state.solved.take_metrics() if self._state.solved else {}
+        metrics = reports.rollout_metrics(self._args, rollout_id, rollout.samples, rollout.metrics | skipped, seconds)
         return RolloutResult(rollout.samples, metrics)
 
     def evaluate(self, rollout_id: int) -> Metrics:
@@ -223,9 +228,13 @@ class Rollouts:
             dumps.save_samples(dumps.dump_path(template, rollout_id, evaluation), rollout_id, samples)
 
     @property
-    def _known_prompts(self) -> Sequence[Prompt]:
+    def _known_prompts(self) -> list[tuple[Namespace, Sequence[Prompt]]]:
         """A subclass of the data source may rewrite its prompts as it serves them."""
-        return self._source.stream.prompts if type(self._source).__module__ == RolloutDataSource.__module__ else []
+        if type(self._source).__module__ != RolloutDataSource.__module__:
+            return [(self._args, [])]
+        stream = self._source.stream
+        streams = stream.streams.values() if isinstance(stream, MixedStream) else [stream]
+        return [(own, each.prompts) for own, each in zip(args_by_set(self._args), streams, strict=False)]
 
     @property
     def _known_eval_sets(self) -> list[EvalSet]:
@@ -248,6 +257,10 @@ class Rollouts:
         return source
 
     def _attach_source(self) -> None:
+        if self._args.skip_solved_after:
+            if not isinstance(self._source, RolloutDataSource):
+                raise UsageError("--skip-solved-after needs the built-in data source, or a subclass of it")
+            self._state.solved = self._source.stream.solved
         self._checkpoints = DataCheckpoints(self._source, self._args, self._args.num_rollout_per_epoch)
         if self._args.fully_async:
             self._state.open_stream(self._args, self._source)

@@ -16,7 +16,7 @@ from slimecp.generation.metrics import Metrics
 from slimecp.generation.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, generate_rollout
 from slimecp.generation.state import GenerateState
 from slimecp.generation.window import Window
-from slimecp.hooks.loading import Hook, load_hook
+from slimecp.hooks.loading import Hook, check_hooks, load_hook
 from slimecp.sample import Group, Sample, flatten
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class RolloutResult:
 
 
 class Source:
-    """A function with slime's signature. The checks raise UsageError, and get those prompts that are known."""
+    """A function with slime's signature. The checks raise UsageError, and get each set's `args` and known prompts."""
 
     evaluates = True
 
@@ -39,12 +39,12 @@ class Source:
     def check_flags(self) -> None:
         """Before the data is read."""
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
+    def check(self, args: Namespace, prompts: Sequence[Prompt]) -> None:
         """Before any worker starts."""
-        if 0 < len(prompts) < self._args.rollout_batch_size:
+        if 0 < len(prompts) < args.rollout_batch_size and not args.prompt_sets:
             logger.warning("Prompts will repeat within a rollout: there are only %d", len(prompts))
 
-    def check_window(self, prompts: Sequence[Prompt], window: Window) -> None:
+    def check_window(self, args: Namespace, prompts: Sequence[Prompt], window: Window) -> None:
         """Once the engines are up, which alone know how large their cache came out."""
 
     def next(self, rollout_id: int, data_source: DataSource) -> RolloutResult:
@@ -82,14 +82,15 @@ class Generated(Source):
     def check_flags(self) -> None:
         preflight.check_training_flags(self._args)
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
-        preflight.check_training_prompts(self._args, prompts)
-        if not self._args.custom_generate_function_path:
+    def check(self, args: Namespace, prompts: Sequence[Prompt]) -> None:
+        check_hooks(args)
+        preflight.check_training_prompts(args, prompts)
+        if not args.custom_generate_function_path:
             _ = GenerateState(self._args).tokenizer
-        super().check(prompts)
+        super().check(args, prompts)
 
-    def check_window(self, prompts: Sequence[Prompt], window: Window) -> None:
-        preflight.check_training_window(self._args, prompts, window)
+    def check_window(self, args: Namespace, prompts: Sequence[Prompt], window: Window) -> None:
+        preflight.check_training_window(args, prompts, window)
 
     def take_back(self, groups: list[Group], data_source: DataSource) -> None:
         if stream := GenerateState(self._args).stream:
@@ -105,13 +106,13 @@ class Generated(Source):
 class Supervised(Source):
     evaluates = False
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
-        sft.check_conversations(self._args, prompts, f"--prompt-data {self._args.prompt_data}")
-        super().check(prompts)
+    def check(self, args: Namespace, prompts: Sequence[Prompt]) -> None:
+        sft.check_conversations(args, prompts, f"--prompt-data {args.prompt_data}")
+        super().check(args, prompts)
 
 
 class Replayed(Source):
-    def check(self, prompts: Sequence[Prompt]) -> None:
+    def check(self, args: Namespace, prompts: Sequence[Prompt]) -> None:
         first = dumps.dump_path(self._args.load_debug_rollout_data, self._args.start_rollout_id or 0)
         if not self._args.load and not first.is_file():  # a resumed job starts at an id that is not known yet
             raise UsageError(f"--load-debug-rollout-data: {first} does not exist")

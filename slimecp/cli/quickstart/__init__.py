@@ -23,7 +23,10 @@ def main(argv: Sequence[str]) -> int:
     arguments = read_arguments([*job_flags(_FOLDER), *argv], "slimecp quickstart")
     if arguments.problems:
         raise UsageError("\n".join(arguments.problems))
-    flags = [*job_flags(_FOLDER, lora=bool(arguments.values.get("lora_rank"))), *argv]
+    flags = job_flags(_FOLDER, lora=bool(arguments.values.get("lora_rank")))
+    if len(arguments.repeated["prompt_data"]) > 1 or "prompt_config" in arguments.values:  # they replace its prompts
+        del flags[flags.index("--prompt-data") : flags.index("--prompt-data") + 2]
+    flags += argv
     logger.info("Building a small Qwen3.5 hybrid in %s, with a short supervised warm start", _FOLDER)
     try:
         with FolderLock({"the quickstart's folder": _FOLDER}):

@@ -12,10 +12,43 @@ BUILT_IN_DATA_SOURCE = "slime.rollout.data_source.RolloutDataSourceWithBuffer"
 
 
 @dataclass(frozen=True)
+class PromptSet:
+    """One of several training sets. What it leaves at None comes from the flags."""
+
+    name: str
+    path: str
+    weight: float | None = None  # None draws each set in proportion to its rows
+    input_key: str | None = None
+    label_key: str | None = None
+    metadata_key: str | None = None
+    tool_key: str | None = None
+    apply_chat_template: bool | None = None
+    apply_chat_template_kwargs: dict[str, Any] | None = None
+    rm_type: str | None = None
+    custom_rm_path: str | None = None
+    custom_generate_function_path: str | None = None
+    max_prompt_len: int | None = None
+    max_response_len: int | None = None
+
+
+@dataclass(frozen=True)
 class DataConfig:
     """Data"""
 
-    prompt_data: str | None = flag(None, "Prompt file. `FILE@[a:b]` selects rows.", path=True)
+    prompt_data: str | None = flag(
+        None, "Prompt file. `FILE@[a:b]` selects rows. Repeat the flag to mix several.", path=True, repeatable=True
+    )
+    prompt_weights: tuple[float, ...] | None = flag(None, "How often each set is drawn.", derived="by their rows")
+    prompt_config: str | None = flag(
+        None, "YAML of training sets, each with its own keys, grader and limits.", path=True
+    )
+    skip_solved_after: int | None = flag(
+        None, "Rest a prompt once this many of its groups in a row were all solved.", at_least=1
+    )
+    skip_solved_epochs: int = flag(
+        8, "How many of its turns it then misses.", at_least=1, at_most=1000, needs="skip_solved_after"
+    )
+    solved_reward: float = flag(1.0, "The least reward that counts as solved.", needs="skip_solved_after")
     input_key: str = flag("input", "Column of the prompt: text or a list of messages.")
     label_key: str | None = flag(None, "Column of the label.")
     metadata_key: str = flag("metadata", "Column of the metadata.")
@@ -30,6 +63,8 @@ class DataConfig:
     loss_mask_type: Literal["qwen", "qwen3", "qwen3_5", "distill_qwen"] = flag(
         "qwen", "Rule that finds the assistant's tokens for SFT."
     )
+
+    sets: tuple[PromptSet, ...] = ()  # empty with a single --prompt-data
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass, field
 
+from slimecp.data.solved import SolvedPrompts
 from slimecp.episodes import common_value
 from slimecp.errors import JobError
 from slimecp.generation.metrics import Metrics, reward_value
@@ -64,8 +65,8 @@ class Batch:
 class Judge:
     """It counts the drops in `batch`. The caller stores the groups that are kept."""
 
-    def __init__(self, args: Namespace) -> None:
-        self.batch = Batch()
+    def __init__(self, args: Namespace, solved: SolvedPrompts | None) -> None:
+        self.batch, self._solved = Batch(), solved
         self._args = args
         self._filter = configured_hook(args, "dynamic_sampling_filter_path")
         self._drops_in_a_row = 0
@@ -98,6 +99,8 @@ class Judge:
         if is_cut_short(group):
             batch.aborted += 1
             return Verdict.ABORTED
+        if self._solved:
+            self._solved.note(group)
         answer = self._filters_answer(group)
         if self._args.rollout_all_samples_process_path:
             batch.judged.append(group)

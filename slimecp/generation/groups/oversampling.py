@@ -27,7 +27,7 @@ class BatchFiller:
 
     def __init__(self, args: Namespace, sampler: Sampler, get_samples: GetSamples) -> None:
         self._args, self._sampler, self._get_samples = args, sampler, get_samples
-        self._judge = Judge(args)
+        self._judge = Judge(args, sampler.solved)
         self._batch, self._wanted = self._judge.batch, args.rollout_batch_size
         self._running: _Tasks = {}
         self._started = 0

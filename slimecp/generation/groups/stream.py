@@ -41,7 +41,7 @@ class GroupStream:
 
     def __init__(self, args: Namespace, sampler: Sampler, get_samples: GetSamples) -> None:
         self._args, self._sampler, self._get_samples = args, sampler, get_samples
-        self._judge = Judge(args)
+        self._judge = Judge(args, sampler.solved)
         # Under --num-epoch, no prompt of a further epoch may take the place of a slow one.
         last_rollout = args.num_rollout - 1 if args.num_epoch else math.inf
         self._pace = Pace(

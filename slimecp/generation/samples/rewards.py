@@ -58,9 +58,10 @@ async def remote_rm(args: Namespace, sample: Sample, max_retries: int = 10) -> A
 async def batched_async_rm(args: Namespace, samples: list[Sample], **kwargs: Any) -> Any:
     """With --custom-rm-path the whole list is scored in one call; without it, each sample by itself."""
     args = complete_args(args)
-    if path := args.custom_rm_path:
-        own_path = samples[0].custom_rm_path if samples else None
-        return await _call_custom(own_path or path, args, samples, **kwargs)
+    own_path = samples[0].custom_rm_path if samples else None
+    is_a_sets_own = own_path and samples[0].source and args.group_rm
+    if (path := own_path or args.custom_rm_path) and (args.custom_rm_path or is_a_sets_own):
+        return await _call_custom(path, args, samples, **kwargs)
     return await gather_or_cancel(async_rm(args, sample, **kwargs) for sample in samples)
 
 

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from slimecp.data.settings import tokenizer_of
+from slimecp.data.solved import SolvedPrompts
 from slimecp.data.tokenizer import Tokenizer
 from slimecp.generation.http import router_url
 from slimecp.generation.ledger import keeping_ledger
@@ -33,6 +34,7 @@ class Sampler:
     def __init__(self, args: Namespace) -> None:
         self.args = complete_args(args)
         self.engines: Engines | None = None
+        self.solved: SolvedPrompts | None = None  # the data source's, under --skip-solved-after
         self.rollout_id: int | None = None
         self.aborted = False  # the batch is full, so nothing more is started or scored
 
@@ -163,6 +165,8 @@ class Sampler:
 
     def _generator(self, sample: Sample, sampling_params: dict[str, Any], evaluation: bool) -> Step:
         args = self.args
+        if own := next((each.max_response_len for each in args.prompt_sets if each.name == sample.source), None):
+            sampling_params["max_new_tokens"] = own
         if path := sample.generate_function_path or args.custom_generate_function_path:
             hook = load_hook("custom_generate_function_path", path)
             return hook.bind(args, sample, sampling_params, evaluation=evaluation)
@@ -220,6 +224,8 @@ def without_response(sample: Sample) -> Sample:
         metadata=copy.copy(sample.metadata),
         generate_function_path=sample.generate_function_path,
         custom_rm_path=sample.custom_rm_path,
+        source=sample.source,
+        source_row=sample.source_row,
     )
 
 
@@ -234,6 +240,7 @@ def _adopt(episode: Any, source: Sample, row_metadata: Any, culprit: str) -> lis
         each.label = source.label if each.label is None else each.label
         each.prompt = source.prompt if isinstance(each.prompt, str) and not each.prompt else each.prompt
         each.custom_rm_path = each.custom_rm_path or source.custom_rm_path
+        each.source, each.source_row = source.source, source.source_row
         check_fields(each, culprit)
         if row_metadata and each.metadata is not row_metadata:
             each.metadata = {**row_metadata, **each.metadata}
