@@ -1,4 +1,4 @@
-"""What the compiler makes of each launch, ours beside FLA's: bf16, 4/12 heads of 128, 16,384 tokens per rank.
+"""What the compiler makes of each launch, ours beside FLA's: bf16, heads of 128, 16,384 tokens per rank.
 
     python -m benchmarks.kernel_resources --card 90
 
@@ -26,14 +26,20 @@ def show(title, launches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--card", type=int, choices=MULTIPROCESSORS, default=90)
-    card = parser.parse_args().card
+    parser.add_argument("--heads", type=int, nargs=2, default=[4, 12], help="a rank's key heads and value heads")
+    parser.add_argument("--cp", type=int, default=8)
+    parser.add_argument("--without-fla", action="store_true")
+    args = parser.parse_args()
+    card, heads = args.card, args.heads
 
-    with one_rank_of(8, rank=3) as group, compiling(card) as launches:
-        run_layer_ops(SequenceLayout([8 * TOKENS], group))
-    show(f"slimecp on sm_{card}, a rank of CP8", launches)
+    with one_rank_of(args.cp, rank=(args.cp - 1) // 2) as group, compiling(card) as launches:
+        run_layer_ops(SequenceLayout([args.cp * TOKENS], group), *heads)
+    show(f"slimecp on sm_{card}, a rank of CP{args.cp}", launches)
+    if args.without_fla:
+        return
 
     import_fla(card)
-    case = delta_rule_case([TOKENS], 4, 12, 128, 128).to(torch.bfloat16)
+    case = delta_rule_case([TOKENS], *heads, 128, 128).to(torch.bfloat16)
     inputs = [x.requires_grad_() for x in case.tokens.values()]
     with compiling(card) as launches:
         gated_delta_rule(*inputs, SequenceLayout([TOKENS]), "fla").backward(case.d_out)

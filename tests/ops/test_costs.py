@@ -5,11 +5,11 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from harness.ops.beside_fla import OURS, interpreted_launches
 from harness.ops.cases import attention_case, convolution_case, delta_rule_case
 from harness.ops.compiler import one_rank_of, run_layer_ops
 from harness.ops.fla_stand_in import import_fla, interpreting_fla
 from harness.ops.meters import Dispatches, saved_bytes
-from harness.ops.traffic import counting
 from harness.ranks import run_ranks
 from slimecp import ops
 from slimecp.ops import convolution
@@ -88,23 +88,24 @@ def test_the_triton_delta_rule_leaves_no_arithmetic_to_torch(cp):
     assert meter.computed == []
 
 
-def test_launches_and_bytes_beside_fla():
-    case = delta_rule_case([256], 1, 3, 128, 128).to(torch.float16)
-
-    def count(backend):
-        with counting() as launches:
-            case.run(backend)
-        return launches
+def test_launches_and_bytes_beside_flas_own_context_parallelism():
+    def count(kernel):
+        with Dispatches() as meter:
+            launches = interpreted_launches(kernel, dist.group.WORLD, 256, (1, 1))
+        return len(launches), sum(x.bytes for x in launches), meter.bytes_sent(8)
 
     def run():
+        dist.destroy_process_group()
         import_fla()
-        with interpreting_fla():
-            theirs = count("fla")
-        return count("triton"), theirs
+        with one_rank_of(8, rank=3):
+            ours = count(OURS)
+            with interpreting_fla():
+                return ours, count("FLA, zigzag")
 
-    [(ours, theirs)] = run_ranks(1, run)
-    assert len(ours) <= 8
-    assert sum(x.bytes for x in ours) <= 0.7 * sum(x.bytes for x in theirs)
+    [((launches, moved, sent), theirs)] = run_ranks(1, run)
+    assert launches <= 0.5 * theirs[0]
+    assert moved <= 0.7 * theirs[1]
+    assert 0 < sent <= theirs[2]
 
 
 def test_fake_tensors_trace_a_million_tokens():
