@@ -3,9 +3,11 @@
 import contextlib
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
@@ -84,11 +86,20 @@ class Process:
 def _serve(descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
+    threading.Thread(target=_end_with_the_caller, args=(descriptor,), daemon=True).start()
     with contextlib.suppress(EOFError):
         while True:
             in_fork, sys.path[:], request = connection.recv()
             connection.send_bytes(_answer_in_fork(request) if in_fork else _answer(request))
     os._exit(0)
+
+
+def _end_with_the_caller(descriptor: int) -> None:
+    """This process has a group of its own, which a signal to the caller's does not reach."""
+    watch = select.poll()
+    watch.register(descriptor, select.POLLRDHUP)
+    watch.poll()
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _answer(request: bytes) -> bytes:

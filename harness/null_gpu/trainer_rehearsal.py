@@ -4,7 +4,6 @@ import base64
 import io
 import logging
 import pickle
-import time
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -31,7 +30,7 @@ from slimecp.routed_experts import RoutingShape, id_type
 from slimecp.trainer import Trainer
 
 _WORKSPACES = GIB // 8  # cuBLAS's, which the plan counts with the CUDA context, and which torch allocates
-_MEDIAN_SHARE = 1 / 16  # of the context: 8K of 128K
+_MEDIAN_SHARE = 1 / 64  # of the context. Short samples make few micro-batches, and so a quick rehearsal
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,6 @@ class Rehearsal:
     micro_batches: int = 0
     shared_tokens: int = 0
     synced_tensors: int = 0
-    launches: int = 0
-    cpu_seconds: float = 0
 
     @property
     def faults(self) -> list[str]:
@@ -74,7 +71,7 @@ class Rehearsal:
 
 def rehearse_trainer(config, rank=0, iterations=2, weights=True):
     """Under --colocate, `rank` must be an engine's first. Without `weights`, the model's files are not read."""
-    began, result = time.process_time(), Rehearsal()
+    result = Rehearsal()
     warnings = BufferingHandler(1000)
     warnings.setLevel(logging.WARNING)
     logging.getLogger("slimecp.ops").addHandler(warnings)  # such as that a kernel was passed over
@@ -89,7 +86,6 @@ def rehearse_trainer(config, rank=0, iterations=2, weights=True):
     _account_for_connections(result, warm_up, started)
     result.warnings = [record.getMessage() for record in warnings.buffer]
     result.planned_communicators = communicator_count(config)
-    result.launches, result.cpu_seconds = probes.counts().launches, time.process_time() - began
     return result
 
 
@@ -187,7 +183,7 @@ def _rollout(config, rollout_id):
     """Groups that share their prompt. The first is as long as the flags allow, and the others are of mixed lengths."""
     options, random = config.rollout, np.random.default_rng(rollout_id)
     context, group = implied_context(config).length, options.n_samples_per_prompt
-    prompt = options.rollout_max_prompt_len or context // 128
+    prompt = options.rollout_max_prompt_len if "rollout_max_prompt_len" in config.given else context // 512
     lengths = prompt + random.lognormal(np.log(_MEDIAN_SHARE * context), 0.8, options.samples_per_rollout).astype(int)
     lengths[:group] = context
     sequences = []
