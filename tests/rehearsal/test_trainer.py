@@ -7,8 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.rehearsal import SIZES, launcher_config, trainer_row
 from harness import null_gpu
 from harness.null_gpu.models import add_hollow_weights
+from harness.shapes import qwen35_shapes
 from slimecp.cluster.placement import Bundle, NodeFacts, Slot
 from slimecp.cluster.ranks import _environment
 from slimecp.config import parse_config
@@ -67,6 +69,16 @@ def _late_kernels(feature, folder):
 @pytest.mark.parametrize("name", OTHER_KERNELS)
 def test_the_start_up_check_runs_every_binary_that_trains(process, tmp_path, name):
     assert not process.call_in_fork(_late_kernels, OTHER_KERNELS[name], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "stage"), list(zip(SIZES, (0, 1), strict=True)))
+def test_a_launchers_own_flags_at_eight_layers(process, tmp_path, size, stage):
+    model = qwen35_shapes(tmp_path / "small", size, num_hidden_layers=8)
+    smaller = f"--hf-checkpoint {model} --num-layers 8 --rollout-batch-size 2 --global-batch-size 16"
+    row = process.call_in_fork(trainer_row, launcher_config(size, tmp_path, smaller.split()), stage)
+    assert not row["faults"]
+    assert row["GiB allocated"] > 0.85 * row["planned"]
 
 
 @pytest.mark.slow
