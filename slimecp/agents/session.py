@@ -82,7 +82,7 @@ class Session:
 
     def known_experts(self, prompt: Prompt, shape: RoutingShape) -> CallExperts:
         """What earlier calls tell of a prompt. Its last token is left to the engine, which samples there."""
-        held = self._tree.find(prompt.tokens[:-1], prompt.continues and prompt.continues.end)
+        held = self._tree.find(prompt.tokens[:-1], prompt.continues.end if prompt.continues else None)
         turn = prompt.continues
         if not (turn and held.stretch is turn.end.stretch and held.length == turn.end.length):
             turn = next(iter(self._ending_in.get(held.stretch, ())), None)

@@ -35,7 +35,7 @@ class Prefix:
         stop = self.length
         while stretch:
             yield stretch, stop
-            stretch, stop = stretch.parent, stretch.start
+            stop, stretch = stretch.start, stretch.parent
 
     def tokens(self) -> Tokens:
         return np.concatenate([stretch.tokens[: stop - stretch.start] for stretch, stop in self.backwards()][::-1])

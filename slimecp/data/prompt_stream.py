@@ -65,7 +65,7 @@ class PromptStream:
         return prompts[-count:]
 
     def next_prompt(self) -> tuple[Prompt, PromptSet | None]:
-        name = self._set and self._set.name
+        name = self._set.name if self._set else None
         while True:  # a rest gets shorter with each turn that it skips
             prompt = self._at(self._advance())
             if not (self.solved and self.solved.skips(name, prompt.row)):

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,8 @@ class Response:
         columns = {item.name: sequence.column(item.name) for item in fields(cls)} | {"mask": sequence.loss_mask}
         # Views of Ray's one read-only copy, which nothing here writes to.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return cls(sequence, **{name: torch.from_numpy(each) for name, each in columns.items() if each is not None})
+            tensors: Any = {name: torch.from_numpy(each) for name, each in columns.items() if each is not None}
+        return cls(sequence, **tensors)
 
     @property
     def mask_total(self) -> float:

@@ -45,7 +45,7 @@ def loss_mask(sample: Sample) -> NDArray[np.bool_]:
 
 def zeros_and_ones(mask: Any) -> NDArray[np.bool_]:
     with suppress(TypeError, ValueError):
-        values = as_list(mask) if isinstance(mask, Sized) else [None]
+        values: list[Any] = as_list(mask) if isinstance(mask, Sized) else [None]
         try:
             packed = np.frombuffer(bytearray(values), np.uint8)
         except TypeError:  # such as 1.0

@@ -4,6 +4,8 @@ Their buffers stay on the GPU when the trainer is offloaded, so an engine beside
 caches. And they cannot come out of the memory that torch's allocator has cached by the time of a first use.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -25,7 +27,9 @@ def open_communicators(
     trains_experts = any(each.requires_grad and not getattr(each, "allreduce", True) for each in model.parameters())
     if not (trains_experts or config.algorithm.use_critic):
         named.pop("expt_dp", None)
-    wanted = [(dist.group.WORLD if name == "world" else getattr(groups, name), each) for name, each in named.items()]
+    wanted: list[tuple[Any, Traffic]] = [
+        (dist.group.WORLD if name == "world" else getattr(groups, name), each) for name, each in named.items()
+    ]
     cluster = config.cluster
     if config.checkpoint.save_hf or not config.debug.debug_train_only:
         on_every_rank = cluster.colocate and cluster.update_weight_transport != "disk"

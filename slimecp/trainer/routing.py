@@ -53,7 +53,9 @@ class RoutingReplay:
         self._id_type = torch.from_numpy(np.empty(0, id_type(moe.experts))).dtype
         self.from_engine = config.routing.use_rollout_routing_replay
         self._is_split = config.parallel.sequence_parallel
-        layers = [each for each in model.modules() if isinstance(each, DecoderLayer) and each.spec.find(Moe)]
+        layers = [
+            each for each in model.modules() if isinstance(each, DecoderLayer) and each.spec.find(Moe) is not None
+        ]
         self._layers = [layer.layer_number - 1 for layer in layers]
         self._places: dict[nn.Module, int] = {layer.mlp: place for place, layer in enumerate(layers)}
         self._recorded: dict[Hashable, Tensor] = {}  # on the host, by what the micro-batch holds

@@ -41,7 +41,7 @@ class Binaries:
                 elif type(arg) is int:
                     key += arg == 1, arg % 16 == 0, arg >> 31
                 else:
-                    key.append(type(arg))
+                    key.append(type(arg).__name__)
         if binary := self._known.get(kind := tuple(key)):
             compiled, (x, y, z, *_) = binary.compiled, (*grid, 1, 1)
             compiled.run(
