@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from harness import retnet
-from slimecp.cli.quickstart.model import write_checkpoint
+from slimecp.cli.quickstart.model import add_mtp_head, write_checkpoint
 from slimecp.cpu.transformers import use_torch_kernels
 
 _DENSE = {
@@ -41,11 +41,13 @@ SHAPES = {
 }
 
 
-def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, **overrides) -> Path:
-    """`family` is a transformers model type; `overrides` are keys of its (text) config."""
+def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, mtp=False, **overrides) -> Path:
+    """`family` is a transformers model type; `overrides` are keys of its (text) config. `mtp` adds that head."""
     folder = Path(folder)
     write = retnet.write_checkpoint if family == "retnet" else write_checkpoint
     write(folder, family, SHAPES[family] | overrides, seed=seed, prepare=lambda m: _randomize(m).to(dtype))
+    if mtp:
+        add_mtp_head(folder, seed)
     return folder
 
 

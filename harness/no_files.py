@@ -18,4 +18,5 @@ def start_without_files(config: Config, load_weights: Callable[..., None]) -> No
         start = StartPoint(source, source if config.algorithm.needs_reference else None, None, 0)
     mock.patch.object(trainer, "find_start", lambda _: start).start()
     mock.patch.object(assembly, "load_weights", load_weights).start()
+    mock.patch.object(assembly, "draft_source", lambda *_: source).start()
     mock.patch.object(lora_start, "base_fingerprint", lambda *_: "").start()

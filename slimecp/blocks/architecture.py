@@ -1,6 +1,7 @@
 """A whole model: its layers, between an embedding and a head, and the parts that it has besides."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +47,7 @@ class Architecture:
     zero_centered_norm: bool = False
     names: TensorNames = TensorNames()
     additions: tuple[Addition, ...] = _UNTRAINED  # a checkpoint may lack those that are not trained
+    mtp_layer: Layer | None = None  # that of the MTP head, in a family whose checkpoints may have one
     embedding_scale: float = 1.0
     initial_deviation: float = 0.02  # of an untrained model's matrices
     buffers: dict[str, tuple[float, ...]] = field(default_factory=dict)  # constants that its own code stores on disk
@@ -54,7 +56,8 @@ class Architecture:
     @cached_property
     def specs(self) -> tuple[Spec, ...]:
         """Each distinct block, mixers first."""
-        distinct = dict.fromkeys(block for layer in self.stack for block in layer.blocks)
+        layers = (*self.stack, self.mtp_layer) if self.mtp_layer and self.trains_draft else self.stack
+        distinct = dict.fromkeys(block for layer in layers for block in layer.blocks)
         return tuple(sorted(distinct, key=lambda spec: not isinstance(spec, Mixer)))
 
     def find[Kind](self, kind: type[Kind]) -> Kind | None:
@@ -63,6 +66,21 @@ class Architecture:
     @property
     def trains_draft(self) -> bool:
         return any(addition.part is Part.DRAFT and addition.entries for addition in self.additions)
+
+    def with_draft(self, entries: Iterable[Entry]) -> "Architecture":
+        """With none, the trainer does not hold the draft."""
+        added = (replace(each, entries=tuple(entries)) if each.part is Part.DRAFT else each for each in self.additions)
+        return replace(self, additions=tuple(added))
+
+    def addition_of(self, tensor: str) -> Part | None:
+        """The part that a tensor of that name belongs to, or None for the text model."""
+        parts = (each.part for each in self.additions for module in each.modules if f".{module}." in f".{tensor}")
+        return next(parts, None)
+
+    def in_same_parts[Value](self, stored: dict[str, Value], wanted: Iterable[str]) -> dict[str, Value]:
+        """Of a checkpoint's tensors, those of the parts that are wanted from it. It need not hold the others."""
+        parts = set(map(self.addition_of, wanted))
+        return {name: value for name, value in stored.items() if self.addition_of(name) in parts}
 
     def leaves_untrained(self, tensor: str) -> bool:
         """Whether a tensor of that name belongs to a part that the trainer does not hold."""

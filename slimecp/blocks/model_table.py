@@ -38,6 +38,16 @@ def weight_table(shape: Architecture, tensor_parallel_size: int = 1) -> list[Ent
     return sorted(table, key=lambda entry: not entry.part.precedes_layers)  # each stage's entries stay together
 
 
+def policy_table(shape: Architecture, tensor_parallel_size: int = 1) -> list[Entry]:
+    """Without the draft, which is loaded and trained apart."""
+    return [entry for entry in weight_table(shape, tensor_parallel_size) if entry.part is not Part.DRAFT]
+
+
+def draft_table(shape: Architecture) -> list[Entry]:
+    drafts = (addition for addition in shape.additions if addition.part is Part.DRAFT)
+    return [replace(entry, part=Part.DRAFT) for addition in drafts for entry in addition.entries]
+
+
 def megatron_name(shape: Architecture, entry: Entry) -> MegatronName:
     """Relative to `decoder.layers.N.`, if the entry has a layer."""
     if entry.layer is not None:

@@ -5,12 +5,14 @@ import logging
 from pathlib import Path
 
 from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.mtp import with_mtp
 from slimecp.config.architecture import read_architecture
 from slimecp.config.hub import ALL_FILES, local_folder
 from slimecp.config.rope_override import Override
 from slimecp.errors import UsageError
 from slimecp.weights.checkpoint_folder import MASTERS, read_manifest
 from slimecp.weights.dcp_folder import read_metadata
+from slimecp.weights.draft import holds_draft
 from slimecp.weights.start import Format, WeightSource, find_source
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,8 @@ def main(argv: list[str]) -> int:
     origin = _origin(source, args.hf_checkpoint)
     manifest = read_manifest(source.folder) if source.format is Format.OURS else None
     shape = read_architecture(origin, Override(manifest.rope, {}) if manifest and manifest.rope else None)
+    if shape.mtp_layer and holds_draft(source, shape):
+        shape = with_mtp(shape)
     if args.fp32 and _has_only_rounded_weights(source.folder):
         logger.warning("%s has no float32 master weights that can be read, so its own are widened", source.folder)
 
@@ -58,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("output", type=Path, help="the folder to write")
     parser.add_argument(
         "--hf-checkpoint",
-        help="the model that training started from: it gives the config, tokenizer, dtypes, and vision and MTP "
+        help="the model that training started from: it gives the config, tokenizer, dtypes, and untrained "
         "tensors (default: the one the job used; required for slime's checkpoints)",
     )
     parser.add_argument("--step", type=int, metavar="ROLLOUT_ID", help="which checkpoint (default: the latest)")

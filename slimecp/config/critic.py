@@ -26,7 +26,7 @@ _MAY_DIFFER = _keys("optimizer") | {
     *("gamma", "lambd", "value_clip", "calculate_per_token_loss", "init_method_std", "no_load_optim", "no_save_optim"),
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "keep_last_checkpoints"),
 }
-_ACTORS_SECTIONS = ("distillation",)
+_ACTORS_SECTIONS = ("distillation", "mtp")
 _NOT_READ = _keys("algorithm", "hooks", "no_effect", *_ACTORS_SECTIONS) | {
     "untie_embeddings_and_output_weights",
     "ref_load",
@@ -87,7 +87,8 @@ def critic_config(config: Config) -> Config:
     given = config.given - {"lr_decay_iters"} | ({"lr_decay_iters"} if values.get("lr_decay_iters") else set())
     sections["critic"] = replace(sections["critic"], actor=config)
     sections |= {name: SECTIONS[name]() for name in _ACTORS_SECTIONS}
-    config = replace(config, **sections, given=frozenset(given))
+    model = config.known_architecture and config.known_architecture.with_draft(())
+    config = replace(config, **sections, given=frozenset(given), known_architecture=model)
     try:
         return config.with_length(config.rollout.num_rollout, config.rollout.num_rollout_per_epoch)
     except UsageError as error:

@@ -1,9 +1,10 @@
 """Which parameters a job leaves as they are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.model_table import draft_table, policy_table, weight_table
 from slimecp.blocks.patterns import ParameterKey, matching_parameters
+from slimecp.blocks.table import Entry
 from slimecp.config.job import Config
 from slimecp.errors import UsageError
 
@@ -12,11 +13,25 @@ _FREEZE, _ONLY_TRAIN = "--freeze-params-name-list", "--only-train-params-name-li
 
 def frozen_parameters(config: Config) -> frozenset[ParameterKey]:
     """Of the model's own weight table. They get no gradient, master copy or optimizer state."""
+    frozen, draft = _frozen_by_flags(config), _keys(draft_table(config.architecture))
+    if not config.mtp.enable_mtp_training:
+        return frozen | draft if config.mtp.mtp_num_layers else frozen
+    if draft and draft <= frozen:
+        flag = _FREEZE if config.optimizer.freeze_params_name_list else _ONLY_TRAIN
+        raise UsageError(f"--enable-mtp-training has nothing to train, as {flag} freezes the whole MTP head")
+    return frozen
+
+
+def _keys(table: Iterable[Entry]) -> frozenset[ParameterKey]:
+    return frozenset((entry.layer, entry.parameter) for entry in table)
+
+
+def _frozen_by_flags(config: Config) -> frozenset[ParameterKey]:
     freeze, only_train = config.optimizer.freeze_params_name_list, config.optimizer.only_train_params_name_list
     if freeze and only_train:
         raise UsageError(f"{_FREEZE} and {_ONLY_TRAIN} exclude each other")
     if config.lora.lora_rank:
-        return frozenset((entry.layer, entry.parameter) for entry in weight_table(config.architecture))
+        return _keys(policy_table(config.architecture))
     if not (patterns := freeze or only_train):
         return frozenset()
     table = weight_table(config.architecture)
@@ -24,7 +39,7 @@ def frozen_parameters(config: Config) -> frozenset[ParameterKey]:
         matched = frozenset(matching_parameters(config.architecture, table, patterns))
     except UsageError as error:
         raise UsageError(f"{_FREEZE if freeze else _ONLY_TRAIN}: {error}") from None
-    others = frozenset((entry.layer, entry.parameter) for entry in table) - matched
+    others = _keys(table) - matched
     if freeze and not others:
         raise UsageError(f"{_FREEZE} {' '.join(freeze)} leaves nothing to train")
     return matched if freeze else others

@@ -16,6 +16,7 @@ from slimecp.config.sections.generation import DataConfig, EvalConfig, HooksConf
 from slimecp.config.sections.logs import DebugConfig, TrackingConfig
 from slimecp.config.sections.lora import LoraConfig
 from slimecp.config.sections.model import CheckpointConfig, ModelConfig
+from slimecp.config.sections.mtp import MtpConfig
 from slimecp.config.sections.resources import ClusterConfig, EngineConfig, ParallelConfig
 from slimecp.config.sections.routing import RoutingConfig
 from slimecp.config.sections.self_checks import SelfCheckConfig
@@ -44,6 +45,7 @@ class Config:
     routing: RoutingConfig = field(default_factory=RoutingConfig, kw_only=True)
     optimizer: OptimizerConfig
     lora: LoraConfig = field(default_factory=LoraConfig, kw_only=True)
+    mtp: MtpConfig = field(default_factory=MtpConfig, kw_only=True)
     hooks: HooksConfig
     tracking: TrackingConfig
     debug: DebugConfig

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from slimecp.blocks import Architecture
+from slimecp.blocks.mtp import with_mtp
 from slimecp.config import hub
 from slimecp.config.architecture import read_architecture
 from slimecp.config.checks import (
@@ -25,6 +26,7 @@ from slimecp.config.freezing import freezing_problems
 from slimecp.config.job import SECTIONS, Config, Purpose
 from slimecp.config.layout_checks import engine_problems, layout_problems
 from slimecp.config.lora import lora_problems
+from slimecp.config.mtp import mtp_problems
 from slimecp.config.notices import notices
 from slimecp.config.parser import Arguments, read_arguments
 from slimecp.config.passthrough import ROUTER_PREFIX, SERVER_PREFIX, passthrough_tokens
@@ -82,6 +84,7 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train", asynchronous: 
             *flag_problems(config),
             *freezing_problems(config),
             *lora_problems(config),
+            *mtp_problems(config),
             *critic_problems(config),
         ]
     if purpose == "train":
@@ -131,7 +134,9 @@ def _architecture(arguments: Arguments) -> Architecture:
     except UsageError as error:
         raise UsageError(f"--hf-checkpoint: {error}") from None
     override = Override.among(passthrough_tokens(arguments.passed, SERVER_PREFIX))
-    return read_architecture(folder, override) if override.rope or override.others else architecture
+    if override.rope or override.others:
+        architecture = read_architecture(folder, override)
+    return with_mtp(architecture) if arguments.values.get("mtp_num_layers") and architecture.mtp_layer else architecture
 
 
 def _device(arguments: Arguments, purpose: Purpose) -> Literal["cuda", "cpu"]:

@@ -28,4 +28,5 @@ def _hybrid(family: str, fields: Fields, interleaved: bool) -> Architecture:
     gdn = GatedDeltaNet(fields.hidden_size, GdnShape(*(text[f"linear_{key}"] for key in _GDN_KEYS)), interleaved)
     mixers = fields.mixers({attention.kind: attention, gdn.kind: gdn}, text.get("full_attention_interval", 4))
     stack = [Layer(mixer, feed_forward) for mixer in mixers]
-    return fields.architecture(family, stack, rotary_fraction=0.25, zero_centered_norm=True)
+    mtp_layer = Layer(attention, feed_forward)
+    return fields.architecture(family, stack, rotary_fraction=0.25, zero_centered_norm=True, mtp_layer=mtp_layer)

@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.model_table import policy_table
 from slimecp.config import Config
 from slimecp.config.sections.distillation import TEACHER_POST_PROCESS, TEACHER_REWARD
 from slimecp.data.settings import tokenizer_of
@@ -32,7 +32,7 @@ def check_teachers(config: Config, args: Namespace) -> None:
         _check_tokenizer_files(folder, args)
         if folder:
             check_same_architecture(folder, config.model_dir)
-        check_source(source, config.architecture, weight_table(config.architecture))
+        check_source(source, config.architecture, policy_table(config.architecture))
     asks_servers = args.custom_rm_path in TEACHER_REWARD or args.custom_reward_post_process_path in TEACHER_POST_PROCESS
     if asks_servers and not config.debug.load_debug_rollout_data:
         for name, url in teacher_urls(args).items():

@@ -1,6 +1,7 @@
 """Turns a checkpoint of adapters into a merged Hugging Face folder with a PEFT adapter, one tensor at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from slimecp.blocks import Architecture
 from slimecp.blocks.lora import Lora, adapter_table, plan_adapters
-from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.model_table import draft_table, policy_table, weight_table
 from slimecp.blocks.table import Entry, matrix_shape, table_tensors
 from slimecp.errors import JobError, UsageError
 from slimecp.lora.factors import base_fingerprint, with_updates
@@ -34,11 +35,14 @@ def export_adapters(
         raise UsageError(f"cannot export into {folder}: it is the adapters' base model")
     fingerprint = base_fingerprint(base, shape)
     check_base(source.folder, record["base_fingerprint"], base, fingerprint, record["base"])
-    adapters, table = plan_adapters(shape, lora), weight_table(shape)
-    locate_tensors(origin, shape, table_tensors(table))
+    adapters, table = plan_adapters(shape, lora), policy_table(shape)
+    locate_tensors(origin, shape, table_tensors(weight_table(shape)))
     read_base, read_factor = _reader(base, shape, table), _reader(source, shape, adapter_table(adapters))
     factors = {name: read_factor(name) for name in table_tensors(adapter_table(adapters))}
     tensors = with_updates(((name, read_base(name)) for name in table_tensors(table)), adapters, factors, lora.scale)
+    if draft := draft_table(shape):  # which is trained whole, and saved beside the adapters
+        read_draft = _reader(source, shape, draft)
+        tensors = chain(tensors, ((name, read_draft(name)) for name in table_tensors(draft)))
     rollouts = read_manifest(source.folder).rollouts_trained
     try:
         export_hf(tensors, origin, folder, shape, float32=True, rollouts=rollouts)

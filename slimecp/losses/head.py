@@ -37,7 +37,13 @@ class Head:
 
         The gradient of `hidden` is this rank's share; the caller sums it over the group.
         """
-        return _Score.apply(hidden, self.weight, targets, self)
+        return _Score.apply(hidden, self.weight, targets, self, None)
+
+    def score_and_rank(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probs, and whether no token is likelier than each target. It takes no further product."""
+        best = hidden.new_full((len(hidden),), -math.inf, dtype=torch.float32)
+        log_probs, _ = _Score.apply(hidden, self.weight, targets, self, best)
+        return log_probs, torch.isclose(log_probs.detach(), best, atol=1e-5)
 
 
 def check_head_kernels(check: KernelCheck, last_width: int) -> None:
@@ -61,13 +67,19 @@ def _tiles(head: Head, hidden: Tensor, targets: Tensor) -> Tiles:
 
 class _Score(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: Head, best: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """`best` starts at -inf, and gets each row's largest log-prob."""
         tiles = _tiles(head, hidden, targets)
+        tiles.peaks = best
         local = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         for rows in tiles.rows:
             local[:, rows] = torch.stack(_merge(*tiles.summaries(rows)))
         normalizer, mean, target = _merge(*_from_all_ranks(local, head.group).unbind(1))
         entropy = (normalizer - mean) * _NATS_PER_BIT
+        if best is not None:
+            best.copy_((_from_all_ranks(best, head.group).amax(0) - normalizer) * _NATS_PER_BIT)
         ctx.head = head
         ctx.save_for_backward(hidden, targets, normalizer, entropy)
         ctx.set_materialize_grads(False)
@@ -95,7 +107,8 @@ class _Score(torch.autograd.Function):
                 if d_weight is not None:
                     add_product(d_weight[columns], d_product.T, hidden[rows])
             d_hidden[rows] = d_rows
-        return d_hidden, None if d_weight is None or d_weight is buffer else d_weight.to(head.weight.dtype), None, None
+        returned = None if d_weight is None or d_weight is buffer else d_weight.to(head.weight.dtype)
+        return d_hidden, returned, None, None, None
 
 
 def _merge(normalizers: Tensor, means: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,6 +21,7 @@ class Tiles(ABC):
     """`weight` has no padding, and `targets` count from its first row. `scale` turns a product into z."""
 
     _buffer: Tensor
+    peaks: Tensor | None = None  # if set, each row's entry rises to the largest z that a pass has seen
 
     def __init__(self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, tile: tuple[int, int]) -> None:
         self._hidden, self._weight, self._targets, self._scale, self._tile = hidden, weight, targets, scale, tile
@@ -43,7 +44,10 @@ class Tiles(ABC):
         hidden = self._hidden[rows]
         for columns in self.columns:
             weight = self._weight[columns]
-            yield torch.mm(hidden, weight.T, out=self._buffer[: len(hidden) * len(weight)].view(len(hidden), -1))
+            product = torch.mm(hidden, weight.T, out=self._buffer[: len(hidden) * len(weight)].view(len(hidden), -1))
+            if self.peaks is not None:
+                self.peaks[rows].clamp_(min=product.amax(1).float() * self._scale)
+            yield product
 
 
 class FusedTiles(Tiles):

@@ -32,6 +32,8 @@ class Pack(PackedSeqParams):
     runs: tuple[Run, ...] = ()  # how backward recomputes this stage; by default, as the flags say and keeping nothing
     # Given an expert block and the experts that its router would choose, [T, k], returns those to use.
     choose_experts: Callable[[nn.Module, Tensor], Tensor] | None = None
+    carries_embeddings: bool = False  # each stage then sends them on, after the rows of its hidden states
+    embeddings: Tensor = field(init=False, repr=False)  # and the last stage leaves them here, detached
 
 
 def new_parameter(*shape: int, dtype: torch.dtype) -> nn.Parameter:

@@ -29,12 +29,17 @@ MODULES: dict[type[blocks.Spec], Callable[..., nn.Module]] = {
 
 class DecoderLayer(MegatronModule):
     def __init__(
-        self, config: MegatronConfig, pg_collection: ProcessGroupCollection, layer_number: int, **_: Any
+        self,
+        config: MegatronConfig,
+        pg_collection: ProcessGroupCollection,
+        layer_number: int,
+        spec: blocks.Layer | None = None,
+        **_: Any,
     ) -> None:
         super().__init__(config)
         self.layer_number, self.tp_group = layer_number, pg_collection.tp  # counted from 1
         shape = config.architecture
-        self.spec = spec = shape.stack[layer_number - 1]
+        self.spec = spec = spec or shape.stack[layer_number - 1]
         for norm, block in zip(spec.norms, spec.blocks, strict=True):
             self.add_module(norm, RMSNorm(config, shape.hidden_size, shape.norm_eps))
             self.add_module(block.module, MODULES[type(block)](config, pg_collection, block))

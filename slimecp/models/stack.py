@@ -22,6 +22,9 @@ class Stack(HybridStack):
         hidden, pack, config = hidden_states if self.pre_process else self.input_tensor, packed_seq_params, self.config
         if self.pre_process and (scale := config.architecture.embedding_scale) != 1:
             hidden = hidden * scale
+        embeddings = hidden.detach() if pack.carries_embeddings else None
+        if embeddings is not None and not self.pre_process:
+            hidden, embeddings = hidden[: len(hidden) // 2], embeddings[len(hidden) // 2 :]
         runs = pack.runs or plain_runs(len(self.layers), config.recompute_method, config.recompute_num_layers)
         for run, layers in by_run(runs, list(self.layers)):
             if run.recomputed and torch.is_grad_enabled() and (hidden.requires_grad or _any_trained(layers)):
@@ -33,6 +36,10 @@ class Stack(HybridStack):
                     hidden = layer(hidden, packed_seq_params=pack)
         if self.post_process:
             hidden = self.final_norm(hidden)
+            if embeddings is not None:
+                pack.embeddings = embeddings
+        elif embeddings is not None:
+            hidden = torch.cat([hidden, embeddings])
         return make_viewless_tensor(hidden, hidden.requires_grad, keep_graph=True)  # the schedule frees it once sent
 
 

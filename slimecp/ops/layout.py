@@ -45,7 +45,9 @@ class SequenceLayout(LocalBlocks):
         multiple: int = 1,
         balanced: bool = False,
         shared: Iterable[int] = (),
+        like: "SequenceLayout | None" = None,
     ) -> None:
+        """`like` is a layout of an equally long stream, whose ranks keep their blocks."""
         self.seq_lens = tuple(map(operator.index, seq_lens))
         self.shared = tuple(map(operator.index, shared)) or (0,) * len(self.seq_lens)
         _check(self.seq_lens, self.shared, multiple)
@@ -65,7 +67,8 @@ class SequenceLayout(LocalBlocks):
         order = list(range(per_rank * self.cp_size))
         if balanced:  # the cheapest block goes with the dearest
             order.sort(key=self._attention_work)
-        self._owned = sorted(sorted({order[rank], order[~rank]}) for rank in range(self.cp_size))
+        pairs = sorted(sorted({order[rank], order[~rank]}) for rank in range(self.cp_size))
+        self._owned: list[list[int]] = like._owned if like else pairs
         self._rows = {block: row for row, block in enumerate(chain(*self._owned))}
         super().__init__((self._cut(index, slot * size) for slot, index in enumerate(self._owned[self.cp_rank])), size)
 
@@ -93,6 +96,14 @@ class SequenceLayout(LocalBlocks):
         """The row that holds each of these indices in what `shard` takes, or -1 if another rank has it."""
         ranks, rows = np.divmod(self.gathered_rows(self._places(tokens)), self.local_tokens)
         return np.where(ranks == self.cp_rank, rows, -1)
+
+    def with_first_tokens_apart(self) -> "SequenceLayout":
+        """The same rows, with each sample's first token as a sample of its own. The second then has position 0."""
+        samples = []
+        for length, common in zip(self.seq_lens, self.shared, strict=True):
+            samples += [(length - 1, common - 1)] if common else [(min(length, 1), 0), (max(length - 1, 0), 0)]
+        lengths, shared = [length for length, _ in samples], [common for _, common in samples]
+        return SequenceLayout(lengths, self.group, multiple=self.local_tokens, shared=shared, like=self)
 
     def attention_imbalance(self) -> float:
         """The busiest rank's query-key pairs over the mean. 1 is perfect balance."""

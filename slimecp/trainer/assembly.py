@@ -8,7 +8,8 @@ import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import nn
 
-from slimecp.blocks.model_table import padded_vocab_size
+from slimecp.blocks.model_table import draft_table, padded_vocab_size
+from slimecp.blocks.table import Entry
 from slimecp.config import Config
 from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import JobError
@@ -19,8 +20,10 @@ from slimecp.models.common import RMSNorm
 from slimecp.models.layer import MODULES
 from slimecp.ops import KernelCheck
 from slimecp.planner.pieces import head_tile
-from slimecp.trainer.heads import ModelHead, SideHead
+from slimecp.trainer.heads import ModelHead
 from slimecp.trainer.host_weights import ReferenceWeights, WithoutAdapters
+from slimecp.trainer.side_head import SideHead, SideModel
+from slimecp.weights.draft import draft_source
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import Shard
 from slimecp.weights.start import StartPoint, WeightSource
@@ -36,21 +39,10 @@ class Assembly:
     adapters: Adapters | None
 
 
-def assemble(
-    config: Config,
-    groups: ProcessGroupCollection,
-    head: ModelHead[Any],
-    side_heads: Sequence[SideHead],
-    start: StartPoint,
-) -> Assembly:
+def assemble(config: Config, groups: ProcessGroupCollection, head: ModelHead[Any], start: StartPoint) -> Assembly:
     model = build_model(config, groups)
     head.attach(model)
-    for side in side_heads:
-        side.attach(model)
-    shards, frozen = local_shards(model, head.table, groups), frozen_parameters(config)
-    for shard in shards:
-        if (shard.entry.layer, shard.entry.parameter) in frozen:
-            shard.parameter.requires_grad_(False)
+    shards = _freezing(config, local_shards(model, head.table, groups))
 
     def load(source: WeightSource) -> None:
         stored = head.stored_table(source)
@@ -72,6 +64,32 @@ def assemble(
     reference = _starting_policy(config, start, adapters) if config.algorithm.needs_reference else None
     adapters.load(start)
     return Assembly(model, shards, reference, teacher and WithoutAdapters(adapters, teacher), adapters)
+
+
+def assemble_side(
+    config: Config,
+    groups: ProcessGroupCollection,
+    side: SideHead,
+    policy: Any,
+    table: Sequence[Entry],
+    start: StartPoint,
+) -> tuple[SideModel, list[Shard]]:
+    """A side head, with its weights. `table` is the whole model's."""
+    shape, model = config.architecture, SideModel(policy.config)
+    if not policy.post_process:
+        return model, []
+    side.attach(model)
+    shards = _freezing(config, local_shards(model, table, groups))
+    load_weights(draft_source(start, shape, config.model_dir), shape, draft_table(shape), shards)
+    return model, shards
+
+
+def _freezing(config: Config, shards: list[Shard]) -> list[Shard]:
+    frozen = frozen_parameters(config)
+    for shard in shards:
+        if (shard.entry.layer, shard.entry.parameter) in frozen:
+            shard.parameter.requires_grad_(False)
+    return shards
 
 
 def _starting_policy(config: Config, start: StartPoint, adapters: Adapters) -> ReferenceWeights:

@@ -18,7 +18,10 @@ from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_conf
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 
+from slimecp.blocks.model_table import draft_table
+from slimecp.blocks.table import Part
 from slimecp.config import Config
+from slimecp.config.freezing import frozen_parameters
 from slimecp.config.rope_override import Override
 from slimecp.errors import JobError
 from slimecp.planner.pieces import OPTIMIZER_PIECE
@@ -27,6 +30,7 @@ from slimecp.trainer.optimizer import Optimizer
 from slimecp.trainer.pinned import copies_on_host
 from slimecp.weights import checkpoint_folder
 from slimecp.weights.checkpoint_folder import OPTIMIZER, REFERENCE, WEIGHTS, Kind, Manifest
+from slimecp.weights.dcp_folder import read_metadata
 from slimecp.weights.sharded import load_rectangles, rectangles
 from slimecp.weights.shards import Shard
 
@@ -58,9 +62,10 @@ class Checkpoints:
         optimizer: Optimizer,
         reference: ReferenceWeights | None,
         adapters: dict[str, Any] | None = None,
+        draft_optimizer: Optimizer | None = None,
     ) -> None:
         """With `adapters`, their record, the frozen base is left out."""
-        self._adapters = adapters
+        self._adapters, self._draft = adapters, draft_optimizer
         self._config, self._optimizer = config, optimizer
         self._shards = {shard.parameter: shard for shard in shards}
         self._reference = reference if reference and reference.is_saved else None
@@ -91,6 +96,7 @@ class Checkpoints:
             flags=self._config.stored(),
             learning_rate=max(self._optimizer.learning_rates, default=None),
             earlier_rollouts=options.earlier_rollouts,
+            draft_adam_steps=self._draft.adam_steps if self._draft else 0,
         )
         items = list(self._owned_rectangles())
         if options.async_save:
@@ -121,12 +127,24 @@ class Checkpoints:
         if manifest.adam_steps is None and options.after_restart:
             self._optimizer.resume_at(manifest.schedule_steps, 0)
         elif manifest.adam_steps is not None and (options.after_restart or not options.no_load_optim):
-            for owned in self._optimizer.owned_ranges():
-                for name, values in owned.state.items():
-                    wanted += rectangles(f"{OPTIMIZER}{name}/", self._shards[owned.parameter], values, owned.start)
+            wanted += self._state_of(self._optimizer)
+            if self._draft and self._has_draft_state(folder):
+                wanted += self._state_of(self._draft)
+                self._draft.resume_at(manifest.schedule_steps, manifest.draft_adam_steps)
             self._optimizer.resume_at(manifest.schedule_steps, manifest.adam_steps)
             self._report_learning_rate(manifest)
         load_rectangles(folder, wanted)
+
+    def _state_of(self, optimizer: Optimizer) -> Iterator[ShardedTensor]:
+        for owned in optimizer.owned_ranges():
+            for name, values in owned.state.items():
+                yield from rectangles(f"{OPTIMIZER}{name}/", self._shards[owned.parameter], values, owned.start)
+
+    def _has_draft_state(self, folder: Path) -> bool:
+        """If the checkpoint's job trained no draft, or less of it than this one, its optimizer starts afresh."""
+        stored, frozen = read_metadata(folder), frozen_parameters(self._config)
+        trained = (entry for entry in draft_table(self._config.architecture) if (None, entry.parameter) not in frozen)
+        return all(f"{OPTIMIZER}exp_avg/{entry.tensors[0].name}" in stored for entry in trained)
 
     def _report_learning_rate(self, manifest: Manifest) -> None:
         if dist.get_rank() or not self._optimizer.learning_rates:
@@ -144,14 +162,15 @@ class Checkpoints:
 
     def _owned_rectangles(self) -> Iterator[ShardedTensor]:
         frozen = () if self._adapters else self._optimizer.frozen_ranges()
-        for owned in (*self._optimizer.owned_ranges(), *frozen):
+        draft = (*self._draft.owned_ranges(), *self._draft.frozen_ranges()) if self._draft else ()
+        for owned in (*self._optimizer.owned_ranges(), *frozen, *draft):
             shard = self._shards[owned.parameter]
             if shard.is_copy:
                 continue
             values = {WEIGHTS: owned.weights}
             if not self._config.checkpoint.no_save_optim:
                 values |= {f"{OPTIMIZER}{name}/": state for name, state in owned.state.items()}
-            if self._reference:
+            if self._reference and shard.entry.part is not Part.DRAFT:
                 whole = self._reference.values()[owned.parameter].view(-1)
                 values[REFERENCE] = whole[owned.start :][: len(owned.weights)]
             for prefix, tensor in values.items():

@@ -10,7 +10,7 @@ from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
-from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.model_table import policy_table, weight_table
 from slimecp.blocks.table import Entry
 from slimecp.config import Config
 from slimecp.losses.head import Head
@@ -31,19 +31,6 @@ class ModelHead[Out](Protocol):
 
     def output(self, model: nn.Module, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Out:
         """`hidden` is [T, 1, H], or this TP rank's slice of T under sequence parallelism."""
-
-
-class SideHead(Protocol):
-    """A further head, which training passes alone run. Its weights are an `Addition` of the architecture."""
-
-    name: str  # its loss is logged as train/<name>_loss
-    shift: int  # a position predicts the token that many after it
-
-    def attach(self, model: nn.Module) -> None:
-        """Called on each stage's freshly built model, before its weights are loaded."""
-
-    def loss(self, model: nn.Module, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Tensor:
-        """One micro-batch's, before the step's divisor. It is the same on every TP and CP rank."""
 
 
 def whole_responses(
@@ -91,7 +78,7 @@ class LanguageHead:
         pass
 
     def stored_table(self, source: WeightSource) -> Sequence[Entry]:
-        return self.table
+        return policy_table(self._config.architecture, self._groups.tp.size())
 
     def output(self, model: Any, responses: Sequence[Response], hidden: Tensor, inputs: LocalInputs) -> Output:
         config, tp = self._config, self._groups.tp

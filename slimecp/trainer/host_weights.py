@@ -48,9 +48,9 @@ class ReferenceWeights:
 class ParkedModel:
     """Frees the memory behind the weights and their gradients. Every view of them is valid again after `restore`."""
 
-    def __init__(self, model: DistributedDataParallel) -> None:
-        self.weights = host_copies(model.parameters())
-        buffers = (*model.buffers, *model.expert_parallel_buffers)
+    def __init__(self, *models: DistributedDataParallel) -> None:
+        self.weights = host_copies(parameter for model in models for parameter in model.parameters())
+        buffers = [buffer for model in models for buffer in (*model.buffers, *model.expert_parallel_buffers)]
         storages = [data.untyped_storage() for buffer in buffers for data in (buffer.param_data, buffer.grad_data)]
         storages += [frozen.untyped_storage() for frozen in self.weights if not frozen.requires_grad]
         self._sizes = [(storage, storage.size()) for storage in storages]

@@ -28,16 +28,16 @@ def local_inputs(
     layout: SequenceLayout,
     device: torch.device,
     score_masked: bool = False,
-    shift: int = 1,
+    first_row: int = 0,
 ) -> LocalInputs:
-    """A token is scored by the position `shift` before it, if its sample has one."""
+    """A token is scored by the row before it, unless that lies before position `first_row` of its sample."""
     nothing = np.empty(0, np.int64)
     tokens = np.concatenate([nothing, *(each.sequence.tokens for each in responses)])
     ends = np.cumsum(layout.seq_lens)
     predicted = np.concatenate([nothing, *map(np.arange, ends - [len(each.mask) for each in responses], ends)])
     firsts = (ends - layout.seq_lens).astype(np.int64)
     starts = np.repeat(firsts, np.array([len(each.mask) for each in responses], np.int64))
-    rows = np.where(predicted - shift >= starts, layout.local_rows(np.maximum(predicted - shift, starts)), -1)
+    rows = np.where(predicted > starts + first_row, layout.local_rows(np.maximum(predicted - 1, starts)), -1)
     wanted = True if score_masked or not responses else np.concatenate([each.mask.numpy() for each in responses])
     slots = np.flatnonzero((rows >= 0) & wanted)
     columns = [rows[slots], tokens[predicted[slots]], slots]

@@ -92,7 +92,7 @@ class Optimizer:
 
     @property
     def adam_steps(self) -> int:
-        return self._parts[0].optimizer.steps
+        return self._parts[0].optimizer.steps if self._parts else 0
 
     def resume_at(self, schedule_steps: int, adam_steps: int) -> None:
         self._schedule.step(schedule_steps - self._schedule.num_steps)
@@ -123,13 +123,13 @@ class Optimizer:
         dist.all_reduce(squares)
         return squares.sqrt()
 
-    def step(self, gradient_norm: float) -> bool:
-        """Clips and applies the gradients. A norm that is not finite, which all ranks see alike, skips the step."""
+    def step(self, gradient_norm: float, scale: float = 1.0) -> bool:
+        """Scales, clips and applies the gradients. Their scaled norm, alike on all ranks, skips it if not finite."""
         if not math.isfinite(gradient_norm):
             return False
         limit = self._options.clip_grad
         for part in self._parts:
-            part.optimizer.gradient_scale = min(1.0, limit / (gradient_norm + 1e-6)) if limit > 0 else 1.0
+            part.optimizer.gradient_scale = scale * (min(1.0, limit / (gradient_norm + 1e-6)) if limit > 0 else 1.0)
         self._megatron.step_with_ready_grads()
         self._schedule.step(1)
         return True

@@ -16,12 +16,12 @@ from slimecp.models.common import Pack
 from slimecp.ops import SequenceLayout
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.workload import Workload
-from slimecp.trainer.heads import ModelHead, SideHead
+from slimecp.trainer.heads import ModelHead
 from slimecp.trainer.inputs import local_inputs
 from slimecp.trainer.recomputation import Recomputation
+from slimecp.trainer.side_head import SideTraining
 
 Result = TypeVar("Result")
-type SideLosses = dict[str, Tensor]  # by the names of the side heads
 
 
 class Passes[Out]:
@@ -34,12 +34,12 @@ class Passes[Out]:
         on_micro_batch: Callable[[int], None],
         score_masked: bool,
         head: ModelHead[Out],
-        side_heads: Sequence[SideHead],
+        side: SideTraining | None,
     ) -> None:
         """`on_micro_batch` is told the token count of each micro-batch as it starts."""
         self._config, self._model, self._groups, self._device = config, model, groups, device
         self._on_micro_batch, self._score_masked = on_micro_batch, score_masked
-        self._head, self._side_heads = head, side_heads
+        self._head, self._side = head, side
         self.recomputation = Recomputation(config, groups)
 
     @property
@@ -50,12 +50,10 @@ class Passes[Out]:
         """Returns what `read` made of each micro-batch that has samples. Only the last stage has results."""
         self._model.eval()
         with torch.no_grad():
-            return self._run(
-                micro_batches, lambda output, _: (torch.zeros((), device=self._device), read(output)), True
-            )
+            return self._run(micro_batches, lambda output: (torch.zeros((), device=self._device), read(output)), True)
 
     def forward_backward(
-        self, micro_batches: Sequence[Sequence[Response]], loss: Callable[[Out, SideLosses], tuple[Tensor, Result]]
+        self, micro_batches: Sequence[Sequence[Response]], loss: Callable[[Out], tuple[Tensor, Result]]
     ) -> list[Result]:
         """Adds the gradients of the losses to this rank's buffers."""
         self._model.train()
@@ -69,10 +67,11 @@ class Passes[Out]:
     def _run(
         self,
         micro_batches: Sequence[Sequence[Response]],
-        finish: Callable[[Out, SideLosses], tuple[Tensor, Result]],
+        finish: Callable[[Out], tuple[Tensor, Result]],
         forward_only: bool,
     ) -> list[Result]:
         works = [Workload.of_lengths(*_sizes(batch)) for batch in micro_batches]
+        side = None if forward_only else self._side
         plans = iter([()] * len(works) if forward_only else self.recomputation.plan(works))
 
         def forward_step(pending: Iterator[Sequence[Response]], model: nn.Module) -> tuple[Tensor, Callable]:
@@ -80,14 +79,15 @@ class Passes[Out]:
             layout = self.layout(responses)
             self._on_micro_batch(layout.stream_tokens)
             inputs = local_inputs(responses, layout, self._device, self._score_masked)
-            pack = Pack(layout=layout, runs=next(plans))
+            pack = Pack(layout=layout, runs=next(plans), carries_embeddings=side is not None)
             hidden = model(inputs.tokens[None], None, None, packed_seq_params=pack, output_processor=_keep_hidden)
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Result | None]:
+                if side:  # before the policy's head, so that the two never hold memory together
+                    side.forward_backward(self._model.module, responses, hidden, pack)
                 if not responses:  # all padding, run only to serve other ranks' tokens with this one's experts
                     return hidden[:0].sum(dtype=torch.float32), 0, None
-                side_losses = {} if forward_only else self._side_losses(responses, layout, hidden)
-                loss, result = finish(self._head.output(self._model.module, responses, hidden, inputs), side_losses)
+                loss, result = finish(self._head.output(self._model.module, responses, hidden, inputs))
                 return loss, 0, result  # Megatron's token count goes unused
 
             return hidden, on_last_stage
@@ -103,13 +103,6 @@ class Passes[Out]:
         )
         self._model.module.set_input_tensor(None)  # or a stage would keep its last input, and that input's gradient
         return [result for result, responses in zip(results, micro_batches, strict=False) if responses]
-
-    def _side_losses(self, responses: Sequence[Response], layout: SequenceLayout, hidden: Tensor) -> SideLosses:
-        losses = {}
-        for head in self._side_heads:
-            inputs = local_inputs(responses, layout, self._device, shift=head.shift)
-            losses[head.name] = head.loss(self._model.module, responses, hidden, inputs)
-        return losses
 
 
 def _sizes(responses: Sequence[Response]) -> tuple[list[int], list[int]]:

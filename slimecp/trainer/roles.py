@@ -9,8 +9,10 @@ from torch import Tensor
 
 from slimecp.config import Config
 from slimecp.losses.hooks import Metrics
-from slimecp.trainer.heads import LanguageHead, ModelHead, SideHead
+from slimecp.trainer.heads import LanguageHead, ModelHead
+from slimecp.trainer.mtp import MtpHead
 from slimecp.trainer.objective import MicroBatches, Objective
+from slimecp.trainer.side_head import SideHead
 
 
 class TrainingObjective[Out](Protocol):
@@ -30,7 +32,7 @@ class Role[Out]:
     head: Callable[[Config, ProcessGroupCollection], ModelHead[Out]]
     objective: Callable[..., TrainingObjective[Out]]  # takes the arguments of `Objective`
     scores_masked: bool = False  # whether the head also runs on response tokens that have no loss
-    side_heads: tuple[Callable[[Config, ProcessGroupCollection], SideHead], ...] = ()  # each adds a loss of its own
+    side_head: Callable[[Config, ProcessGroupCollection], SideHead] = MtpHead  # if the architecture has a draft
 
 
 ACTOR: Role[Any] = Role("actor", LanguageHead, Objective)

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from slimecp.batch import Column, TrainReport, TrainStep
 from slimecp.config import Config
 from slimecp.errors import JobError, NotFinite
 from slimecp.losses.hooks import LossHooks
 from slimecp.losses.responses import Response, ResponseBatch
-from slimecp.trainer.assembly import assemble, check_kernels
+from slimecp.trainer.assembly import assemble, assemble_side, check_kernels
 from slimecp.trainer.cache import release_cache, release_cache_if_due
 from slimecp.trainer.checkpoints import Checkpoints, checksum
 from slimecp.trainer.communicators import open_communicators
@@ -30,7 +30,7 @@ from slimecp.trainer.host_weights import ParkedModel
 from slimecp.trainer.meter import Meter, reading_metrics
 from slimecp.trainer.objective import MicroBatches
 from slimecp.trainer.optimizer import Optimizer, with_gradient_buffers
-from slimecp.trainer.passes import Passes, SideLosses
+from slimecp.trainer.passes import Passes
 from slimecp.trainer.ranks import (
     from_all_ranks,
     initialize_groups,
@@ -41,9 +41,10 @@ from slimecp.trainer.ranks import (
 from slimecp.trainer.roles import ACTOR, Role
 from slimecp.trainer.routing import RoutingReplay
 from slimecp.trainer.self_checks import check_report, make_deterministic
+from slimecp.trainer.side_head import SideTraining
 from slimecp.weights.checkpoint_folder import Kind
 from slimecp.weights.hf_export import export_hf
-from slimecp.weights.shards import AS_IN_A_CHECKPOINT, Gathering, WeightGatherer
+from slimecp.weights.shards import AS_IN_A_CHECKPOINT, Gathering, Shard, WeightGatherer
 from slimecp.weights.start import StartPoint, find_start
 
 _MOST_SKIPS_IN_A_ROW = 3
@@ -72,25 +73,48 @@ class Trainer:
             hooks.at_start()
         check_kernels(config, self._device)
 
-        head, side_heads = role.head(config, groups), [make(config, groups) for make in role.side_heads]
+        head = role.head(config, groups)
+        self._side: SideTraining | None = None
+        side_shards: list[Shard] = []
         with self._meter.explaining_out_of_memory("start_up"):
-            built = assemble(config, groups, head, side_heads, start)
+            built = assemble(config, groups, head, start)
             self._model = with_gradient_buffers(built.model, groups)
             self._optimizer = Optimizer(config, self._model, self._device)
+            if config.architecture.trains_draft:
+                side_head = role.side_head(config, groups)
+                side_model, side_shards = assemble_side(config, groups, side_head, built.model, head.table, start)
+                self._side = SideTraining(config, side_head, side_model, groups, self._device)
+        self._models = nn.ModuleList([self._model, *([self._side.model] if self._side else [])])
+        self._optimizers = [self._optimizer, *([self._side.optimizer] if self._side else [])]
+        self._learning_side = self._side if self._side and self._side.learns else None
         self._reference, self._adapters = built.reference, built.adapters
         saved, record = (built.adapters.shards, built.adapters.record) if built.adapters else (built.shards, None)
-        self.checkpoints = Checkpoints(config, saved, self._optimizer, self._reference, record)
+        self.checkpoints = Checkpoints(
+            config,
+            [*saved, *side_shards],
+            self._optimizer,
+            self._reference,
+            record,
+            self._side and self._side.optimizer,
+        )
         if start.resumed:
             self.checkpoints.restore(start.actor.folder, start.resumed)
 
         cluster = config.cluster
         node_width = cluster.actor_num_gpus_per_node if config.device == "cuda" else 1
         timeout = timedelta(minutes=cluster.distributed_timeout_minutes)
-        self._gatherer = WeightGatherer(head.table, built.shards, self._device, node_width, timeout)
+        self._gatherer = WeightGatherer(head.table, [*built.shards, *side_shards], self._device, node_width, timeout)
         # Hooks may read, or unmask, tokens that the loss would skip.
         score_masked = role.scores_masked or hooks != _NO_HOOKS
         self._passes = Passes(
-            config, self._model, groups, self._device, self._meter.start_micro_batch, score_masked, head, side_heads
+            config,
+            self._model,
+            groups,
+            self._device,
+            self._meter.start_micro_batch,
+            score_masked,
+            head,
+            self._learning_side,
         )
         self._routing = None
         objective = role.objective
@@ -134,7 +158,8 @@ class Trainer:
                 responses = [response for micro_batch in micro_batches for response in micro_batch]
                 dump_responses(debug.save_debug_train_data, rollout_id, responses, self._groups.dp)
             if self._config.optimizer.reset_optimizer_states:
-                self._optimizer.reset_moments()
+                for optimizer in self._optimizers:
+                    optimizer.reset_moments()
             step_metrics = []
             for number, (step, batch) in enumerate(zip(steps, batches, strict=True)):
                 if self._hooks.before_step:
@@ -183,7 +208,7 @@ class Trainer:
             yield from self._gatherer.named_tensors(self._parked.weights if self._parked else {}, wanted)
 
     def open_communicators(self) -> None:
-        open_communicators(self._config, self._groups, self._model, self._gatherer, self._device)
+        open_communicators(self._config, self._groups, self._models, self._gatherer, self._device)
         release_cache()
 
     def save_hf(self, folder: str, exact: bool = False, rollouts: int | None = None) -> None:
@@ -214,7 +239,7 @@ class Trainer:
 
     def fingerprint(self) -> tuple[int, int]:
         """This rank's own. It changes with every applied step, and with anything else that touches the weights."""
-        weights = self._parked.weights.values() if self._parked else self._model.parameters()
+        weights = self._parked.weights.values() if self._parked else self._models.parameters()
         return self._optimizer.schedule_steps, checksum(weights)
 
     def wait_for_save(self) -> None:
@@ -224,10 +249,11 @@ class Trainer:
         """Gives up the device's memory until `onload`."""
         if self._parked is None:
             with self._meter.phase("sleep"):
-                self._optimizer.move_state(torch.device("cpu"))
+                for optimizer in self._optimizers:
+                    optimizer.move_state(torch.device("cpu"))
                 if self._parking:
                     self._parking.park_again()
-                self._parked = self._parking = self._parking or ParkedModel(self._model)
+                self._parked = self._parking = self._parking or ParkedModel(*self._models)
                 release_cache()
 
     def onload(self) -> None:
@@ -235,7 +261,8 @@ class Trainer:
             with self._meter.phase("wake_up"):
                 self._parked.restore()
                 self._parked = None
-                self._optimizer.move_state(self._device)
+                for optimizer in self._optimizers:
+                    optimizer.move_state(self._device)
 
     def _prepare(self, rollout_id: int, steps: Sequence[TrainStep]) -> Prepared:
         batches = [self._responses(step) for step in steps]
@@ -250,17 +277,17 @@ class Trainer:
         return [[Response.of(sequence) for sequence in sequences] for sequences in micro_batches]
 
     def _step(self, step: TrainStep, micro_batches: MicroBatches) -> dict[str, float]:
-        divisor = self._divisor(step, micro_batches)
+        divisor, side = self._divisor(step, micro_batches), self._learning_side
 
-        def loss(output: Any, side_losses: SideLosses) -> tuple[Tensor, dict[str, Tensor]]:
+        def loss(output: Any) -> tuple[Tensor, dict[str, Tensor]]:
             total, metrics = self._objective.loss(output)
-            for name, side_loss in side_losses.items():
-                total, metrics = total + side_loss, {**metrics, f"{name}_loss": side_loss}
             return total / divisor, {name: value.detach() for name, value in metrics.items()}
 
         replaying = self._routing.replaying(micro_batches) if self._routing else nullcontext()
         with self._meter.phase(f"{self._role.name}_train"), replaying:
             self._optimizer.zero_gradients()
+            if side:
+                side.start_step()
             totals: Counter[str] = Counter()
             for metrics in self._passes.forward_backward(micro_batches, loss):
                 totals.update(dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True)))
@@ -268,8 +295,9 @@ class Trainer:
         results |= self._routing.finish_step() if self._routing else {}
         results |= {f"lr-pg_{index}": rate for index, rate in enumerate(self._optimizer.learning_rates)}
         with self._meter.phase("optimizer"):
-            norm = float(self._optimizer.reduce_gradients())
+            norm, schedule_steps = float(self._optimizer.reduce_gradients()), self._optimizer.schedule_steps
             applied = np.isfinite(results.get("loss", 0.0)) and self._optimizer.step(norm)
+            results |= side.finish_step(schedule_steps, bool(applied)) if side else {}
         self._count_step(bool(applied), results.get("loss"), norm)
         results |= {"grad_norm": norm, "global_batch_size": step.global_batch_size, "skipped": int(not applied)}
         return {f"train/{name}": value for name, value in results.items()}

@@ -1,27 +1,55 @@
 """Proves, from headers alone and without torch, that a source holds exactly the model's tensors."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from slimecp.blocks.lora import A_SUFFIX
-from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.model_table import draft_table, policy_table
 from slimecp.blocks.table import Entry, HfTensor, matrix_shape, table_tensors
 from slimecp.config import Architecture, Config
 from slimecp.config.freezing import frozen_parameters
 from slimecp.errors import UsageError
 from slimecp.weights.checkpoint_folder import MASTERS, OPTIMIZER, WEIGHTS
 from slimecp.weights.dcp_folder import Tile, check_files, read_metadata
+from slimecp.weights.draft import draft_source, holds_draft
 from slimecp.weights.hf_folder import locate_tensors, refuse_mismatches
 from slimecp.weights.slime_folder import locate_slime_tensors
 from slimecp.weights.start import Format, StartPoint, WeightSource
+
+logger = logging.getLogger(__name__)
 
 
 def check_start(config: Config, start: StartPoint) -> None:
     """Everything that the trainers will read, but for adapters: see `lora.check`."""
     for source in {start.base or start.actor, start.reference or start.base or start.actor}:
-        check_source(source, config.architecture, weight_table(config.architecture))
+        check_source(source, config.architecture, policy_table(config.architecture))
     check_optimizer_state(config, start)
+    _check_draft(config, start)
+
+
+def _check_draft(config: Config, start: StartPoint) -> None:
+    """--hf-checkpoint must have it too, since exports take their layout from there."""
+    shape, origin = config.architecture, WeightSource(Format.HUGGING_FACE, config.model_dir)
+    if not shape.trains_draft:
+        if start.resumed and holds_draft(start.actor, shape):
+            logger.warning(
+                "%s has an MTP head of its own. Without --mtp-num-layers 1, this job's engines and exports get that "
+                "of --hf-checkpoint, and its checkpoints have none",
+                start.actor.folder,
+            )
+        return
+    if not holds_draft(origin, shape):
+        raise UsageError(
+            f"--mtp-num-layers: {origin.folder} has no MTP head (no tensor named mtp.*). transformers drops the head "
+            "when it saves a model; give the released one as --hf-checkpoint, and your weights as --ref-load"
+        )
+    source = draft_source(start, shape, origin.folder)
+    for each in {origin, source}:
+        check_source(each, shape, draft_table(shape))
+    if source != start.actor:
+        logger.info("The MTP head starts from %s, as none can be read from %s", source.folder, start.actor.folder)
 
 
 def check_source(source: WeightSource, shape: Architecture, table: Sequence[Entry]) -> None:
@@ -37,7 +65,7 @@ def check_optimizer_state(config: Config, start: StartPoint) -> None:
     if start.resumed is None or start.resumed.adam_steps is None or config.checkpoint.no_load_optim:
         return
     stored, frozen = read_metadata(start.actor.folder), frozen_parameters(config)
-    for entry in weight_table(config.architecture):
+    for entry in policy_table(config.architecture):
         name = entry.parts[0][0].tensor.name
         if (entry.layer, entry.parameter) not in frozen and f"{OPTIMIZER}exp_avg/{name}" not in stored:
             raise UsageError(
@@ -57,16 +85,19 @@ def locate_tiles(
     if source.format is Format.SLIME:
         found = locate_slime_tensors(source.folder, shape, wanted)
     else:
-        found = _locate_own_tensors(source.folder, wanted, masters)
+        found = _locate_own_tensors(source.folder, shape, wanted, masters)
     check_files(source.folder, itertools.chain.from_iterable(found.values()))
     return found
 
 
-def _locate_own_tensors(folder: Path, wanted: Mapping[str, HfTensor], masters: bool) -> dict[str, list[Tile]]:
+def _locate_own_tensors(
+    folder: Path, shape: Architecture, wanted: Mapping[str, HfTensor], masters: bool
+) -> dict[str, list[Tile]]:
     tensors = read_metadata(folder).items()
     stored = {key.removeprefix(WEIGHTS): tensor for key, tensor in tensors if key.startswith(WEIGHTS)}
     if masters:
         stored |= {key.removeprefix(MASTERS): tensor for key, tensor in tensors if key.startswith(MASTERS)}
+    stored = shape.in_same_parts(stored, wanted)
     if any(name.endswith(A_SUFFIX) for name in stored) and not any(name.endswith(A_SUFFIX) for name in wanted):
         raise UsageError(
             f"{folder} holds only LoRA adapters. Resume it with --load and its --lora-rank and --target-modules, or "

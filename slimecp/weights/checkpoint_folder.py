@@ -44,6 +44,7 @@ class Manifest:
     flags: dict[str, Any] = field(default_factory=dict)  # without keys and passwords
     learning_rate: float | None = None  # of the next step
     earlier_rollouts: int = 0  # that the weights had been trained on before rollout 0, in earlier stages
+    draft_adam_steps: int = 0  # the MTP head has an optimizer of its own
 
     @property
     def rollouts_trained(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from slimecp.blocks import Architecture
-from slimecp.blocks.model_table import OUTPUT_PARAMETER, weight_table
+from slimecp.blocks.model_table import OUTPUT_PARAMETER, policy_table
 from slimecp.blocks.table import Entry, HfTensor, Part, Split
 from slimecp.config import Config
 from slimecp.config.critic import critic_config
@@ -32,8 +32,7 @@ _BIAS = "output_layer.bias"
 
 def critic_table(shape: Architecture, tensor_parallel_size: int = 1) -> list[Entry]:
     """The value head takes the output matrix's place, and is stored under slime's names. A critic drafts nothing."""
-    table = weight_table(shape, tensor_parallel_size)
-    body = [entry for entry in table if entry.parameter != OUTPUT_PARAMETER and entry.part is not Part.DRAFT]
+    body = [entry for entry in policy_table(shape, tensor_parallel_size) if entry.parameter != OUTPUT_PARAMETER]
     head = {"weight": HfTensor(OUTPUT_PARAMETER, (1, shape.hidden_size)), "bias": HfTensor(_BIAS, (1,))}
     entries = (Entry.stacking(f"value_head.{name}", Split.NONE, each, float32=True) for name, each in head.items())
     return body + [replace(entry, part=Part.HEAD) for entry in entries]
@@ -41,7 +40,7 @@ def critic_table(shape: Architecture, tensor_parallel_size: int = 1) -> list[Ent
 
 def stored_table(source: WeightSource, shape: Architecture, tensor_parallel_size: int = 1) -> list[Entry]:
     """A critic starts from a critic's weights or from a policy's."""
-    return (critic_table if _has_value_head(source) else weight_table)(shape, tensor_parallel_size)
+    return (critic_table if _has_value_head(source) else policy_table)(shape, tensor_parallel_size)
 
 
 def find_critic_start(config: Config, actor: StartPoint) -> StartPoint:

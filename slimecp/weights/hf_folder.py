@@ -71,7 +71,7 @@ def locate_tensors(folder: Path, shape: Architecture, wanted: dict[str, HfTensor
     """Refuses a checkpoint that does not hold exactly the wanted tensors, so nothing trains from random weights."""
     found = {
         piece: tensor
-        for name, stored in read_headers(folder).items()
+        for name, stored in shape.in_same_parts(read_headers(folder), wanted).items()
         if is_trained(shape, name)
         for piece, tensor in table_pieces(name, stored).items()
     }

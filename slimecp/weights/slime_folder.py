@@ -36,7 +36,7 @@ class _Place:
 
 def locate_slime_tensors(folder: Path, shape: Architecture, wanted: Mapping[str, HfTensor]) -> dict[str, list[Tile]]:
     """Refuses a checkpoint that does not hold exactly the wanted tensors."""
-    stored = {key: tensor for key, tensor in _weights(folder).items() if not shape.leaves_untrained(key)}
+    stored = shape.in_same_parts(_weights(folder), wanted)
     found, used, problems = {}, set(), []
     known = {name: places for entry in weight_table(shape) for name, places in _places(shape, entry)}
     for name, tensor in wanted.items():

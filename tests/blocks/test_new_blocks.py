@@ -44,7 +44,7 @@ from slimecp.planner.parameters import ParameterCounts
 from slimecp.planner.plan import make_plan
 from slimecp.system.network import LOOPBACK
 from slimecp.trainer import Trainer
-from slimecp.trainer.heads import whole_responses
+from slimecp.trainer.inputs import local_inputs
 from slimecp.trainer.roles import ACTOR
 from tests.weights.folders import assert_same_bits, read_tensors
 
@@ -111,20 +111,21 @@ class SigmoidModule(router.Router):
 
 
 class DraftHead:
-    name, shift = "draft", 2
+    """Each position predicts the next token once more, with a matrix of its own."""
+
+    name, loss_scale = "draft", 0.5
 
     def __init__(self, config, groups):
         self.groups, self.is_split = groups, config.parallel.sequence_parallel
 
-    def attach(self, model):
-        if model.post_process:
-            model.draft = nn.Linear(HIDDEN, VOCABULARY, bias=False)
+    def attach(self, holder):
+        self.matrix = holder.draft = nn.Linear(HIDDEN, VOCABULARY, bias=False)
 
-    def loss(self, model, responses, hidden, inputs):
+    def per_label(self, policy, responses, hidden, pack):
         if self.is_split:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.groups.tp)
-        losses = F.cross_entropy(model.draft(hidden[inputs.rows, 0]), inputs.targets, reduction="none")
-        return whole_responses(losses, responses, inputs, self.groups.cp).sum() / 100
+        inputs = local_inputs(responses, pack.layout, hidden.device)
+        return {"loss": F.cross_entropy(self.matrix(hidden[inputs.rows, 0]), inputs.targets, reduction="none")}
 
 
 def toy_family(config):
@@ -190,11 +191,11 @@ def plain_update(before):
         scored = scored[sequence.loss_mask]
         logits = hidden[scored - 1] @ weights["lm_head.weight"].T
         loss += F.cross_entropy(logits, tokens[scored], reduction="sum") / max(1, len(scored)) / len(SEQUENCES)
-        scored = scored[scored >= 2]
-        logits = hidden[scored - 2] @ weights["mtp.head.weight"].T
-        draft_loss += F.cross_entropy(logits, tokens[scored], reduction="sum") / 100 / len(SEQUENCES)
-    (loss + draft_loss).backward()
-    nn.utils.clip_grad_norm_(weights.values(), oracle.CLIP)
+        logits = hidden[scored - 1].detach() @ weights["mtp.head.weight"].T
+        draft_loss += F.cross_entropy(logits, tokens[scored], reduction="sum") / sum(s.mask_total for s in SEQUENCES)
+    (loss + DraftHead.loss_scale * draft_loss).backward()
+    for is_draft in (False, True):
+        nn.utils.clip_grad_norm_([each for name, each in weights.items() if ("mtp" in name) == is_draft], oracle.CLIP)
     torch.optim.Adam(weights.values(), oracle.LR, eps=oracle.ADAM_EPS).step()
     return loss.item(), draft_loss.item(), {name: tensor.detach() for name, tensor in weights.items()}
 
@@ -271,7 +272,7 @@ def test_it_is_trained_synced_and_exported(folder, tmp_path, layout):
     )
 
     def job():
-        trainer, recorder = Trainer(config, role=replace(ACTOR, side_heads=(DraftHead,))), Engine({})
+        trainer, recorder = Trainer(config, role=replace(ACTOR, side_head=DraftHead)), Engine({})
         report = train_rollout(trainer, config, SEQUENCES)
         sender = WeightSender(config, dist.get_rank(), LOOPBACK)
         names = sender.sync(trainer.named_weights, [Receiver(recorder, 1, 0)], 1)

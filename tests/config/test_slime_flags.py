@@ -87,7 +87,7 @@ RENAMED = [
 WITHOUT_EFFECT = """--update-weight-mode delta, --use-gated-attention, --moe-router-dtype fp32,
     --moe-token-drop-policy probs, --moe-token-dispatcher-type flex, --moe-enable-deepep, --moe-grouped-gemm,
     --moe-permute-fusion, --attention-backend flash, --attention-softmax-in-fp32, --accumulate-allreduce-grads-in-fp32,
-    --qwen-gdn-backend flashqla, --mtp-num-layers 1, --mtp-loss-scaling-factor 0.1, --make-vocab-size-divisible-by 64,
+    --qwen-gdn-backend flashqla, --mtp-loss-scaling-factor 0.1, --make-vocab-size-divisible-by 64,
     --seq-length 4096, --recompute-loss-function, --log-probs-max-tokens-per-gpu 9, --allgather-cp, --lambd 0.9,
     --value-clip 0.1, --use-distributed-optimizer, --use-fault-tolerance, --check-weight-update-equal, --num-epoch 2,
     --kl-coef 0.1, --kl-loss-coef 0.1, --wandb-project p, --train-backend megatron,
@@ -96,7 +96,7 @@ WITHOUT_EFFECT = """--update-weight-mode delta, --use-gated-attention, --moe-rou
     --update-weight-local-checkpoint-dir d, --memory-snapshot-dir d, --memory-snapshot-num-steps 1, --http-proxy p,
     --memory-recorder memray, --profile-target train_actor train_log_probs, --distributed-backend nccl, --model-name m,
     --rollout-data-transport nixl, --use-distributed-post, --padded-vocab-size 9"""
-REFUSED = """--fp16, --attention-dropout 0.1, --hidden-dropout 0.1, --moe-aux-loss-coeff 0.01, --enable-mtp-training,
+REFUSED = """--fp16, --attention-dropout 0.1, --hidden-dropout 0.1, --moe-aux-loss-coeff 0.01,
     --opd-log-prob-top-k 8, --use-stateless-adam, --custom-model-provider-path a.b, --freeze-indexer,
     --custom-update-weight-post-write-path a.b, --megatron-deepgemm-forward-layers 1 2,
     --megatron-deepgemm-moe-forward-layers 1, --megatron-deepgemm-forward-modules a,

@@ -47,7 +47,7 @@ def job_flags(folder: Path, lora: bool = False) -> list[str]:
 
 
 def write_inputs(folder: Path) -> None:
-    from slimecp.cli.quickstart.model import byte_tokenizer, write_checkpoint
+    from slimecp.cli.quickstart.model import add_mtp_head, byte_tokenizer, write_checkpoint
     from slimecp.cli.quickstart.warm_start import warm_start
 
     training, held_out = split_prompts()
@@ -56,3 +56,4 @@ def write_inputs(folder: Path) -> None:
     write_prompts(folder / "held_out.jsonl", held_out)
     prepare = partial(warm_start, tokenizer=byte_tokenizer(), prompts=training)
     write_checkpoint(folder / "model", "qwen3_5", SHAPES, prepare=prepare)
+    add_mtp_head(folder / "model")

@@ -6,8 +6,13 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from slimecp.blocks.model_table import draft_table
+from slimecp.blocks.mtp import with_mtp
+from slimecp.blocks.table import table_tensors
+from slimecp.config.architecture import read_architecture
 from slimecp.cpu.transformers import use_torch_kernels
 
 _END_OF_TURN, _PADDING = "<|im_end|>", "<|endoftext|>"
@@ -50,6 +55,17 @@ def write_checkpoint(
         model.config.get_text_config().full_attention_interval = text["full_attention_interval"]
     prepare(model).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def add_mtp_head(folder: Path, seed: int = 0) -> None:
+    """An untrained one, which transformers cannot write."""
+    path, generator = folder / "model.safetensors", torch.Generator().manual_seed(seed)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    dtype = next(tensor.dtype for name, tensor in tensors.items() if "embed_tokens" in name)
+    for name, tensor in table_tensors(draft_table(with_mtp(read_architecture(folder)))).items():
+        deviation = tensor.shape[1] ** -0.5 if len(tensor.shape) > 1 else 0.1
+        tensors[name] = (deviation * torch.randn(tensor.shape, generator=generator)).to(dtype)
+    save_file(tensors, path, {"format": "pt"})
 
 
 def byte_tokenizer() -> Any:

@@ -18,7 +18,6 @@ _ALWAYS_ON = "always on"
 _SPEED_HINT = "speed hints for kernels that are not used"
 _FROM_CHECKPOINT = "taken from --hf-checkpoint"
 _ACTORS_GPUS = "the critic runs on the actor's GPUs"
-_NO_MTP = "the MTP head is carried over, not trained"
 _NO_FP8 = "FP8 training is not implemented"
 _NO_DROPOUT = "dropout is always 0, so that the trainer's log-probs match the engine's"
 _NO_AUX_LOSS = "no auxiliary router loss is added"
@@ -90,8 +89,6 @@ class NoEffectFlags:
     rollout_health_check_interval: float | None = _no_effect(None, _ENGINE_RESTARTS)
     rollout_health_check_timeout: float | None = _no_effect(None, _ENGINE_RESTARTS)
     rollout_health_check_first_wait: float | None = _no_effect(None, _ENGINE_RESTARTS)
-    mtp_num_layers: int | None = _no_effect(None, _NO_MTP)
-    mtp_loss_scaling_factor: float = _no_effect(0.2, _NO_MTP)
     use_critic: bool = _no_effect(False, "--advantage-estimator ppo decides, as in slime")
     critic_num_nodes: int | None = _no_effect(None, _ACTORS_GPUS)
     critic_num_gpus_per_node: int | None = _no_effect(None, _ACTORS_GPUS)
@@ -118,7 +115,6 @@ class RefusedFlags:
     moe_aux_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
     moe_z_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
     moe_expert_capacity_factor: float | None = _refused(None, "experts never drop tokens")
-    enable_mtp_training: bool = _refused(False, _NO_MTP)
     multimodal_keys: str | None = _refused(None, "images are not supported; training is text-only")
     keep_old_actor: bool = _refused(False, "no copy of the sampling policy is kept; use --use-rollout-logprobs")
     release_train: bool = _refused(False, "the trainer is not restarted between rollouts; use --offload-train")

@@ -1,0 +1,45 @@
+"""The MTP head. From a token's embedding and the final hidden state before that token, it predicts the next one.
+
+The hidden states move one row later, and the tokens stay. So the policy's targets serve the head too, and a shared
+prefix stays shared: its last row has another next token in each branch, but only one hidden state before it.
+"""
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor, nn
+
+from slimecp.models.common import MegatronConfig, Pack, RMSNorm, marked, new_parameter
+from slimecp.models.layer import DecoderLayer
+from slimecp.ops import SequenceLayout
+from slimecp.ops.halos import plan_seams
+
+
+class Mtp(nn.Module):
+    def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection) -> None:
+        super().__init__()
+        shape, self._tp, self._is_split = config.architecture, groups.tp, config.sequence_parallel
+        self.pre_fc_norm_embedding = RMSNorm(config, shape.hidden_size, shape.norm_eps)
+        self.pre_fc_norm_hidden = RMSNorm(config, shape.hidden_size, shape.norm_eps)
+        joining = new_parameter(shape.hidden_size, 2 * shape.hidden_size, dtype=config.params_dtype)
+        self.fc = nn.ParameterDict({"weight": marked(joining, sum_gradients_across_tp_domain=self._is_split)})
+        self.layers = nn.ModuleList([DecoderLayer(config, groups, shape.layers + 1, spec=shape.mtp_layer)])
+        self.norm = RMSNorm(config, shape.hidden_size, shape.norm_eps)
+
+    def forward(self, embeddings: Tensor, hidden: Tensor, layout: SequenceLayout) -> Tensor:
+        """All three are [T, 1, H], or a share of T under sequence parallelism. A sample's first row means nothing."""
+        earlier = self._one_row_earlier(hidden, layout)
+        joined = torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(earlier)], -1)
+        # A new pack: the head's router is never replayed, and its backward follows at once, so nothing is recomputed.
+        pack = Pack(layout=layout.with_first_tokens_apart())
+        return self.norm(self.layers[0](F.linear(joined, self.fc["weight"]), packed_seq_params=pack))
+
+    @torch.no_grad()
+    def _one_row_earlier(self, hidden: Tensor, layout: SequenceLayout) -> Tensor:
+        if self._is_split:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self._tp)
+        earlier = hidden.roll(1, 0)
+        if seams := plan_seams(layout, 1, hidden.device):
+            earlier[seams.rows] = layout.all_gather(hidden[seams.offered])[seams.halos]
+        return earlier.chunk(self._tp.size())[self._tp.rank()].clone() if self._is_split else earlier
