@@ -9,6 +9,9 @@ from slimecp.config import Config
 from slimecp.engine.options import server_options
 from slimecp.planner.engine_cache import EngineCache
 
+KEY_VARIABLE = "SLIMECP_ENGINE_KEY"  # for the control routes
+API_KEY_VARIABLE = "SLIMECP_ENGINE_API_KEY"
+
 _CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
 _CPU_MAX_TOKENS = 1 << 18
 _CPU_MAX_REQUESTS = 256

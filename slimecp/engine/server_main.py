@@ -5,10 +5,8 @@ import os
 import sys
 import tempfile
 
+from slimecp.engine.command import API_KEY_VARIABLE, KEY_VARIABLE
 from slimecp.engine.retraction import keep_routed_experts
-
-KEY_VARIABLE = "SLIMECP_ENGINE_KEY"  # for the control routes
-API_KEY_VARIABLE = "SLIMECP_ENGINE_API_KEY"
 
 
 def hide_megatron() -> None:

@@ -43,13 +43,13 @@ def refusals(log):
 
 @pytest.mark.parametrize(("size", "width"), [("27B", 2), ("35B-A3B", 1)])
 def test_a_launchers_engine_takes_turns_with_the_trainer(tmp_path, size, width):
-    config = small_job(tmp_path, size, f"--rollout-num-gpus-per-engine {width}")
+    config = small_job(tmp_path, size, f"--rollout-num-gpus-per-engine {width} --sglang-decode-log-interval 1")
     seen = on_the_null_gpu(engine.rehearse_engine, config, tmp_path)
     log = seen["log"]
 
     assert seen["versions"] == ["1", "2", "3"]
     assert log.count("Capture target decode CUDA graph end") == width
-    assert "cuda graph: True" in log
+    assert re.search(r"Decode batch.*cuda graph: True", log)
     assert seen["started"] == pytest.approx(0.7 * 79, rel=0.1)
     assert seen["serving"] == pytest.approx([seen["started"]] * 2, abs=1)
     assert max(seen["released"]) * GIB < RESTING_ENGINE

@@ -131,7 +131,18 @@ def _only_qwens_processor(module):
     module.pkgutil = types.SimpleNamespace(iter_modules=lambda _, prefix: [(None, f"{prefix}qwen_vl", False)])
 
 
+def _forked_detokenizer(module):
+    """It only saves time. The schedulers are spawned as in a job, but the detokenizer never meets the card."""
+    spawning, forking = module.mp, module.mp.get_context("fork")
+
+    def process(target, **options):
+        return (forking if "detokenizer" in target.__name__ else spawning).Process(target=target, **options)
+
+    module.mp = types.SimpleNamespace(**vars(spawning) | {"Process": process})
+
+
 _CHANGES = {
+    "sglang.srt.entrypoints.engine": _forked_detokenizer,
     "sglang": lambda _: gc.set_threshold(200_000),  # collections during its imports take seconds
     "sglang.srt.eplb.expert_location": _expert_locations,
     "sglang.srt.layers.attention.linear.kernels.gdn_flashinfer": _gdn_prefill,
