@@ -11,6 +11,7 @@ import os
 import pkgutil
 import sys
 import sysconfig
+import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -96,7 +97,13 @@ class _Job:
         return router.call("POST", "/generate", body)["meta_info"]
 
     def held(self):
-        return max(total - free for free, total in map(torch.cuda.mem_get_info, self._cards)) / GIB
+        """An engine answers when its first rank is done, so the other cards get time to catch up."""
+        deadline = time.monotonic() + 60
+        while True:
+            sizes = [(total - free) / GIB for free, total in map(torch.cuda.mem_get_info, self._cards)]
+            if max(sizes) - min(sizes) < 0.5 or time.monotonic() > deadline:
+                return max(sizes)
+            time.sleep(0.1)
 
     def log(self):
         return "".join(path.read_text(errors="replace") for path in self._logs.glob("engine-*.log"))
