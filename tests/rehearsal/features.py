@@ -88,6 +88,7 @@ FEATURES = {
         "--normalize-advantages --context-parallel-size 4 --advantage-estimator gspo --use-tis --entropy-coef 0.01",
         metric="train/tis",
     ),
+    "float32": Feature("--fp32", "tied"),
     "deterministic mode": Feature("--deterministic-mode"),
     "SFT with validation": Feature(f"{_SFT} --val-size 4 --eval-interval 1", metric="eval/val_loss", placement=""),
     "checkpoint and export": Feature(_SAVES, "narrow", FIRST_STAGE, _NORM, "run/iter_*/*.distcp"),

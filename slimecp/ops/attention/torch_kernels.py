@@ -92,35 +92,55 @@ class CudaFlash:
 class CudaEfficient(CpuFlash):
     """The same calls to torch's memory-efficient kernel: for fp32 and whatever else flash refuses.
 
-    That kernel wants one key head per query head, aligned rows, and a log-sum-exp padded to 32 queries.
+    That kernel wants one key head per query head, aligned rows, and a log-sum-exp padded to 32 queries. Repeating a
+    whole context's keys for each query head would take more memory than the plan has, so those heads take turns.
     """
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
         if q.is_cpu:
             return super()._attend(q, k, v, causal, scale)
-        _, heads, queries, dim = q.shape
-        out, log_sum, *_ = aten._scaled_dot_product_efficient_attention(
-            *(self._widen(x, heads) for x in (q, k, v)), None, True, 0.0, causal, scale=scale
-        )
-        return out[..., :dim], log_sum[..., :queries]
+        queries, dim = q.shape[2:]
+        out, log_sum = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=accumulator_dtype(q))
+        keys_and_values = [_aligned(x) for x in (k, v)]
+        for heads in _turns(q, k):
+            part, part_log_sum, *_ = aten._scaled_dot_product_efficient_attention(
+                _aligned(q[:, heads]), *keys_and_values, None, True, 0.0, causal, scale=scale
+            )
+            out[:, heads], log_sum[:, heads] = part[..., :dim], part_log_sum[..., :queries]
+        return out, log_sum
 
     def _differentiate(self, tensors: list[Tensor], causal: bool, scale: float) -> Sequence[Tensor]:
         if tensors[0].is_cpu:
             return super()._differentiate(tensors, causal, scale)
-        (_, heads, queries, dim), kv_heads = tensors[1].shape, tensors[2].shape[1]
-        d_out, q, k, v, out = (self._widen(x, heads) for x in tensors[:5])
-        log_sum = F.pad(tensors[5], (0, -queries % 32), value=torch.inf).contiguous()
+        d_out, q, k, v, out, log_sum = tensors
+        queries, dim = q.shape[2:]
+        totals = torch.empty_like(q), *(torch.zeros_like(x, dtype=accumulator_dtype(x)) for x in (k, v))
+        keys_and_values = [_aligned(x) for x in (k, v)]
         no_seed = torch.empty((), dtype=torch.int64)  # read only with dropout
-        wanted = [True, True, True, False]
-        d_q, *d_kv, _ = aten._scaled_dot_product_efficient_attention_backward(
-            d_out, q, k, v, None, out, log_sum, no_seed, no_seed, 0.0, wanted, causal, scale=scale
-        )
-        return d_q[..., :dim], *(x[..., :dim].unflatten(1, (kv_heads, -1)).sum(2) for x in d_kv)
+        for heads in _turns(q, k):
+            d_part, query, part = (_aligned(x[:, heads]) for x in (d_out, q, out))
+            padded = F.pad(log_sum[:, heads], (0, -queries % 32), value=torch.inf).contiguous()
+            d_q, d_k, d_v, _ = aten._scaled_dot_product_efficient_attention_backward(
+                *(d_part, query, *keys_and_values, None, part, padded, no_seed, no_seed),
+                *(0.0, [True, True, True, False], causal),
+                scale=scale,
+            )
+            totals[0][:, heads] = d_q[..., :dim]
+            totals[1].add_(d_k[..., :dim])
+            totals[2].add_(d_v[..., :dim])
+            del d_q, d_k, d_v  # before the next turn's are made
+        return totals
 
-    @staticmethod
-    def _widen(x: Tensor, heads: int) -> Tensor:
-        x = _tokens_first(x).repeat_interleave(heads // x.shape[1], 1)
-        return _heads_first(F.pad(x, (0, -x.shape[2] % 8)).contiguous())
+
+def _turns(q: Tensor, k: Tensor) -> list[slice]:
+    """Each has one query head for every key head."""
+    group = q.shape[1] // k.shape[1]
+    return [slice(first, None, group) for first in range(group)]
+
+
+def _aligned(x: Tensor) -> Tensor:
+    x = _tokens_first(x)
+    return _heads_first((F.pad(x, (0, padding)) if (padding := -x.shape[2] % 8) else x).contiguous())
 
 
 class TracedFlash:
