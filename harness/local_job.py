@@ -1,16 +1,20 @@
 """Runs a command line through the real loop and a real trainer of one rank, in a forked process and without Ray."""
 
 import contextlib
+import functools
 import io
 import logging
 import sys
 from unittest import mock
 
 from harness.ranks import run_ranks
+from harness.scripted_engine import ScriptedEngine
 from slimecp import loop
 from slimecp.cli import run_command, train
 from slimecp.cluster import Job, trainer_group
+from slimecp.data.tokenizer import checkpoint_tokenizer
 from slimecp.errors import TrainerLost
+from slimecp.generation import rollouts
 from slimecp.plugins.trainer_hooks import load_trainer_hooks
 from slimecp.system import event_loop
 from slimecp.trainer import Trainer
@@ -61,21 +65,45 @@ class LocalTrainer(trainer_group.TrainerGroup):
         return self._ranks.run(work)
 
 
+class LocalEngines(ScriptedEngine):
+    """With the trainer's side of `EngineFleet` too. A sync gathers the weights, and drops them."""
+
+    weight_version = 0
+
+    def __init__(self, config, trainer, script):
+        super().__init__(checkpoint_tokenizer(str(config.model_dir), False))
+        self._trainer, self.script = trainer, script or self.script
+        self.stop = self.release_memory = self.forget_trainer = lambda: None
+
+    def sync_weights(self, pause):
+        self._trainer._on_trainers(lambda trainer: len(list(trainer.named_weights())))
+        self.weight_version += 1
+
+    def restart_counts(self):
+        return {}
+
+
 @contextlib.contextmanager
-def _start_job(config):
+def _start_job(config, script):
     trainer = LocalTrainer(config, None)
     trainer.start()
-    yield Job(config, None, trainer)
+    if config.cluster.offload_train:
+        trainer.offload()
+    yield Job(config, None if config.debug.debug_train_only else LocalEngines(config, trainer, script), trainer)
 
 
-def run_locally(flags, *more, status=0, asynchronous=False):
-    """Returns what the job logged. It has no engines, so `flags` hold --debug-train-only."""
+def run_locally(flags, *more, status=0, asynchronous=False, script=None):
+    """Returns what the job logged. Without --debug-train-only, a `ScriptedEngine` answers from `script`."""
 
     def work():
         sys.stderr, sys.dont_write_bytecode = io.StringIO(), True
         logging.getLogger().handlers.clear()
         words = [*flags.split(), *map(str, more)]
-        with mock.patch.object(loop, "start_job", _start_job), mock.patch.object(trainer_group, "Ranks", LocalRank):
+        with (
+            mock.patch.object(loop, "start_job", functools.partial(_start_job, script=script)),
+            mock.patch.object(trainer_group, "Ranks", LocalRank),
+            mock.patch.object(rollouts, "plugin_attributes", lambda config: {}),  # it would import SGLang
+        ):
             return run_command(lambda: train.main(words, asynchronous)), sys.stderr.getvalue()
 
     event_loop.shut_down()  # its thread would not survive the fork

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from aiohttp import web
@@ -18,6 +18,7 @@ class Reply:
     hang: bool = False  # until the next abort, which then returns `text` as the partial output
     delay: float = 0.0
     expert: int = 1  # this one and the next are chosen in each of four layers
+    meta_info: dict = field(default_factory=dict)  # further entries
 
 
 class ScriptedEngine:
@@ -100,7 +101,8 @@ class ScriptedEngine:
         wanted = self.tokenizer.encode(reply.text, add_special_tokens=False)
         tokens = wanted[: request["sampling_params"]["max_new_tokens"]]
         finish = "abort" if reply.hang else "length" if len(tokens) < len(wanted) else reply.finish
-        meta_info = {"finish_reason": {"type": finish}, "weight_version": "1"}
+        meta_info = {"finish_reason": {"type": finish}, "weight_version": str(self.weight_version or 1)}
+        meta_info |= reply.meta_info
         if tokens:  # a request aborted in the queue has none of these
             meta_info |= {"prompt_tokens": len(request.get("input_ids", ())), "completion_tokens": len(tokens)}
             meta_info |= {"cached_tokens": 1, "output_token_logprobs": [[-0.5, token, None] for token in tokens]}

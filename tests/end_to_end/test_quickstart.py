@@ -15,6 +15,8 @@ def test_the_quickstart_learns_its_task(tmp_path):
     assert scores[-1] >= 0.8
     assert len(gaps) == len(series(folder / "metrics.jsonl", "train/step"))
     assert max(gaps) <= 1e-3
+    for name in ("health/engine_restarts", "health/router_restarts"):
+        assert set(series(folder / "metrics.jsonl", name)) == {0}
     assert "groups dropped" in output
     assert "WARNING" not in output
     assert "eval/held_out" in (folder / "report.html").read_text()
