@@ -52,6 +52,7 @@ class Architecture:
     initial_deviation: float = 0.02  # of an untrained model's matrices
     buffers: dict[str, tuple[float, ...]] = field(default_factory=dict)  # constants that its own code stores on disk
     engine_problem: str | None = None  # why it cannot generate
+    stored_in_fp8: bool = field(default=False, compare=False)  # its checkpoint is, and so its engines are
 
     @cached_property
     def specs(self) -> tuple[Spec, ...]:

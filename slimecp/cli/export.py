@@ -27,16 +27,20 @@ def main(argv: list[str]) -> int:
     shape = read_architecture(origin, Override(manifest.rope, {}) if manifest and manifest.rope else None)
     if shape.mtp_layer and holds_draft(source, shape):
         shape = with_mtp(shape)
+    if args.fp8 and shape.engine_problem:
+        raise UsageError(f"--fp8 is for models that engines serve: {shape.engine_problem}")
     if args.fp32 and _has_only_rounded_weights(source.folder):
         logger.warning("%s has no float32 master weights that can be read, so its own are widened", source.folder)
 
     from slimecp.lora.export import export_adapters  # these import torch, which takes seconds
+    from slimecp.weights.fp8 import Fp8Format, stored_format
     from slimecp.weights.offline_export import export_checkpoint
 
+    fp8 = (stored_format(origin) or Fp8Format()) if args.fp8 else None
     if manifest and manifest.adapters:
-        export_adapters(source, manifest.adapters, shape, origin, args.output)
+        export_adapters(source, manifest.adapters, shape, origin, args.output, fp8)
     else:
-        export_checkpoint(source, shape, weight_table(shape), origin, args.output, args.fp32)
+        export_checkpoint(source, shape, weight_table(shape), origin, args.output, args.fp32, fp8)
     print(f"Exported {source.folder} to {args.output}")
     return 0
 
@@ -66,7 +70,9 @@ def _parser() -> argparse.ArgumentParser:
         "tensors (default: the one the job used; required for slime's checkpoints)",
     )
     parser.add_argument("--step", type=int, metavar="ROLLOUT_ID", help="which checkpoint (default: the latest)")
-    parser.add_argument("--fp32", action="store_true", help="write the float32 master weights, without rounding")
+    precision = parser.add_mutually_exclusive_group()
+    precision.add_argument("--fp32", action="store_true", help="write the float32 master weights, without rounding")
+    precision.add_argument("--fp8", action="store_true", help="write block FP8, in the form of released checkpoints")
     parser.add_argument("--force", action="store_true", help="replace a model that is already in the output folder")
     return parser
 

@@ -26,7 +26,11 @@ _FALLBACKS = {
 
 
 def with_defaults(
-    given: dict[str, Any], device: str, architecture: Architecture | None, asynchronous: bool = False
+    given: dict[str, Any],
+    device: str,
+    architecture: Architecture | None,
+    asynchronous: bool = False,
+    fp8_in_engines: bool = False,
 ) -> dict[str, Any]:
     """A value for every flag. Contradictions are left in place for the checks to name."""
     flags = SimpleNamespace(
@@ -35,14 +39,14 @@ def with_defaults(
     vars(flags).update(given)
     if architecture is not None:
         vars(flags).update(shape_values(architecture))
-    _precision(flags, device)
+    _precision(flags, device, fp8_in_engines)
     _outputs(flags)
     _supervision(flags, given, architecture)
     _cluster(flags)
     _parallelism(flags)
     _batch(flags)
     _streaming(flags)
-    _staleness(flags, asynchronous)
+    _mismatch(flags, asynchronous, fp8_in_engines)
     for key, fallback in _FALLBACKS.items():
         _fill(flags, key, getattr(flags, fallback))
     return vars(flags)
@@ -53,10 +57,10 @@ def _fill(flags: SimpleNamespace, key: str, value: Any) -> None:
         setattr(flags, key, value)
 
 
-def _precision(flags: SimpleNamespace, device: str) -> None:
+def _precision(flags: SimpleNamespace, device: str, fp8_in_engines: bool) -> None:
     _fill(flags, "bf16", device == "cuda" and not flags.fp32)
     _fill(flags, "fp32", not flags.bf16)
-    _fill(flags, "logprob_gap_warning", 0.05 if flags.bf16 else 1e-3)
+    _fill(flags, "logprob_gap_warning", 0.2 if fp8_in_engines else 0.05 if flags.bf16 else 1e-3)
     # slime's launchers give both flags, and there the host keeps fp32 moments.
     lean = flags.use_precision_aware_optimizer and not flags.optimizer_cpu_offload
     _fill(flags, "exp_avg_dtype", "bf16" if lean else "fp32")
@@ -124,14 +128,14 @@ def _streaming(flags: SimpleNamespace) -> None:
     _fill(flags, "async_max_concurrent_samples", flags.rollout_batch_size * flags.n_samples_per_prompt)
 
 
-def _staleness(flags: SimpleNamespace, asynchronous: bool) -> None:
+def _mismatch(flags: SimpleNamespace, asynchronous: bool, fp8_in_engines: bool) -> None:
     if flags.fully_async:
         is_stale = flags.max_weight_staleness != 0 or flags.update_weights_interval > 1
     else:
         is_stale = asynchronous or (flags.partial_rollout and not flags.mask_offpolicy_in_partial_rollout)
-    _fill(flags, "correct_staleness", is_stale and not flags.debug_train_only)
+    _fill(flags, "correct_mismatch", (is_stale or fp8_in_engines) and not flags.debug_train_only)
     if flags.use_tis or flags.use_rollout_logprobs or flags.get_mismatch_metrics or flags.loss_type != "policy_loss":
-        flags.correct_staleness = False
+        flags.correct_mismatch = False
 
 
 def _batch(flags: SimpleNamespace) -> None:

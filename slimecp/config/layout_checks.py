@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from slimecp.blocks import Moe
+from slimecp.config.fp8 import fp8_problems
 from slimecp.config.job import Config
 
 
@@ -73,6 +74,7 @@ def _batch_problems(config: Config) -> Iterator[str]:
 
 def engine_problems(config: Config) -> Iterator[str]:
     cluster = config.cluster
+    yield from fp8_problems(config)
     if config.debug.debug_train_only:
         return
     gpus, per_engine = cluster.rollout_num_gpus, cluster.rollout_num_gpus_per_engine

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from slimecp.blocks import Moe
+from slimecp.config.fp8 import engines_use_fp8
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.distillation import TEACHER_REWARD
 from slimecp.config.sections.generation import BUILT_IN_ROLLOUT
@@ -39,10 +40,12 @@ def notices(config: Config, given: dict[str, Any]) -> Iterator[str]:
         )
     algorithm = config.algorithm
     centred = algorithm.rewards_normalization and algorithm.advantage_estimator not in _UNCENTRED
-    if algorithm.correct_staleness and "correct_staleness" not in given:
+    if algorithm.correct_mismatch and "correct_mismatch" not in given:
+        rounds = engines_use_fp8(config.engine.server_args, config.known_architecture)
+        cause = "The engines sample in FP8" if rounds else "Samples can come from older weights"
         yield (
-            "Samples can come from older weights, so the loss corrects for that by truncated importance sampling; "
-            "--no-correct-staleness turns it off"
+            f"{cause}, so the loss corrects for that by truncated importance sampling; "
+            "--no-correct-mismatch turns it off"
         )
     hooks = config.hooks
     replaced = (
@@ -109,9 +112,9 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
         (not algorithm.use_critic, "without --advantage-estimator ppo", critic),
         (not algorithm.needs_reference, "there is no reference model", "ref_update_interval"),
         (not corrects, "without --use-tis", "custom_tis_function_path"),
-        (not (corrects or algorithm.correct_staleness), "without --use-tis", "tis_clip tis_clip_low"),
-        (corrects or algorithm.use_rollout_logprobs, "another flag chose the correction", "correct_staleness"),
-        (algorithm.loss_type != "policy_loss", "only the policy loss is corrected", "correct_staleness"),
+        (not (corrects or algorithm.correct_mismatch), "without --use-tis", "tis_clip tis_clip_low"),
+        (corrects or algorithm.use_rollout_logprobs, "another flag chose the correction", "correct_mismatch"),
+        (algorithm.loss_type != "policy_loss", "only the policy loss is corrected", "correct_mismatch"),
         (algorithm.loss_type != "custom_loss", "without --loss-type custom_loss", "custom_loss_function_path"),
         (config.optimizer.lr_decay_style != "WSD", "without --lr-decay-style WSD", "lr_wsd_decay_iters"),
         (config.cluster.update_weight_transport != "disk", "without the disk transport", "update_weight_disk_dir"),

@@ -22,6 +22,7 @@ from slimecp.config.defaults import with_defaults
 from slimecp.config.device import detect_device
 from slimecp.config.eval_sets import resolve_eval_sets
 from slimecp.config.flags import flags_of
+from slimecp.config.fp8 import engines_use_fp8
 from slimecp.config.freezing import freezing_problems
 from slimecp.config.job import SECTIONS, Config, Purpose
 from slimecp.config.layout_checks import engine_problems, layout_problems
@@ -149,7 +150,8 @@ def _device(arguments: Arguments, purpose: Purpose) -> Literal["cuda", "cpu"]:
 def _assemble(
     arguments: Arguments, device: Literal["cuda", "cpu"], architecture: Architecture | None, asynchronous: bool
 ) -> Config:
-    values = with_defaults(arguments.values, device, architecture, asynchronous)
+    fp8 = engines_use_fp8(passthrough_tokens(arguments.passed, SERVER_PREFIX), architecture)
+    values = with_defaults(arguments.values, device, architecture, asynchronous, fp8)
     sections = {
         name: section(**{item.key: values[item.key] for item in flags_of(section)})
         for name, section in SECTIONS.items()

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from slimecp.cpu import sglang_kernels
 from slimecp.cpu.sglang_attention import cached_attention
+from slimecp.cpu.sglang_fp8 import serve_block_fp8
 from slimecp.families import READERS
 
 
@@ -40,6 +41,7 @@ def install() -> None:
     _skip_other_models()
     _replace_triton_kernels()
     _allow_expert_parallelism()
+    serve_block_fp8()
     _unpin_routed_experts()
     _batch_attention()
     _speed_up_sampling()

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from slimecp.blocks import Serving
 from slimecp.config import Config
+from slimecp.config.fp8 import engines_quantise_at_start
 from slimecp.engine.options import server_options
 from slimecp.planner.engine_cache import EngineCache
 
 KEY_VARIABLE = "SLIMECP_ENGINE_KEY"  # for the control routes
 API_KEY_VARIABLE = "SLIMECP_ENGINE_API_KEY"
+QUANTISER_VARIABLE = "SLIMECP_ENGINE_QUANTISER"  # the back end with which an engine quantises as it starts
 
 _CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
 _CPU_MAX_TOKENS = 1 << 18
@@ -71,6 +73,8 @@ def server_environment(config: Config) -> dict[str, str]:
         "SGLANG_MAMBA_CONV_DTYPE": config.dtype,  # else bfloat16, whatever the model's dtype
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # the router's first check must not wait for a token
     }
+    if engines_quantise_at_start(config):
+        variables[QUANTISER_VARIABLE] = config.model.gdn_backend
     # Else a server whose scheduler has failed waits a minute for a core dump, and so does the request that met it.
     defaults = {"SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
     if config.device == "cuda" and config.cluster.offload_rollout:

@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from slimecp.blocks.fp8 import UNQUANTISED_MODULES, quantization_config
 from slimecp.config import Config
 from slimecp.config.architecture import read_config_json
+from slimecp.config.fp8 import engines_quantise_at_start, has_fp8_weights
 from slimecp.config.passthrough import split_passthrough
 from slimecp.config.rope_override import Override
 from slimecp.config.secrets import ENGINE_KEYS
@@ -31,7 +33,6 @@ _PLACED_BY_THE_JOB = "the job places its engines itself"
 _REFUSED = {
     "sglang_model_path": "engines serve --hf-checkpoint",
     "sglang_trust_remote_code": "use --trust-remote-code",
-    "sglang_quantization": "quantised engines cannot take the trainer's weights",
     "router_port": "use --sglang-router-port",
     "router_worker_urls": "use --rollout-external-engine-addrs",
     "router_control_plane_api_keys": "the job guards those routes with a key of its own",
@@ -75,6 +76,8 @@ class Options:
 def server_options(config: Config) -> Options:
     options = _read("sglang", config.engine.server_args, config.device)
     _check_server_layout(options.values, config)
+    if config.device == "cuda" and config.dtype == "float32" and has_fp8_weights(config):
+        raise UsageError("--fp32 cannot be used with FP8 engines on GPUs, where SGLang's FP8 products give 16 bits")
     return options
 
 
@@ -86,6 +89,8 @@ def model_override(config: Config) -> list[str]:
     """Arguments that follow the user's and replace its override by the complete one, which the trainer has too."""
     override = Override.among(config.engine.server_args)
     entries = override.for_engines(read_config_json(config.model_dir), config.architecture)
+    if engines_quantise_at_start(config):
+        entries["quantization_config"] = quantization_config(list(UNQUANTISED_MODULES))
     return ["--json-model-override-args", json.dumps(entries)] if entries else []
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 
-from slimecp.engine.command import API_KEY_VARIABLE, KEY_VARIABLE
+from slimecp.engine.command import API_KEY_VARIABLE, KEY_VARIABLE, QUANTISER_VARIABLE
 from slimecp.engine.retraction import keep_routed_experts
 
 
@@ -20,6 +20,13 @@ def hide_megatron() -> None:
 def keep_experts_if_asked(argv: list[str]) -> None:
     if "--enable-return-routed-experts" in argv:
         keep_routed_experts()
+
+
+def quantise_if_asked() -> None:
+    if QUANTISER_VARIABLE in os.environ:
+        from slimecp.engine.quantised_start import quantise_while_loading
+
+        quantise_while_loading()
 
 
 def main(argv: list[str]) -> None:
@@ -45,6 +52,7 @@ def main(argv: list[str]) -> None:
     # The server's call to its own /freeze_gc comes before it listens, when warm-up is skipped. The job makes it later.
     http_server._freeze_gc_after_server_warmup = lambda server_args: None
     keep_experts_if_asked(argv)  # for schedulers that are forked
+    quantise_if_asked()
     gc.freeze()
     gc.enable()
     load_plugins()
@@ -57,3 +65,4 @@ if __name__ == "__main__":
     main(sys.argv[1:])
 elif __name__ == "__mp_main__":
     keep_experts_if_asked(sys.argv)
+    quantise_if_asked()

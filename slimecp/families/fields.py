@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from slimecp.blocks import Architecture, Attention, Layer, Mixer, Mlp, Moe, MoeShape, SoftmaxRouter
+from slimecp.blocks.fp8 import is_block_fp8
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -19,8 +20,12 @@ class Fields:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         self.text: dict[str, Any] = config.get("text_config") or config
-        if config.get("quantization_config") or self.text.get("quantization_config"):
-            raise ValueError("the checkpoint is quantised (quantization_config); training needs bf16 or fp32 weights")
+        self._quantisation = config.get("quantization_config") or self.text.get("quantization_config")
+        if self._quantisation and not is_block_fp8(self._quantisation):
+            raise ValueError(
+                "the checkpoint is quantised (quantization_config) in a way that cannot be trained; give bf16 or fp32 "
+                "weights, or FP8 (e4m3) in blocks of 128 x 128 with dynamic activations"
+            )
         self.require(attention_bias=False, mlp_bias=False, use_sliding_window=False)
         self.require(hidden_act="silu", attn_output_gate=True)
         self.hidden_size: int = self.text["hidden_size"]
@@ -71,6 +76,7 @@ class Fields:
             max_positions=text.get("max_position_embeddings", 32768),
             rope=self._rope(rotary_fraction),
             initial_deviation=text.get("initializer_range", 0.02),
+            stored_in_fp8=bool(self._quantisation),
             **options,
         )
 

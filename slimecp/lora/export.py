@@ -19,6 +19,7 @@ from slimecp.lora.start import check_base
 from slimecp.weights.check import locate_tiles
 from slimecp.weights.checkpoint_folder import read_manifest
 from slimecp.weights.dcp_load import read_tiles
+from slimecp.weights.fp8 import Fp8Format
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.hf_folder import locate_tensors
 from slimecp.weights.hf_load import mapped_matrix
@@ -26,7 +27,12 @@ from slimecp.weights.start import Format, WeightSource, find_source
 
 
 def export_adapters(
-    source: WeightSource, record: Mapping[str, Any], shape: Architecture, origin: Path, folder: Path
+    source: WeightSource,
+    record: Mapping[str, Any],
+    shape: Architecture,
+    origin: Path,
+    folder: Path,
+    fp8: Fp8Format | None = None,
 ) -> None:
     """The base is the one that the job used if that is still there, and else `origin`."""
     lora, recorded = Lora(**record["settings"]), Path(record["base"])
@@ -45,7 +51,7 @@ def export_adapters(
         tensors = chain(tensors, ((name, read_draft(name)) for name in table_tensors(draft)))
     rollouts = read_manifest(source.folder).rollouts_trained
     try:
-        export_hf(tensors, origin, folder, shape, float32=True, rollouts=rollouts)
+        export_hf(tensors, origin, folder, shape, float32=fp8 is None, rollouts=rollouts, fp8=fp8)
         write_peft(folder, factors, shape, origin, record)
     except OSError as error:
         raise JobError(f"cannot export the model to {folder}: {error}") from None

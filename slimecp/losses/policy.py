@@ -43,8 +43,8 @@ def policy_loss(
         known = batch.spread([response.rollout_log_probs is not None for response in batch.responses])
         mismatch = (trainer - engine) * known
         per_token[LOG_PROB_GAP] = mismatch.abs()
-    if algorithm.use_tis or algorithm.get_mismatch_metrics or algorithm.correct_staleness:
-        if hooks.mismatch and not algorithm.correct_staleness:
+    if algorithm.use_tis or algorithm.get_mismatch_metrics or algorithm.correct_mismatch:
+        if hooks.mismatch and not algorithm.correct_mismatch:
             losses, mask, mismatch_metrics = hooks.mismatch(batch, losses, trainer)
         else:
             mismatch = torch.zeros_like(trainer) if mismatch is None else mismatch

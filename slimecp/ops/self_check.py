@@ -14,6 +14,7 @@ from torch import Tensor
 from slimecp.ops.backend import relative_error, resolve_backend
 from slimecp.ops.convolution import causal_conv1d
 from slimecp.ops.delta_rule import gated_delta_rule
+from slimecp.ops.fp8 import BLOCK, Scales, quantise
 from slimecp.ops.gates import delta_gates
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.norm import gated_rms_norm
@@ -74,6 +75,18 @@ class KernelCheck:
             on_two_ranks = partial(self._on_two_ranks, ours, tokens, weights, d_out)
             self._judge(f"{name} under context parallelism", on_two_ranks, expected, way_out)
 
+    def compare_quantiser(self, kind: Scales) -> None:
+        """Bit for bit, with a block of zeros and one whose small values fall below FP8's normal range."""
+        matrix = self.normal(2 * BLOCK, 2 * BLOCK)
+        matrix[:BLOCK, :BLOCK], matrix[-1, -1] = 0, 3e4
+
+        def results(backend: str) -> _Named:
+            codes, scales = quantise(matrix, kind, backend)
+            return {"the codes": codes.view(torch.uint8).float(), "the scales": scales}
+
+        if self.backend != "torch":
+            self._judge("FP8 quantiser", partial(results, self.backend), results("torch"), exact=True)
+
     def _on_two_ranks(self, op: _Op, tokens: _Named, weights: _Named, d_out: Tensor) -> _Named:
         ranks = PlayedRanks(self._lengths, self._shared)
         layouts = ranks.layouts
@@ -93,10 +106,13 @@ class KernelCheck:
         first, second = ranks.run(lambda rank: passes[rank].results([layouts[rank].own_blocks(d_out)]))
         return {key: joined(key, first[key], second[key]) for key in first}
 
-    def _judge(self, name: str, run: Callable[[], _Named], expected: _Named, way_out: str = "torch") -> None:
+    def _judge(
+        self, name: str, run: Callable[[], _Named], expected: _Named, way_out: str = "torch", exact: bool = False
+    ) -> None:
         place = torch.cuda.get_device_name(self.device) if self.on_gpu else "the CPU"
         subject = f"The {self.backend} back end's {name} ({self.dtype}, on {place})"
-        advice, tolerance = f"Use --gdn-backend {way_out}, or another Triton version.", _TOLERANCES[self.dtype]
+        advice = f"Use --gdn-backend {way_out}, or another Triton version."
+        tolerance = 0 if exact else _TOLERANCES[self.dtype]
         try:
             found = run()
         except Exception as error:

@@ -9,8 +9,8 @@ from typing import Any
 from slimecp.blocks import Moe, Serving
 from slimecp.config import Config
 from slimecp.config.passthrough import passthrough_attributes
+from slimecp.planner.engine_weights import engine_weight_bytes
 from slimecp.planner.estimate import engine_share
-from slimecp.planner.parameters import ParameterCounts
 from slimecp.planner.workload import implied_context
 
 _SGLANG_RATIO = 0.9
@@ -84,7 +84,7 @@ class EngineCache:
     def _divided(self, card: int) -> tuple[float, float]:
         """The tokens that the cache holds, and its bytes for recurrent states."""
         config, flags = self.config, _flags(self.config)
-        weights = config.dtype_bytes * ParameterCounts(config.architecture).total
+        weights = engine_weight_bytes(config)
         room = max(0, engine_share(config) * card - weights / config.cluster.rollout_num_gpus_per_engine)
         for_states = room * self.ratio / (1 + self.ratio)
         if slots := _number(flags, "max_mamba_cache_size"):

@@ -159,6 +159,7 @@ class Estimator:
 
         parks = cluster.offload_train or config.roles_take_turns
         host = own.weights * frozen_models + sum(each.parked if parks else each.offloaded for each in (own, others))
+        host += own.weights * config.model.quantization_aware  # the exact values, during a pass
         return StagePlan(len(layers), in_flight, phases, host, runs, may_save, stage.forgone(runs))
 
     def _may_save(

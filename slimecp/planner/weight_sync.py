@@ -6,6 +6,7 @@ from slimecp.blocks import Moe
 from slimecp.blocks.model_table import weight_table
 from slimecp.blocks.table import Split
 from slimecp.config import Config
+from slimecp.planner.engine_weights import engine_weight_bytes
 from slimecp.planner.hardware import Gpu
 from slimecp.planner.parameters import ParameterCounts
 
@@ -54,14 +55,14 @@ def sync_peak(config: Config, counts: ParameterCounts, first: bool) -> int:
 def sync_seconds(config: Config, gpu: Gpu, free: int) -> float:
     """Gathering overlaps delivery, so the slower of the two counts. Pausing and moving memory are left out."""
     cluster, parallel = config.cluster, config.parallel
-    total = config.dtype_bytes * ParameterCounts(config.architecture).total
+    total, held = engine_weight_bytes(config), config.dtype_bytes * ParameterCounts(config.architecture).total
     stages, node = parallel.pipeline_model_parallel_size, cluster.actor_num_gpus_per_node
     cuts = math.lcm(parallel.tensor_model_parallel_size, parallel.expert_model_parallel_size)
     team = math.gcd(config.world_size // stages, math.lcm(cuts, node))
     between_stages = gpu.network if cluster.actor_num_nodes > 1 else gpu.nvlink
     within_team = gpu.nvlink if team <= node else min(gpu.nvlink, node * gpu.network)
     gathering = (
-        total / team / gpu.host_link * cluster.offload_train
+        held / team / gpu.host_link * cluster.offload_train
         + total / team / between_stages * (stages > 1)
         + total * (team - 1) / team / within_team
         + 4 * total / gpu.memory_speed  # read and written once into tensors, and once into buckets

@@ -158,10 +158,10 @@ class Progress:
 
     def _warn_about_missing_log_probs(self, sequences: Sequence[TrainSequence]) -> None:
         missing = sum(each.rollout_log_probs is None and bool(each.loss_mask.any()) for each in sequences)
-        if missing and self._config.algorithm.correct_staleness and not self._has_trained:
+        if missing and self._config.algorithm.correct_mismatch and not self._has_trained:
             logger.warning(
-                "%d samples have no rollout_log_probs, so the loss cannot correct for the older weights that they may "
-                "come from. Have the generator fill them in",
+                "%d samples have no rollout_log_probs, so the loss cannot correct for the older or rounded weights "
+                "that they come from. Have the generator fill them in",
                 missing,
             )
 

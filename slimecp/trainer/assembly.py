@@ -11,8 +11,9 @@ from torch import nn
 from slimecp.blocks.model_table import draft_table, padded_vocab_size
 from slimecp.blocks.table import Entry
 from slimecp.config import Config
+from slimecp.config.fp8 import LEAST_CAPABILITY, OLD_CARD
 from slimecp.config.freezing import frozen_parameters
-from slimecp.errors import JobError
+from slimecp.errors import JobError, UsageError
 from slimecp.lora.adapters import Adapters
 from slimecp.losses.head import check_head_kernels
 from slimecp.models.build import build_model, local_shards
@@ -22,6 +23,7 @@ from slimecp.ops import KernelCheck
 from slimecp.planner.pieces import head_tile
 from slimecp.trainer.heads import ModelHead
 from slimecp.trainer.host_weights import ReferenceWeights, WithoutAdapters
+from slimecp.trainer.rounding import scale_kinds
 from slimecp.trainer.side_head import SideHead, SideModel
 from slimecp.weights.draft import draft_source
 from slimecp.weights.load import load_weights
@@ -106,6 +108,8 @@ def check_kernels(config: Config, device: torch.device) -> None:
     """Compares every kernel that will train with the torch back end, on this device and at this model's shapes."""
     shape, ranks = config.architecture, config.parallel.tensor_model_parallel_size
     dtype, cp_size = getattr(torch, config.dtype), config.parallel.context_parallel_size
+    if device.type == "cuda" and scale_kinds(config) and torch.cuda.get_device_capability() < LEAST_CAPABILITY:
+        raise UsageError(OLD_CARD)
     try:
         check = KernelCheck(config.model.gdn_backend, dtype, device, cp_size)
         for spec in shape.specs:
@@ -115,5 +119,7 @@ def check_kernels(config: Config, device: torch.device) -> None:
         # Only the rank on which the vocabulary ends can have a tile of an odd width.
         last_entries = shape.vocab_size % (padded_vocab_size(shape, ranks) // ranks)
         check_head_kernels(check, last_entries % head_tile(config)[1])
+        for kind in scale_kinds(config):
+            check.compare_quantiser(kind)
     except RuntimeError as error:
         raise JobError(f"--gdn-backend {config.model.gdn_backend}: {error}") from None

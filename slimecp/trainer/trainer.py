@@ -39,10 +39,12 @@ from slimecp.trainer.ranks import (
     sum_over_replicas,
 )
 from slimecp.trainer.roles import ACTOR, Role
+from slimecp.trainer.rounding import Rounding, rounding_format
 from slimecp.trainer.routing import RoutingReplay
 from slimecp.trainer.self_checks import check_report, make_deterministic
 from slimecp.trainer.side_head import SideTraining
 from slimecp.weights.checkpoint_folder import Kind
+from slimecp.weights.fp8 import engine_format
 from slimecp.weights.hf_export import export_hf
 from slimecp.weights.shards import AS_IN_A_CHECKPOINT, Gathering, Shard, WeightGatherer
 from slimecp.weights.start import StartPoint, find_start
@@ -88,6 +90,11 @@ class Trainer:
         self._optimizers = [self._optimizer, *([self._side.optimizer] if self._side else [])]
         self._learning_side = self._side if self._side and self._side.learns else None
         self._reference, self._adapters = built.reference, built.adapters
+        fp8 = rounding_format(config) if role is ACTOR else None
+        self._rounding = Rounding(fp8, [*built.shards, *side_shards])
+        if fp8 and built.reference:  # else the KL from it would measure the rounding
+            with built.reference.swapped_in():
+                Rounding(fp8, built.shards).apply_for_good()
         saved, record = (built.adapters.shards, built.adapters.record) if built.adapters else (built.shards, None)
         self.checkpoints = Checkpoints(
             config,
@@ -141,7 +148,8 @@ class Trainer:
     def annotate(self, steps: Sequence[TrainStep]) -> list[dict[str, Column]] | None:
         """For each sequence, what the other role needs of this one. Only one rank of each replica answers."""
         micro_batches = [micro_batch for step in steps for micro_batch in self._responses(step)]
-        names = self._objective.annotate(micro_batches)
+        with self._rounding.applied():
+            names = self._objective.annotate(micro_batches)
         if not speaks_for_replica(self._groups):
             return None
         responses = (response for micro_batch in micro_batches for response in micro_batch)
@@ -169,7 +177,8 @@ class Trainer:
         flops = self._passes.recomputation.flop_count.take_metrics(scored if self._role is ACTOR else 0)
         interval = self._config.algorithm.ref_update_interval
         if self._reference and interval and (rollout_id + 1) % interval == 0:
-            self._reference.update()
+            with self._rounding.applied():
+                self._reference.update()
         samples = sum(step.global_batch_size for step in steps)
         metrics = {f"rollout/{name}": total / samples for name, total in totals.items()} | flops
         imbalance = max(self._passes.layout(micro_batch).attention_imbalance() for micro_batch in micro_batches)
@@ -189,7 +198,7 @@ class Trainer:
             by_token, by_sample = (ResponseBatch(output.responses, mode, self._device) for mode in (True, False))
             return torch.stack([by_token.total(token_losses), by_sample.total(token_losses), by_token.mask.sum()])
 
-        with self._meter.phase("validation"):
+        with self._meter.phase("validation"), self._rounding.applied():
             sums = sum((part.double().cpu() for part in self._passes.forward(micro_batches, losses)), torch.zeros(3))
         totals = sum_over_replicas(
             self._groups, dict(zip(("by_token", "by_sample", "tokens"), sums.tolist(), strict=True))
@@ -212,7 +221,7 @@ class Trainer:
         release_cache()
 
     def save_hf(self, folder: str, exact: bool = False, rollouts: int | None = None) -> None:
-        """In the dtypes of --hf-checkpoint, or with `exact` in ones that lose nothing and with no `adapter` folder."""
+        """In the dtypes of --hf-checkpoint, or with `exact` as a sync would send them and with no `adapter` folder."""
         adapters, parked = None if exact else self._adapters, self._parked.weights if self._parked else {}
         factors = adapters.gathered(parked, self._gatherer) if adapters else {}
         config, wanted = self._config, Gathering(on_every_rank=False)
@@ -220,8 +229,10 @@ class Trainer:
         if dist.get_rank() == 0:
             widen = bool(adapters) or (exact and config.dtype == "float32")
             whole = adapters.merged_whole(tensors, factors) if adapters else tensors
+            origin, shape = config.model_dir, config.architecture
             try:
-                export_hf(whole, config.model_dir, Path(folder), config.architecture, float32=widen, rollouts=rollouts)
+                fp8 = engine_format(config) if exact else None
+                export_hf(whole, origin, Path(folder), shape, float32=widen, rollouts=rollouts, fp8=fp8)
                 if adapters:
                     adapters.export(factors, Path(folder))
             except OSError as error:
@@ -267,7 +278,9 @@ class Trainer:
     def _prepare(self, rollout_id: int, steps: Sequence[TrainStep]) -> Prepared:
         batches = [self._responses(step) for step in steps]
         micro_batches = [micro_batch for batch in batches for micro_batch in batch]
-        return batches, sum_over_replicas(self._groups, self._objective.prepare(rollout_id, micro_batches, len(steps)))
+        with self._rounding.applied():
+            totals = self._objective.prepare(rollout_id, micro_batches, len(steps))
+        return batches, sum_over_replicas(self._groups, totals)
 
     def _responses(self, step: TrainStep) -> list[list[Response]]:
         """Ranks that share experts must run equally many micro-batches, so a short share gets empty ones."""
@@ -284,7 +297,7 @@ class Trainer:
             return total / divisor, {name: value.detach() for name, value in metrics.items()}
 
         replaying = self._routing.replaying(micro_batches) if self._routing else nullcontext()
-        with self._meter.phase(f"{self._role.name}_train"), replaying:
+        with self._meter.phase(f"{self._role.name}_train"), replaying, self._rounding.applied():
             self._optimizer.zero_gradients()
             if side:
                 side.start_step()

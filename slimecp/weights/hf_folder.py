@@ -10,12 +10,14 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from slimecp.blocks import Architecture
+from slimecp.blocks.fp8 import BLOCK, SCALE_SUFFIX, scale_shape
 from slimecp.blocks.table import HfTensor
 from slimecp.errors import UsageError
 
 INDEX_FILE = "model.safetensors.index.json"
 ROLLOUTS_KEY = "slimecp_rollouts_trained"  # in the metadata of an export's index
-ITEM_SIZES = {"F32": 4, "BF16": 2, "F16": 2}
+FP8, _FLOATS = "F8_E4M3", ("F32", "BF16", "F16")
+ITEM_SIZES = {"F32": 4, "BF16": 2, "F16": 2, FP8: 1, "I32": 4}
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 TIED_COPIES = {OUTPUT: EMBEDDING, "output_projection.weight": "embed_tokens.weight"}  # some checkpoints store both
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)$")
@@ -29,11 +31,28 @@ class StoredTensor:
     size: int  # in bytes
     dtype: str  # safetensors' name for it
     shape: tuple[int, ...]
+    scale: "StoredTensor | None" = None  # of one in block FP8
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint, under the name that it has on disk."""
     return {name: tensor for path in _weight_files(folder) for name, tensor in _read_header(path).items()}
+
+
+def with_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Each FP8 matrix takes in its scales, which are no longer listed."""
+    scaled = {name for name, each in tensors.items() if each.dtype == FP8 and name + SCALE_SUFFIX in tensors}
+    scales = {name + SCALE_SUFFIX for name in scaled}
+    return {
+        name: replace(each, scale=tensors[name + SCALE_SUFFIX]) if name in scaled else each
+        for name, each in tensors.items()
+        if name not in scales
+    }
+
+
+def plain_name(name: str) -> str:
+    """The same for the text model under either prefix, and for all of a layer's experts, fused or one by one."""
+    return re.sub(r"(?<=\.experts)\..*", "", name.replace("model.language_model.", "model."))
 
 
 def exported_rollouts(folder: Path) -> int | None:
@@ -55,23 +74,27 @@ def table_pieces(name: str, stored: StoredTensor) -> dict[str, StoredTensor]:
     fused = _FUSED_EXPERTS.match(name)
     if not fused or len(stored.shape) != 3:
         return {name: stored}
-    experts, rows, columns = stored.shape
+    experts, rows, _ = stored.shape
     projections = ("gate_proj", "up_proj") if fused[2] == "gate_up_proj" else ("down_proj",)
     if not experts or rows % len(projections):
         return {name: stored}
     names = [f"{fused[1]}.{expert}.{projection}.weight" for expert in range(experts) for projection in projections]
-    size, shape = stored.size // len(names), (rows // len(projections), columns)
-    return {
-        piece: replace(stored, offset=stored.offset + position * size, size=size, shape=shape)
-        for position, piece in enumerate(names)
-    }
+    if stored.scale and (len(stored.scale.shape) != 3 or (len(projections) > 1 and rows % (2 * BLOCK))):
+        return {name: stored}
+
+    def cut(whole: StoredTensor, position: int) -> StoredTensor:
+        size, shape = whole.size // len(names), (whole.shape[1] // len(projections), whole.shape[2])
+        scale = whole.scale and cut(whole.scale, position)
+        return replace(whole, offset=whole.offset + position * size, size=size, shape=shape, scale=scale)
+
+    return {piece: cut(stored, position) for position, piece in enumerate(names)}
 
 
 def locate_tensors(folder: Path, shape: Architecture, wanted: dict[str, HfTensor]) -> dict[str, StoredTensor]:
     """Refuses a checkpoint that does not hold exactly the wanted tensors, so nothing trains from random weights."""
     found = {
         piece: tensor
-        for name, stored in shape.in_same_parts(read_headers(folder), wanted).items()
+        for name, stored in shape.in_same_parts(with_scales(read_headers(folder)), wanted).items()
         if is_trained(shape, name)
         for piece, tensor in table_pieces(name, stored).items()
     }
@@ -79,8 +102,13 @@ def locate_tensors(folder: Path, shape: Architecture, wanted: dict[str, HfTensor
         found.pop(name, None)
     problems = [f"{name} is missing" for name in wanted if name not in found]
     for name, tensor in found.items():
-        if tensor.dtype not in ITEM_SIZES:
-            problems.append(f"{name} has dtype {tensor.dtype}; quantised checkpoints cannot be trained")
+        if tensor.dtype not in _FLOATS and not tensor.scale:
+            problems.append(f"{name} has dtype {tensor.dtype}; quantised tensors must be FP8, with {SCALE_SUFFIX[1:]}")
+        elif (scale := tensor.scale) and not (
+            len(tensor.shape) == 2 and scale.dtype in _FLOATS and scale.shape == scale_shape(tensor.shape)
+        ):
+            found_scales = f"{scale.dtype} {list(scale.shape)}"
+            problems.append(f"{name} has scales {found_scales}, not one number for each block of {BLOCK} x {BLOCK}")
         elif name in wanted and tensor.shape != wanted[name].shape:
             problems.append(f"{name} has shape {list(tensor.shape)}, not {list(wanted[name].shape)}")
     refuse_mismatches(folder, problems, unknown=[name for name in found if name not in wanted])

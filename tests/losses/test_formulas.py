@@ -190,7 +190,7 @@ def test_credit_does_not_decay_over_a_tools_output(checkpoint, estimator, output
         ("--partial-rollout", False, True),
         ("--partial-rollout --mask-offpolicy-in-partial-rollout", False, False),
         ("--fully-async --use-rollout-logprobs", True, False),
-        ("--fully-async --no-correct-staleness", True, False),
+        ("--fully-async --no-correct-mismatch", True, False),
     ],
 )
 def test_stale_samples_are_corrected_unless_the_user_chose_a_way(checkpoint, flags, asynchronous, corrected):

@@ -8,6 +8,7 @@ from pathlib import Path
 from slimecp.cli import train
 from slimecp.cli.quickstart.job import job_flags, write_inputs
 from slimecp.config import parse_config
+from slimecp.config.fp8 import asks_for_fp8_weights
 from slimecp.config.parser import read_arguments
 from slimecp.errors import UsageError
 from slimecp.recovery import FolderLock
@@ -31,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         with FolderLock({"the quickstart's folder": _FOLDER}):
             shutil.rmtree(_FOLDER)
-        write_inputs(_FOLDER)
+        write_inputs(_FOLDER, fp8=asks_for_fp8_weights(argv))
     except OSError as error:
         raise UsageError(f"cannot write to {_FOLDER.resolve()}: {error}") from None
     logger.info(

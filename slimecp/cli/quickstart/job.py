@@ -20,6 +20,10 @@ SHAPES = {
     "max_position_embeddings": 4096,
     "tie_word_embeddings": False,
 }
+# FP8 engines need each width to be a multiple of 128.
+_FOR_FP8 = {"hidden_size": 128, "num_key_value_heads": 2, "head_dim": 64}
+_FOR_FP8 |= {f"linear_num_{kind}_heads": 4 for kind in ("key", "value")}
+_FOR_FP8 |= {f"linear_{kind}_head_dim": 32 for kind in ("key", "value")}
 
 _FLAGS = """
     --device cpu --actor-num-gpus-per-node 2 --context-parallel-size 2 --rollout-num-gpus 1
@@ -46,7 +50,7 @@ def job_flags(folder: Path, lora: bool = False) -> list[str]:
     ]
 
 
-def write_inputs(folder: Path) -> None:
+def write_inputs(folder: Path, fp8: bool = False) -> None:
     from slimecp.cli.quickstart.model import add_mtp_head, byte_tokenizer, write_checkpoint
     from slimecp.cli.quickstart.warm_start import warm_start
 
@@ -55,5 +59,5 @@ def write_inputs(folder: Path) -> None:
     write_prompts(folder / "train.jsonl", training)
     write_prompts(folder / "held_out.jsonl", held_out)
     prepare = partial(warm_start, tokenizer=byte_tokenizer(), prompts=training)
-    write_checkpoint(folder / "model", "qwen3_5", SHAPES, prepare=prepare)
+    write_checkpoint(folder / "model", "qwen3_5", SHAPES | _FOR_FP8 if fp8 else SHAPES, prepare=prepare)
     add_mtp_head(folder / "model")

@@ -16,7 +16,7 @@ class TrackingConfig:
     logprob_gap_warning: float = flag(
         None,
         "Warn when train/train_rollout_logprob_abs_diff exceeds this.",
-        derived="0.001 in float32, 0.05 in bfloat16",
+        derived="0.001 in float32, 0.05 in bfloat16, 0.2 with FP8 in the engines",
         above=0,
     )
     log_passrate: bool = flag(False, "Log pass@k.")

@@ -24,6 +24,9 @@ class ModelConfig:
     trust_remote_code: bool = flag(False, "Let the checkpoint's own Python code run, for its tokenizer.")
     bf16: bool = flag(None, "Train and generate in bfloat16.", derived="on with a GPU")
     fp32: bool = flag(None, "Train and generate in float32.", derived="on without a GPU")
+    quantization_aware: bool = flag(
+        False, "Compute with the weights rounded as FP8 engines have them. The gradient updates the exact ones."
+    )
 
     num_layers: int = _shape("Layers.")
     hidden_size: int = _shape("Width of the residual stream.")

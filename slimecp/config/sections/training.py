@@ -36,10 +36,10 @@ class AlgorithmConfig:
     calculate_per_token_loss: bool = flag(False, "Average over tokens instead of samples.")
     use_rollout_logprobs: bool = flag(False, "Take the old policy's log-probs from the engine.")
     use_tis: bool = flag(False, "Truncated importance sampling against the engine's log-probs.")
-    correct_staleness: bool = flag(
+    correct_mismatch: bool = flag(
         None,
         "The same for the samples that have the engine's log-probs, unless one of the two flags above chose a way.",
-        derived="on where samples can come from older weights",
+        derived="on with FP8 in the engines, or where samples can come from older weights",
         negatable=True,
     )
     tis_clip: float = flag(2.0, "Upper bound of its weight.", above=0)

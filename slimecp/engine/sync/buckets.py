@@ -13,6 +13,10 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from slimecp.blocks.fp8 import SCALE_SUFFIX
+from slimecp.errors import JobError
+from slimecp.ops.fp8 import CODES
+
 # Places among the arguments of torch's rebuild_cuda_tensor.
 _IPC_DEVICE_ARGUMENT = 6
 _IPC_COUNTER_ARGUMENTS = slice(11, 13)
@@ -54,7 +58,7 @@ def take_back(handles: list[IpcHandle]) -> None:
 
 @dataclass(frozen=True)
 class Bucket:
-    tensors: list[tuple[str, Tensor]]  # widest dtype first, so that every tensor is aligned without padding
+    tensors: list[tuple[str, Tensor]]  # in an order in which every tensor is aligned without padding
 
     def pack(self, device: torch.device) -> Tensor:
         return torch.cat([tensor.detach().to(device).reshape(-1).view(torch.uint8) for _, tensor in self.tensors])
@@ -91,15 +95,22 @@ class Bucket:
 
 
 def into_buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[Bucket]:
-    """A tensor above `limit` bytes gets a bucket of its own."""
+    """A tensor above `limit` bytes gets a bucket of its own.
+
+    FP8 scales stay behind their codes, in one bucket: SGLang drops fused experts' otherwise, and reports success.
+    """
     held: list[tuple[str, Tensor]] = []
     size = 0
 
     def bucket() -> Bucket:
-        return Bucket(sorted(held, key=lambda item: -item[1].element_size()))
+        # Codes come in whole blocks, so they leave what follows aligned.
+        return Bucket(sorted(held, key=lambda item: (item[1].dtype != CODES, -item[1].element_size())))
 
     for name, tensor in weights:
-        if held and size + tensor.nbytes > limit:
+        if name.endswith(SCALE_SUFFIX):
+            if not (held and held[-1][0] + SCALE_SUFFIX == name and held[-1][1].dtype == CODES):
+                raise JobError(f"the weight sync has {name} without FP8 codes before it, which an engine would misread")
+        elif held and size + tensor.nbytes > limit:
             yield bucket()
             held, size = [], 0
         held.append((name, tensor))

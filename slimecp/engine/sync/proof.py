@@ -9,12 +9,14 @@ from typing import Any
 from safetensors import safe_open
 
 from slimecp.blocks import Architecture
+from slimecp.blocks.fp8 import SCALE_SUFFIX
 from slimecp.blocks.model_table import weight_table
 from slimecp.blocks.table import table_tensors
 from slimecp.engine.client import EngineClient
 from slimecp.engine.sync.transport import selector
 from slimecp.errors import JobError
 from slimecp.system.threads import for_each
+from slimecp.weights.hf_folder import plain_name
 
 _USUAL_ENDS = (
     ".weight",
@@ -22,6 +24,7 @@ _USUAL_ENDS = (
     ".bias",
 )  # SGLang fuses and renames modules, but keeps the ends of names
 _NAMES_SHOWN = 12
+_USUALLY_FP8 = re.compile(r".*\.((qkv|o|out|gate_up|down)_proj\.weight|in_proj_qkvz\.weight|w13_weight|w2_weight)")
 
 type Checksums = list[dict[str, str]]  # for each rank of an engine, by the engine's tensor names
 
@@ -31,7 +34,7 @@ def prove_complete(engines: Sequence[EngineClient], model: Architecture, send: C
 
     Getting the checkpoint's checksums back settles it. If the trainer has other weights, as after a resume, we send
     once more over new random values: two sends agree only if both overwrite everything, down to one part of a fused
-    projection or one expert.
+    projection or one expert. An FP8 matrix's checksum is of codes times scales, so it needs both.
     """
     checksums = partial(_checksums, model=model)
     before = for_each(engines, checksums)
@@ -61,6 +64,17 @@ def check_kept(engine: EngineClient, model: Architecture, earlier: Checksums, la
         raise JobError(f"{engine} lost these tensors with its memory, and the trainer has none: {_listed(lost)}")
 
 
+def check_fp8(engine: EngineClient, model: Architecture, checksums: Checksums) -> None:
+    """Raises `JobError` if the engine has no scales for a matrix. It would take our codes for the weights."""
+    # Whatever it is told to skip, SGLang reports each tensor that has scales.
+    scaled = set(_check(engine, model, "checksum", skip_tensor_list=[""])["ranks"][0]["checksums"])
+    plain = {
+        name for name in checksums[0] if _USUALLY_FP8.fullmatch(name) and not model.leaves_untrained(name)
+    } - scaled
+    if plain and not (model.stored_in_fp8 and scaled):  # such a checkpoint may leave some layers out
+        raise JobError(f"the weight sync sends FP8, but {engine} does not have these in block FP8: {_listed(plain)}")
+
+
 def check_names(sent: Iterable[str], model_dir: Path) -> None:
     """Raises `JobError` for a name that the checkpoint, and so the engine, does not have."""
     known: set[str] = set()
@@ -81,8 +95,8 @@ def _trained(served: set[str], model: Architecture) -> set[str]:
 
 
 def _plain_name(name: str) -> str:
-    # SGLang takes the text model under either prefix, and experts fused or one by one.
-    return re.sub(r"(?<=\.experts)\..*", "", name.replace("model.language_model.", "model."))
+    # A checkpoint that the engine quantised as it started has no scales.
+    return plain_name(name.removesuffix(SCALE_SUFFIX))
 
 
 def _checksums(engine: EngineClient, model: Architecture) -> Checksums:

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Protocol
 
 from slimecp.config import Config
+from slimecp.config.fp8 import has_fp8_weights
 from slimecp.engine.server import Engine
-from slimecp.engine.sync.proof import Checksums, check_kept, check_names, prove_complete
+from slimecp.engine.sync.proof import Checksums, check_fp8, check_kept, check_names, prove_complete
 from slimecp.engine.sync.transport import DiskTransport, Receiver, StreamTransport, Transport
 from slimecp.errors import JobError
 from slimecp.system.threads import for_each
@@ -83,6 +84,8 @@ class WeightSync:
         )
         proven = prove_complete(clients, model, lambda: check_names(self._transport.send(receivers, version), folder))
         for engine, checksums in zip(engines, proven, strict=True):
+            if has_fp8_weights(self._config):
+                check_fp8(engine.client, model, checksums)
             check_kept(engine.client, model, self._first_checksums.setdefault(engine, checksums), checksums)
 
     def _check(self, engines: Sequence[Engine], version: int) -> None:

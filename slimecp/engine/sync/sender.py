@@ -23,6 +23,7 @@ from slimecp.engine.sync.transport import Receiver, selector
 from slimecp.errors import JobError
 from slimecp.planner.weight_sync import bucket_bytes
 from slimecp.system.threads import for_each, in_background
+from slimecp.weights.fp8 import engine_format
 from slimecp.weights.shards import Gathering
 from slimecp.weights.transforms import engine_transforms
 
@@ -56,8 +57,12 @@ class WeightSender:
             room = torch.tensor(_free_bytes(self._device))
             dist.all_reduce(room, dist.ReduceOp.MIN, group=self._everyone)
             self._bucket_bytes = bucket_bytes(self._config, int(room))
-        wanted = Gathering(self._bucket_bytes, engine_transforms(self._config), on_every_rank=self._by_handle)
-        return self.send(named_weights(wanted), receivers, version)
+        fp8, *others = {engine_format(self._config, size) for size in {each.gpu_count for each in receivers} or {None}}
+        if others:
+            raise JobError("FP8 engines on Blackwell must be of one size, or have --sglang-fp8-gemm-backend triton")
+        transforms = engine_transforms(self._config, fp8, self._device)
+        weights = named_weights(Gathering(self._bucket_bytes, transforms, on_every_rank=self._by_handle))
+        return self.send(fp8.for_engines(weights) if fp8 else weights, receivers, version)
 
     def send(self, weights: NamedTensors, receivers: Sequence[Receiver], version: int) -> list[str]:
         """Collective. Returns the names sent. Rank 0 raises an engine's failure, after keeping step to the end."""

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
@@ -33,6 +34,13 @@ class _Bfloat16Builder(interpreter.InterpreterBuilder):
         if dtype.scalar.is_bf16():
             return _rounded(_widened(source))
         return super().cast_impl(_widened(source), dtype)
+
+    def create_fp_to_fp(self, source: TensorHandle, dtype: Any, rounding: Any) -> TensorHandle:
+        if not dtype.scalar.is_fp8e4nv():
+            return super().create_fp_to_fp(source, dtype, rounding)
+        # Triton's own loses the carry when it rounds up to a power of two.
+        codes = torch.from_numpy(np.clip(_widened(source).data, -448, 448)).to(torch.float8_e4m3fn)
+        return TensorHandle(codes.view(torch.uint8).numpy(), dtype.scalar)
 
     def create_dot(self, a: TensorHandle, b: TensorHandle, *rest: Any) -> TensorHandle:
         return super().create_dot(_widened(a), _widened(b), *rest)
