@@ -18,6 +18,7 @@ from slimecp.recovery import (
     Saves,
     as_resumed,
     check_export_folder,
+    from_own_checkpoint,
     is_due,
     log_changes,
     stop_deferred,
@@ -54,7 +55,7 @@ def run(config: Config, asynchronous: bool = False) -> None:
 
 
 def _checked_start(config: Config) -> tuple[Config, StartPoint]:
-    start = find_start(config)
+    start = find_start(config := from_own_checkpoint(config))
     config = as_resumed(config, start)
     check_start(config, start)
     check_stored_adapters(config, start)
@@ -97,6 +98,9 @@ class _Loop:
                     self._sync_weights(rollout_id, producer)
                 self._progress.finish()
                 self._evaluate_if_owed(rollout_id + 1)
+                if self._saves.time_is_up:
+                    logger.info("Ending after this rollout, because of --exit-duration-in-mins")
+                    break
         self._saves.finish()
 
     def _pack(self, rollout: RolloutResult) -> Shares:
@@ -143,4 +147,6 @@ class _Loop:
             if self._config.cluster.offload_rollout:
                 self._job.sync_weights()  # gives the engines their memory back
         self._progress.evaluated(rollout_id, metrics)
+        if rollouts_trained and not self._config.only_evaluates:
+            self._saves.evaluated(rollout_id, metrics)
         self._evaluation_owed = None

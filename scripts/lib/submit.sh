@@ -19,6 +19,9 @@ submit() {
     python=$(type -P python3)
     shift
     if [[ " $* " == *" --help "* ]]; then exec "$python" "$entry" --help; fi
+    if [[ -n "${SLIMECP_DIRECT:-}" ]]; then  # scripts/slurm.sh has seen to Ray, and its signals must reach the job
+        PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$ROOT exec "$python" -u "$entry" "$@"
+    fi
     "$python" -m slimecp.cli.check_flags "$@"
 
     # The job keeps this working directory, so relative paths and plugins mean what they mean here.

@@ -1,4 +1,4 @@
-"""A Ray cluster of our own, on this machine, that listens on loopback only and contacts nothing."""
+"""A Ray cluster of our own, on this machine, that contacts nothing and by default listens on loopback only."""
 
 import json
 import os
@@ -15,15 +15,26 @@ _START_SECONDS = 300
 class PrivateRay:
     """Ends, with everything that runs on it, on `stop` or when this process dies. Port 0 picks a free port."""
 
-    def __init__(self, dashboard_port: int | None = None, nodes: int = 1, gpus: int | None = None) -> None:
+    def __init__(
+        self,
+        dashboard_port: int | None = None,
+        nodes: int = 1,
+        gpus: int | None = None,
+        host: str = LOOPBACK,
+        join: str | None = None,
+    ) -> None:
+        """Another `host` opens it to the nodes that have its token. With `join` it is such a node."""
         # What any process needs, besides the address, to join the cluster.
-        self.environment = bypass_proxy(LOOPBACK) | {
+        self.environment = bypass_proxy(host) | {
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray swaps loopback for the machine's outward address
+            # At 1, Ray swaps loopback for the machine's outward address.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(host != LOOPBACK)),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "",
         }
-        settings = json.dumps({"dashboard_port": dashboard_port, "nodes": nodes, "gpus": gpus})
+        settings = json.dumps(
+            {"dashboard_port": dashboard_port, "nodes": nodes, "gpus": gpus, "host": host, "join": join}
+        )
         self._process = ServerProcess("slimecp.cluster.head_main", [settings], self.environment | {"RAY_ADDRESS": ""})
         try:
             self.address, self.dashboard = self._wait_until_ready()

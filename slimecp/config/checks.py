@@ -11,6 +11,7 @@ from typing import Any
 from slimecp.blocks import Moe
 from slimecp.config.distillation_checks import distillation_problems, teacher_problems
 from slimecp.config.job import FLAGS, Config
+from slimecp.config.saving_checks import saving_problems
 from slimecp.config.sections.generation import BUILT_IN_DATA_SOURCE, BUILT_IN_ROLLOUT, SFT_ROLLOUT
 
 _ROW_SLICE = re.compile(r"@\[[^\]]*\]$")
@@ -153,6 +154,7 @@ def run_problems(config: Config) -> Iterator[str]:
     yield from teacher_problems(config)
     yield from _eval_problems(config)
     yield from _output_problems(config)
+    yield from saving_problems(config)
 
 
 def _rollout_problems(config: Config) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from slimecp.recovery.exports import check_export_folder
 from slimecp.recovery.folder_lock import FolderLock
 from slimecp.recovery.restarts import Restarts
-from slimecp.recovery.resume import as_resumed, log_changes
+from slimecp.recovery.resume import as_resumed, from_own_checkpoint, log_changes
 from slimecp.recovery.saves import Saves, is_due
 from slimecp.recovery.signals import stop_deferred
 
@@ -13,6 +13,7 @@ __all__ = [
     "Saves",
     "as_resumed",
     "check_export_folder",
+    "from_own_checkpoint",
     "is_due",
     "log_changes",
     "stop_deferred",

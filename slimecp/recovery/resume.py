@@ -13,12 +13,21 @@ from slimecp.config.architecture import read_architecture
 from slimecp.config.job import FLAGS
 from slimecp.config.passthrough import SERVER_PREFIX, passthrough_tokens, split_passthrough
 from slimecp.config.rope_override import FLAG, Override
-from slimecp.weights.checkpoint_folder import read_manifest, run_folder
+from slimecp.weights.checkpoint_folder import MANIFEST_FILE, latest_folder, read_manifest, run_folder
 from slimecp.weights.start import Format, StartPoint
 
 logger = logging.getLogger(__name__)
 
 _PASSED_ON = ("sglang_", "router_")
+
+
+def from_own_checkpoint(config: Config) -> Config:
+    """--auto-resume."""
+    options = config.checkpoint
+    latest = latest_folder(Path(options.save)) if options.auto_resume and options.save else None
+    if not (latest and (latest / MANIFEST_FILE).exists()):
+        return config
+    return replace(config, checkpoint=replace(options, load=options.save, after_restart=True))
 
 
 def as_resumed(config: Config, start: StartPoint) -> Config:

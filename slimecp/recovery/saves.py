@@ -1,18 +1,21 @@
 """When a job saves: at its intervals, by the clock, after its last rollout, and before it ends for any other reason."""
 
 import logging
+import math
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from slimecp.cluster import Job
 from slimecp.config import Config
 from slimecp.errors import JobError, NotFinite, UsageError
 from slimecp.generation.rollouts import Rollouts
 from slimecp.recovery import exports
+from slimecp.recovery.best import BestCheckpoints
 from slimecp.recovery.signals import StopAtOnce, stop_deferred
 from slimecp.system.stop_signals import STOP_SIGNALS, handling
 from slimecp.tracking.progress import Progress
@@ -20,6 +23,9 @@ from slimecp.weights.checkpoint_folder import Kind, iteration_folder, remove_dat
 from slimecp.weights.start import StartPoint
 
 logger = logging.getLogger(__name__)
+
+REQUEST_FILE = "save_now"  # a user makes it in the --save folder
+_STARTED = time.monotonic()
 
 
 def is_due(config: Config, rollout_id: int, interval: int | None) -> bool:
@@ -69,7 +75,10 @@ class Saves:
         self._unconfirmed: set[int] = set()  # rollouts whose saves were begun, and may not have been completed
         self._planned: int | None = None  # the rollout that a safety checkpoint will follow
         self._checkpoint_bytes = 0
-        self._lacks_room = False
+        self._lacks_room = self.time_is_up = False
+        self._best = (
+            BestCheckpoints(config, self.folder) if self.folder and config.checkpoint.keep_best_checkpoints else None
+        )
 
     def begin(self, start: StartPoint) -> None:
         """With each new trainer, before its first weight sync."""
@@ -86,7 +95,7 @@ class Saves:
 
     def before_rollout(self, rollout_id: int) -> None:
         """A data source that runs ahead of training has to know of a checkpoint this early."""
-        if self.folder and self._clock.runs_out_within(2):
+        if self.folder and (self._clock.runs_out_within(2) or self._is_rated(rollout_id)):
             self._planned = rollout_id
             self._rollouts.expect_save(rollout_id)
 
@@ -114,6 +123,17 @@ class Saves:
             logger.info("Saved %s", folder)
         else:  # a training step has reported the failure. It is worth another try
             self._unsaved = self._unsaved or trained
+
+    def awaiting_score(self, rollout_id: int) -> None:
+        """For an evaluation that ends only after later checkpoints have been saved."""
+        if self._best:
+            self.wait()
+            self._best.hold(rollout_id)
+
+    def evaluated(self, rollout_id: int, metrics: Mapping[str, Any]) -> None:
+        if self._best:
+            self.wait()
+            self._best.scored(rollout_id, metrics)
 
     def finish(self) -> None:
         """After the last rollout."""
@@ -154,8 +174,12 @@ class Saves:
 
     def _after_training(self, rollout_id: int) -> None:
         self._clock.trained()
-        is_regular = self._is_regular(rollout_id)
-        is_safety = not is_regular and (self._planned == rollout_id or self._clock.runs_out_within(1))
+        minutes = self._config.checkpoint.exit_duration_in_mins or math.inf
+        self.time_is_up = time.monotonic() - _STARTED > 60 * minutes
+        is_regular = self._take_request() or self._is_regular(rollout_id)
+        is_safety = not is_regular and (
+            self._planned == rollout_id or self._clock.runs_out_within(1) or self.time_is_up
+        )
         self._note_trained(rollout_id, "safety" if is_safety else "regular")
         try:
             if is_regular or is_safety:
@@ -166,6 +190,16 @@ class Saves:
             raise
         self._export_if_due(rollout_id)
         self._check_room()
+
+    def _take_request(self) -> bool:
+        if not (self.folder and (self.folder / REQUEST_FILE).exists()):
+            return False
+        (self.folder / REQUEST_FILE).unlink(missing_ok=True)
+        return True
+
+    def _is_rated(self, rollout_id: int) -> bool:
+        """Its score comes too late to decide whether to save it."""
+        return bool(self._best) and is_due(self._config, rollout_id, self._config.eval.eval_interval)
 
     def _is_regular(self, rollout_id: int) -> bool:
         is_last = rollout_id + 1 == self._config.rollout.num_rollout

@@ -17,6 +17,7 @@ from slimecp.system.durable import write_durably
 FORMAT_VERSION = 3
 LATEST_FILE = "latest_checkpointed_iteration.txt"
 MANIFEST_FILE = "slimecp.json"
+BEST_FILE = "best.json"  # in a checkpoint that is kept for its score
 # What is stored for each Hugging Face tensor, as the prefix of its key.
 WEIGHTS, REFERENCE, OPTIMIZER = "model/", "reference/", "optimizer/"
 MASTERS = f"{OPTIMIZER}master/"
@@ -146,7 +147,14 @@ def publish(root: Path, rollout_id: int, keep_last: int | None) -> None:
         final.rename(next(name for name in spare_names if not name.exists()))
     partial.rename(final)
     write_durably(root / LATEST_FILE, str(rollout_id).encode())
-    for old in _superseded(root, rollout_id, keep_last):
+    remove_superseded(root, keep_last)
+
+
+def remove_superseded(root: Path, keep_last: int | None) -> None:
+    latest = latest_folder(root)
+    for old in _superseded(root, int(latest.name.removeprefix("iter_")), keep_last) if latest else ():
+        if (iteration_folder(root, old) / BEST_FILE).exists():
+            continue
         shutil.rmtree(iteration_folder(root, old).rename(partial_folder(root, old)))
         remove_data_state(root, old)
 

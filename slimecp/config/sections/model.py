@@ -81,6 +81,20 @@ class CheckpointConfig:
         None, "Export a Hugging Face folder at each save and at the end; may hold `{rollout_id}`.", path=True
     )
     keep_last_checkpoints: int | None = flag(None, "Delete all but this many checkpoints.", at_least=1, needs="save")
+    keep_best_checkpoints: int | None = flag(None, "Also keep this many that evaluated best.", at_least=1)
+    best_checkpoint_metric: str | None = flag(
+        None, "By this metric, such as `eval/aime`.", needs="keep_best_checkpoints"
+    )
+    best_checkpoint_mode: Literal["max", "min"] | None = flag(
+        None,
+        "Whether its highest or its lowest value is best.",
+        derived="min for a loss, else max",
+        needs="keep_best_checkpoints",
+    )
+    exit_duration_in_mins: float | None = flag(
+        None, "Save and end after the first rollout that ends this long after the start.", above=0
+    )
+    auto_resume: bool = flag(False, "If --save holds a checkpoint, go on from it, whatever --load and --finetune say.")
     async_save: bool = flag(False, "Write checkpoints in the background.", needs="save")
     no_save_optim: bool = flag(False, "Leave optimizer state out of checkpoints.", needs="save")
     no_load_optim: bool = flag(False, "Resume with a fresh optimizer.", needs="load")
@@ -93,3 +107,8 @@ class CheckpointConfig:
     ref_dir: Path | None = None  # the local folder of --ref-load, when that is given
     after_restart: bool = False  # resume from what this job has saved, whatever the flags that loaded its start
     earlier_rollouts: int = 0  # that the weights had been trained on before rollout 0, in earlier stages
+
+    @property
+    def lower_is_better(self) -> bool:
+        mode = self.best_checkpoint_mode
+        return mode == "min" if mode else str(self.best_checkpoint_metric).endswith("loss")
