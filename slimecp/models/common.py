@@ -92,9 +92,10 @@ class RMSNorm(nn.Module):
     @staticmethod
     def check_kernels(shape: Architecture, check: KernelCheck) -> None:
         x, update = (check.normal(check.rows, shape.hidden_size) for _ in range(2))
-        weight, options = check.normal(shape.hidden_size), {"eps": 1e-6, "zero_centered": shape.zero_centered_norm}
-        check.compare("norm", partial(rms_norm, **options), x=x, weight=weight)
-        check.compare("sum and norm", partial(add_rms_norm, **options), x=x, update=update, weight=weight)
+        weight, centred = check.normal(shape.hidden_size), shape.zero_centered_norm
+        check.compare("norm", partial(rms_norm, eps=1e-6, zero_centered=centred), x=x, weight=weight)
+        summing = partial(add_rms_norm, eps=1e-6, zero_centered=centred)
+        check.compare("sum and norm", summing, x=x, update=update, weight=weight)
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, *self.options)

@@ -45,7 +45,7 @@ class DecoderLayer(MegatronModule):
             self.add_module(block.module, MODULES[type(block)](config, pg_collection, block))
 
     def forward(self, hidden: Tensor, *, packed_seq_params: Pack, **_: Any) -> Tensor:
-        update = None
+        update: Any = None
         for norm, block in zip(self.spec.norms, self.spec.blocks, strict=True):
             hidden, normed = getattr(self, norm).of_sum(hidden, update)
             del update  # or it would live through the next block

@@ -5,7 +5,7 @@ every binary that will train runs here first. Widths, strides, dtypes and alignm
 inputs must have those of the model's. No length is.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -45,7 +45,8 @@ class KernelCheck:
     ) -> None:
         self.backend, self.dtype, self.device = resolve_backend(backend, device), dtype, torch.device(device)
         self.on_gpu, self.cp_size = self.device.type == "cuda", cp_size
-        self._lengths, self._shared = _GPU_PACK if self.on_gpu else _CPU_PACK
+        pack: tuple[Sequence[int], Sequence[int]] = _GPU_PACK if self.on_gpu else _CPU_PACK
+        self._lengths, self._shared = pack
         self.tokens = sum(self._lengths) - sum(self._shared)  # for `compare_packed`
         self.rows = _GPU_ROWS if self.on_gpu else _CPU_ROWS  # enough for an op that takes each token by itself
         self._generator = torch.Generator(self.device).manual_seed(0)

@@ -102,7 +102,7 @@ class Trainer:
             self._optimizer,
             self._reference,
             record,
-            self._side and self._side.optimizer,
+            self._side.optimizer if self._side else None,
         )
         if start.resumed:
             self.checkpoints.restore(start.actor.folder, start.resumed)

@@ -52,7 +52,7 @@ class ClusterConfig:
     empty_cache_interval: int = flag(10, "Steps between releases of cached GPU memory; 0 means never.", at_least=0)
     gpu_memory_gib: float | None = flag(None, "Memory per GPU that the memory plan is checked against.", above=0)
     gpu_type: Literal["A100", "H100", "H800", "H200", "B200"] | None = flag(
-        None, "The card that the plan and the MFU assume.", derived="this machine's, else H100"
+        None, "The GPU that the plan and the MFU assume.", derived="this machine's, else H100"
     )
     gpu_network_gbps: float | None = flag(
         None, "Gbit/s between nodes, per GPU, that the plan assumes.", derived="400, or 200 for an A100", above=0

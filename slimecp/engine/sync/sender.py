@@ -57,7 +57,8 @@ class WeightSender:
             room = torch.tensor(_free_bytes(self._device))
             dist.all_reduce(room, dist.ReduceOp.MIN, group=self._everyone)
             self._bucket_bytes = bucket_bytes(self._config, int(room))
-        fp8, *others = {engine_format(self._config, size) for size in {each.gpu_count for each in receivers} or {None}}
+        sizes: set[int | None] = {each.gpu_count for each in receivers}
+        fp8, *others = {engine_format(self._config, size) for size in sizes or {None}}
         if others:
             raise JobError("FP8 engines on Blackwell must be of one size, or have --sglang-fp8-gemm-backend triton")
         transforms = engine_transforms(self._config, fp8, self._device)
