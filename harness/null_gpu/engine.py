@@ -180,6 +180,8 @@ def _with_a_checkpoint(config, folder):
 
     def save(model, _):
         model.config.architectures = [type(model).__name__]
+        if vision := getattr(model.config, "vision_config", None):
+            vision.num_heads, vision.hidden_size = 16, 128  # a released tower's heads, which an engine's ranks divide
         model.config.save_pretrained(folder)
         save_file({name: torch.zeros(1, device="cpu") for name in model.state_dict()}, folder / "model.safetensors")
 
