@@ -22,7 +22,7 @@ from slimecp.blocks.model_table import weight_table
 from slimecp.config import Config
 from slimecp.engine.client import EngineClient
 from slimecp.engine.sync import sender
-from slimecp.engine.sync.buckets import IpcHandle
+from slimecp.engine.sync.buckets import Bucket, IpcHandle
 from slimecp.engine.sync.transport import Receiver
 from slimecp.planner.engine_report import engine_json
 from slimecp.planner.estimate import GIB
@@ -39,12 +39,13 @@ class SyncTrace:
     tensors: int
     bytes_between_stages: int  # that this rank sends or receives
     peak: int  # bytes that the sync holds
+    bytes_sent: int  # to an engine
 
 
-def trace_sync(config: Config) -> SyncTrace:
+def trace_sync(config: Config, capability: tuple[int, int] = (9, 0)) -> SyncTrace:
     """Of rank 0, which has the most to do, with the room that the plan leaves it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:  # the patches are not undone
-        return child.submit(_trace_sync, config).result()
+        return child.submit(_trace_sync, config, capability).result()
 
 
 class _Collectives(CountingDevice):
@@ -57,7 +58,7 @@ class _Collectives(CountingDevice):
         return super().__torch_dispatch__(operator, types, args, kwargs)
 
 
-def _trace_sync(config: Config) -> SyncTrace:
+def _trace_sync(config: Config, capability: tuple[int, int]) -> SyncTrace:
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=0, world_size=config.world_size)
     plan, posts, engine_broadcasts = make_plan(config), [], mock.Mock()
     usage = plan.stages[0].phases["weight_sync"]
@@ -68,8 +69,16 @@ def _trace_sync(config: Config) -> SyncTrace:
         def send(self, *_: Any) -> None:
             engine_broadcasts()
 
+    sizes, pack = [], Bucket.pack
+
+    def pack_and_count(bucket: Bucket, device: torch.device) -> torch.Tensor:
+        sizes.append((buffer := pack(bucket, device)).nbytes)
+        return buffer
+
+    card = mock.Mock(current_device=lambda: 0, is_initialized=lambda: False, get_device_capability=lambda: capability)
     for owner, name, value in [
-        (torch, "cuda", mock.Mock(current_device=lambda: 0, is_initialized=lambda: False)),
+        (torch, "cuda", card),
+        (Bucket, "pack", pack_and_count),
         (dist, "new_group", lambda ranks=None, *_, new_group=dist.new_group, **__: new_group(ranks)),  # no gloo groups
         (sender, "_free_bytes", lambda _: plan.capacity - usage.total + usage.working),
         (sender, "BroadcastGroup", lambda *_: Group()),
@@ -88,7 +97,7 @@ def _trace_sync(config: Config) -> SyncTrace:
         names = weight_sender.sync(lambda wanted: gatherer.named_tensors(None, wanted), [receiver], 1)
     broadcasts = engine_broadcasts.call_count
     return SyncTrace(
-        device.count + broadcasts, len(posts) + broadcasts, len(names), device.broadcast_bytes, device.peak
+        device.count + broadcasts, len(posts) + broadcasts, len(names), device.broadcast_bytes, device.peak, sum(sizes)
     )
 
 

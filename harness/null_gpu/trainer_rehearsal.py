@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction
 from harness.null_gpu import probes
 from harness.null_gpu.rank import start_rank
 from slimecp.batch import ROLLOUT_LOG_PROBS, ROUTED_EXPERTS, TEACHER_LOG_PROBS, TrainSequence, with_columns
+from slimecp.engine.sync.buckets import Bucket
 from slimecp.engine.sync.protocol import SyncSource
 from slimecp.engine.sync.transport import Receiver
 from slimecp.packing import pack_rollout, pack_validation
@@ -51,7 +52,7 @@ class Rehearsal:
     unused: list[str] = field(default_factory=list)
     late_kernels: list[str] = field(default_factory=list)  # binaries that the start-up check has not run
     warnings: list[str] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)  # of the last iteration
+    metrics: dict[str, float] = field(default_factory=dict)  # of the last iteration, and sync/<dtype>: bytes sent
     micro_batches: int = 0
     shared_tokens: int = 0
     synced_tensors: int = 0
@@ -121,7 +122,9 @@ class _Rank:
         bucket = bucket_bytes(self._config, self._capacity - torch.cuda.memory_allocated())
         grown = bucket > self._config.cluster.update_weight_buffer_size
         with self._measured("sync", self._syncing, grown * (torch.cuda.memory_allocated() + _BUCKETS_OF_ROOM * bucket)):
-            self._result.synced_tensors = len(self._transport.send(self._receivers, self._version))
+            with _sent_bytes() as sent:
+                self._result.synced_tensors = len(self._transport.send(self._receivers, self._version))
+            self._result.metrics.update(sent)
 
     def iterate(self, rollout_id):
         config, trainer, options = self._config, self.trainer, self._config.checkpoint
@@ -235,6 +238,19 @@ def _warm_up_calls():
 
     with mock.patch.object(Trainer, "open_communicators", open_and_note):
         yield numbers
+
+
+@contextmanager
+def _sent_bytes():
+    sent, pack = Counter(), Bucket.pack
+
+    def count_and_pack(bucket, device):
+        for _, tensor in bucket.tensors:
+            sent[f"sync/{str(tensor.dtype).removeprefix('torch.')}"] += tensor.nbytes
+        return pack(bucket, device)
+
+    with mock.patch.object(Bucket, "pack", count_and_pack):
+        yield sent
 
 
 def _compilations(names):

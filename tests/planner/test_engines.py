@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.weight_sync import COLOCATED, SEPARATE, trace_sync
 from slimecp.planner.engine_cache import EngineCache
+from slimecp.planner.engine_weights import engine_weight_bytes
 from slimecp.planner.estimate import GIB
 from slimecp.planner.plan import make_plan
 from slimecp.planner.report import plan_json, plan_text
@@ -20,6 +21,13 @@ def test_the_reference_job_syncs_in_100_collectives(config_for, job):
     assert trace.collectives <= 100
     assert trace.tensors == 851
     assert 8 * trace.bytes_between_stages < 1.15 * 53.8e9  # a node's eight ranks move each byte once between them
+
+
+def test_a_sync_to_fp8_engines_moves_little_more_than_half(config_for):
+    config = config_for("27B", f"{COLOCATED} --sglang-quantization fp8 --gdn-backend triton")
+    trace = trace_sync(config, capability=(10, 0))  # packed scales are the larger
+    assert engine_weight_bytes(config) < trace.bytes_sent < 0.56 * 53.8e9
+    assert 8 * trace.bytes_between_stages < 1.15 * trace.bytes_sent  # so they were quantised before the gathering
 
 
 def test_buckets_grow_into_free_memory_unless_their_size_is_given(config_for):

@@ -46,6 +46,7 @@ class Feature:
     metric: str = "train/pg_loss"  # one that shows that the feature was at work
     file: str | None = None  # or a pattern for a file that it writes under {scratch}
     placement: str = "--colocate"
+    card: str = "sm_90"
 
 
 _EP = "--expert-model-parallel-size 8"
@@ -53,6 +54,7 @@ _SFT = """--loss-type sft_loss --disable-compute-advantages-and-returns --debug-
 --rollout-batch-size 6 --rollout-function-path slime.rollout.sft_rollout.generate_rollout"""
 _SAVES = "--save {scratch}/run --save-interval 2 --save-hf {scratch}/hf"
 _LORA = "--lora-rank 32 --target-modules all-linear"
+_FP8 = "--sglang-quantization fp8"
 _NORM = "train/grad_norm"  # the first stage has no loss
 
 FEATURES = {
@@ -87,6 +89,18 @@ FEATURES = {
     "normalized advantages": Feature(
         "--normalize-advantages --context-parallel-size 4 --advantage-estimator gspo --use-tis --entropy-coef 0.01",
         metric="train/tis",
+    ),
+    "FP8 engines, trained for": Feature(
+        f"{_FP8} --quantization-aware --use-kl-loss --kl-loss-coef 0.01", metric="sync/float8_e4m3fn"
+    ),
+    "FP8 engines on other GPUs, with LoRA": Feature(
+        f"{_FP8} {_LORA}", rank=FIRST_STAGE, metric="sync/float8_e4m3fn", placement="--rollout-num-gpus 64"
+    ),
+    "FP8 experts with packed scales, trained for": Feature(
+        f"{_EP} {_FP8} --quantization-aware --sglang-moe-runner-backend deep_gemm",
+        "experts",
+        metric="sync/int32",
+        card="sm_100",
     ),
     "float32": Feature("--fp32", "tied"),
     "deterministic mode": Feature("--deterministic-mode"),

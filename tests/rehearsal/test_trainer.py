@@ -1,6 +1,8 @@
 """One trainer rank goes through two iterations of each feature on the null GPU."""
 
+from contextlib import ExitStack
 from dataclasses import fields
+from functools import cache
 from importlib import import_module
 from unittest import mock
 
@@ -21,10 +23,21 @@ from tests.rehearsal.features import FEATURES, JOB, MODELS, OTHER_KERNELS, Featu
 
 
 @pytest.fixture(scope="module")
-def process():
-    with null_gpu.Process(compile_kernels=False) as process:
-        process.call(_import_for_all)
-        yield process
+def process_with():
+    with ExitStack() as processes:
+
+        @cache
+        def started(card):
+            process = processes.enter_context(null_gpu.Process(card=card, compile_kernels=False))
+            process.call(_import_for_all)
+            return process
+
+        yield started
+
+
+@pytest.fixture
+def process(process_with):
+    return process_with(Feature.card)
 
 
 def _import_for_all():
@@ -51,9 +64,9 @@ def _rehearse(feature, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FEATURES)
-def test_feature(process, tmp_path, name):
+def test_feature(process_with, tmp_path, name):
     feature = FEATURES[name]
-    faults, metrics, shared_tokens, _ = process.call_in_fork(_rehearse, feature, tmp_path)
+    faults, metrics, shared_tokens, _ = process_with(feature.card).call_in_fork(_rehearse, feature, tmp_path)
     assert not faults
     assert feature.metric in metrics
     assert not feature.file or any(tmp_path.glob(feature.file))
