@@ -17,6 +17,9 @@ WHOLE_BLOCKS |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim":
 WHOLE_BLOCKS |= {f"linear_num_{kind}_heads": 2 for kind in ("key", "value")}
 WHOLE_BLOCKS |= {f"linear_{kind}_head_dim": 128 for kind in ("key", "value")}
 WITH_EXPERTS = WHOLE_BLOCKS | {"num_experts": 4, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+_WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "moe_intermediate_size": 128}
+_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 128}
+FP8_SHAPES = {"qwen3_5": WHOLE_BLOCKS, "qwen3_5_moe": WITH_EXPERTS, "glm4_moe": _WIDE | _HEADS}
 
 _MATRIX = re.compile(r"(?!.*visual).*\.((q|k|v|o|out|gate|up|down)_proj|in_proj_(qkv|z|qkvz))\.weight")
 

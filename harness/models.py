@@ -9,6 +9,7 @@ from harness import retnet
 from slimecp.cli.quickstart.model import add_mtp_head, write_checkpoint
 from slimecp.cpu.transformers import use_torch_kernels
 
+ROUTER_BIAS = "e_score_correction_bias"  # a buffer, which no step may change
 _DENSE = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -28,6 +29,16 @@ _HYBRID = _DENSE | {
 }
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _MOE = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16}
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 16,
+    "routed_scaling_factor": 2.5,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
 SHAPES = {
     "qwen3_5": _HYBRID,
     "qwen3_5_text": _HYBRID,
@@ -38,6 +49,7 @@ SHAPES = {
     "qwen3": _DENSE,
     "qwen3_moe": _DENSE | _EXPERTS | {"norm_topk_prob": True},
     "retnet": retnet.SHAPE,
+    "glm4_moe": _DENSE | SIGMOID_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
 }
 
 
@@ -61,6 +73,9 @@ def _randomize(model):
                 parameter.add_(0.1 * torch.randn_like(parameter))
             else:
                 parameter.normal_(std=0.4 if "conv1d" in name else parameter.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith(ROUTER_BIAS):
+                buffer.normal_(std=0.1)
     return model
 
 

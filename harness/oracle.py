@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from harness.models import load_reference
+from harness.models import ROUTER_BIAS, load_reference
 
 # A large epsilon keeps each weight's change proportional to its gradient, where the default would keep only its sign.
 LR, ADAM_EPS, WEIGHT_DECAY, CLIP, TEMPERATURE = 0.05, 0.01, 0.1, 0.5, 0.7
@@ -16,6 +16,7 @@ FLAGS = [
     *("--entropy-coef", ENTROPY_COEF, "--eps-clip", CLIP_LOW, "--eps-clip-high", CLIP_HIGH),
     *("--use-kl-loss", "--kl-loss-coef", KL_COEF, "--kl-loss-type", "k3"),
 ]
+RENAMED_ON_DISK = {"minimax_m2"}  # transformers' modules have other names than these families' checkpoints
 
 
 @dataclass
@@ -36,11 +37,17 @@ def score(model, tokens, response_length, temperature=TEMPERATURE):
 
 def text_weights(model, read=lambda parameter: parameter):
     """Under text-only names, with experts one by one."""
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(ROUTER_BIAS)]
+    held = {name: read(each).detach().clone() for name, each in (*model.named_parameters(), *biases)}
+    if getattr(getattr(model, "config", None), "model_type", None) in RENAMED_ON_DISK:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        held = revert_weight_conversion(model, held)
     weights = {}
-    for name, parameter in model.named_parameters():
+    for name, value in held.items():
         if "visual" in name:
             continue
-        name, value = name.replace("language_model.", ""), read(parameter).detach().clone()
+        name = name.replace("language_model.", "")
         if fused := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj", name):
             parts = fused[2].split("_")
             for expert, matrix in enumerate(value):
@@ -122,7 +129,7 @@ def assert_same_change(before, weights, expected, tolerance=2e-3, frozen=None):
     """Every tensor's change must match, relative to the largest change in that tensor."""
     assert weights.keys() == expected.keys()
     for name, start in before.items():
-        if frozen and re.search(frozen, name):
+        if name.endswith(ROUTER_BIAS) or (frozen and re.search(frozen, name)):
             assert torch.equal(weights[name].float(), start), f"{name} is frozen, but changed"
             continue
         wanted = expected[name] - start

@@ -48,6 +48,13 @@ def draft_table(shape: Architecture) -> list[Entry]:
     return [replace(entry, part=Part.DRAFT) for addition in drafts for entry in addition.entries]
 
 
+def constant_parameters(shape: Architecture) -> frozenset[tuple[int | None, str]]:
+    """The layer and the parameter of each constant entry, without the cost of the whole table."""
+    named = {layer: [each.parameter for each in layer.entries("") if each.constant] for layer in set(shape.stack)}
+    added = [(None, each.parameter) for addition in shape.additions for each in addition.entries if each.constant]
+    return frozenset([*((number, name) for number, layer in enumerate(shape.stack) for name in named[layer]), *added])
+
+
 def megatron_name(shape: Architecture, entry: Entry) -> MegatronName:
     """Relative to `decoder.layers.N.`, if the entry has a layer."""
     if entry.layer is not None:

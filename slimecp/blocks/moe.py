@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from slimecp.blocks.initial import Constant, Initial
 from slimecp.blocks.megatron_names import NORM, MegatronName
 from slimecp.blocks.mlp import NORM_KEYS, Mlp
 from slimecp.blocks.router import Router
@@ -14,7 +15,14 @@ from slimecp.blocks.table import Entry, HfTensor, Split
 # Under expert parallelism, the busiest rank is taken to receive this multiple of an even share of the tokens.
 ROUTING_IMBALANCE = 2.0
 
-_SHARED_TENSORS = ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj")
+
+@dataclass(frozen=True)
+class MoeNames:
+    """On disk."""
+
+    module: str = "mlp"  # in its layer. The others lie in it
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # of a routed expert
+    shared: str = "shared_expert"
 
 
 @dataclass(frozen=True)
@@ -33,11 +41,13 @@ class Moe(FeedForward):
     shape: MoeShape
     router: Router
     gates_shared: bool = True  # the shared expert's output is scaled by a sigmoid of the token
+    names: MoeNames = MoeNames()
 
     @property
     def shared(self) -> Mlp | None:
         size = self.shape.shared_expert_size
-        return Mlp(self.hidden_size, size, _SHARED_TENSORS) if size else None
+        gate, up, down = (f"{self.names.module}.{self.names.shared}.{name}_proj" for name in ("gate", "up", "down"))
+        return Mlp(self.hidden_size, size, (gate, up, down)) if size else None
 
     @property
     def token_flops(self) -> int:
@@ -49,24 +59,22 @@ class Moe(FeedForward):
         return 2 * self.hidden_size * self.shape.top_k * self.shape.expert_size
 
     def entries(self, prefix: str) -> list[Entry]:
-        shape, hidden = self.shape, self.hidden_size
+        shape, hidden, module = self.shape, self.hidden_size, f"{prefix}{self.names.module}."
 
         def experts(parameter: str, projections: tuple[str, ...], *size: int) -> Entry:
-            names = (
-                f"{prefix}mlp.experts.{n}.{name}_proj.weight" for n in range(shape.experts) for name in projections
-            )
+            names = (f"{module}experts.{n}.{name}.weight" for n in range(shape.experts) for name in projections)
             rows = tuple(HfTensor(name, size).rows() for name in names)
             return Entry(f"mlp.experts.{parameter}", Split.EXPERTS, (rows,))
 
         entries = [
-            *self.router.entries(prefix, shape.experts, hidden),
-            experts("gate_up_proj", ("gate", "up"), shape.expert_size, hidden),
-            experts("down_proj", ("down",), hidden, shape.expert_size),
+            *self.router.entries(module, shape.experts, hidden),
+            experts("gate_up_proj", self.names.projections[:-1], shape.expert_size, hidden),
+            experts("down_proj", self.names.projections[-1:], hidden, shape.expert_size),
         ]
         if self.shared:
             entries += self.shared.entries(prefix, "mlp.shared_experts.")
         if self.shared and self.gates_shared:
-            gate = HfTensor(f"{prefix}mlp.shared_expert_gate.weight", (1, hidden))
+            gate = HfTensor(f"{module}shared_expert_gate.weight", (1, hidden))
             entries.append(Entry.stacking("mlp.shared_experts.gate_weight", Split.NONE, gate))
         return entries
 
@@ -88,6 +96,9 @@ class Moe(FeedForward):
             "moe_shared_expert_intermediate_size": self.shape.shared_expert_size or None,
             "moe_shared_expert_gate": bool(self.shared) and self.gates_shared,
         }
+
+    def initial(self, parameter: str, tensor: HfTensor) -> Initial | None:
+        return Constant(0.0) if len(tensor.shape) == 1 else None  # a router's bias
 
     def memory(self, share: Share) -> Cost:
         shape, (sent, received) = self.shape, self._rows(share)

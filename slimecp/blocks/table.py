@@ -85,6 +85,7 @@ class Entry:
     layer: int | None = None
     float32: bool = False  # kept in float32 whatever the training dtype
     part: Part = Part.LAYERS  # only those have a `layer`
+    constant: bool = False  # no gradient reaches it. It is loaded, saved and sent as a frozen parameter is
 
     @classmethod
     def stacking(cls, parameter: str, split: Split, *tensors: HfTensor, float32: bool = False) -> "Entry":

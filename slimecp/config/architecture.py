@@ -7,7 +7,7 @@ from typing import Any
 from slimecp.blocks import Architecture
 from slimecp.config.rope_override import Override
 from slimecp.errors import UsageError
-from slimecp.families import READERS
+from slimecp.families import READERS, REFUSED
 
 
 def read_architecture(folder: Path, override: Override | None = None) -> Architecture:
@@ -35,6 +35,8 @@ def read_config_json(folder: Path) -> dict[str, Any]:
 
 def _architecture(config: dict[str, Any]) -> Architecture:
     model_type = config["model_type"]
+    if model_type in REFUSED:
+        raise ValueError(f"model_type {model_type!r} is not supported: slimecp has no {REFUSED[model_type]}")
     if model_type not in READERS:
         raise ValueError(f"model_type {model_type!r} is not supported; choose from {', '.join(READERS)}")
     return READERS[model_type](config)

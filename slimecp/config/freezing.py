@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from slimecp.blocks.model_table import draft_table, policy_table, weight_table
+from slimecp.blocks.model_table import constant_parameters, draft_table, policy_table, weight_table
 from slimecp.blocks.patterns import ParameterKey, matching_parameters
 from slimecp.blocks.table import Entry
 from slimecp.config.job import Config
@@ -13,7 +13,8 @@ _FREEZE, _ONLY_TRAIN = "--freeze-params-name-list", "--only-train-params-name-li
 
 def frozen_parameters(config: Config) -> frozenset[ParameterKey]:
     """Of the model's own weight table. They get no gradient, master copy or optimizer state."""
-    frozen, draft = _frozen_by_flags(config), _keys(draft_table(config.architecture))
+    frozen = _frozen_by_flags(config) | constant_parameters(config.architecture)
+    draft = _keys(draft_table(config.architecture))
     if not config.mtp.enable_mtp_training:
         return frozen | draft if config.mtp.mtp_num_layers else frozen
     if draft and draft <= frozen:
@@ -39,10 +40,10 @@ def _frozen_by_flags(config: Config) -> frozenset[ParameterKey]:
         matched = frozenset(matching_parameters(config.architecture, table, patterns))
     except UsageError as error:
         raise UsageError(f"{_FREEZE if freeze else _ONLY_TRAIN}: {error}") from None
-    others = _keys(table) - matched
-    if freeze and not others:
-        raise UsageError(f"{_FREEZE} {' '.join(freeze)} leaves nothing to train")
-    return matched if freeze else others
+    frozen = matched if freeze else _keys(table) - matched
+    if _keys(entry for entry in table if not entry.constant) <= frozen:
+        raise UsageError(f"{_FREEZE if freeze else _ONLY_TRAIN} {' '.join(patterns)} leaves nothing to train")
+    return frozen
 
 
 def freezing_problems(config: Config) -> Iterator[str]:

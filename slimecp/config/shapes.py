@@ -14,6 +14,12 @@ _WITHOUT_THE_BLOCK = {
     **dict.fromkeys(("ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels")),
     **dict.fromkeys(("num_experts", "moe_router_topk", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size")),
     **dict.fromkeys(("add_qkv_bias", "qk_layernorm", "attention_output_gate", "moe_shared_expert_gate"), False),
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")),
+    **dict.fromkeys(("multi_latent_attention", "rotary_interleaved"), False),
+    **dict.fromkeys(("post_self_attn_layernorm", "post_mlp_layernorm"), False),
+    **dict.fromkeys(("moe_router_pre_softmax", "moe_router_enable_expert_bias"), False),
+    **dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk"), 1),
+    "moe_router_topk_scaling_factor": 1.0,
     "swiglu": True,
     "moe_router_score_function": "softmax",
 }
@@ -40,6 +46,9 @@ def shape_values(model: Architecture) -> dict[str, Any]:
         "rotary_percent": model.rope["partial_rotary_factor"],
         "rotary_base": model.rope["rope_theta"],
         "use_rope_scaling": model.rope["rope_type"] != "default",
+        "rotary_scaling_factor": model.rope.get("factor") or 1.0,
+        "mscale": model.rope.get("mscale", 1.0),
+        "mscale_all_dim": model.rope.get("mscale_all_dim", 0.0),
         "untie_embeddings_and_output_weights": not model.tied_embeddings,
         "moe_layer_freq": "1" if len(set(sparse)) == 1 else str(sparse).replace(" ", ""),
     }
@@ -66,6 +75,10 @@ def _agrees(key: str, value: Any, actual: Any, model: Architecture) -> bool:
         return True  # Megatron wants the flag even when no layer has a dense MLP
     if key in _OF_ATTENTION and "num_attention_heads" not in model.shape_flags():
         return True  # and these, when a hybrid is cut off before its first attention
+    if key in ("kv_channels", "add_qkv_bias") and model.shape_flags().get("multi_latent_attention"):
+        return True  # Megatron's latent attention reads neither, and launchers give what they like
+    if key in ("mscale", "mscale_all_dim") and model.rope["rope_type"] != "yarn":
+        return True
     if key == "moe_layer_freq":
         with suppress(SyntaxError, ValueError, TypeError, RecursionError):
             pattern = _evaluated(ast.parse(value.strip(" '\""), mode="eval").body, model.layers)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slimecp.blocks import Architecture
+from slimecp.families.glm import glm4_moe
 from slimecp.families.llama import llama, qwen2, qwen3
 from slimecp.families.qwen3_5 import qwen3_5, qwen3_next
 from slimecp.families.qwen3_moe import qwen3_moe
@@ -21,4 +22,13 @@ READERS: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
     "retnet": retnet,
+    "glm4_moe": glm4_moe,
+}
+# Families that people ask for, with what they would need.
+REFUSED = {
+    **dict.fromkeys(("deepseek_v32", "deepseek_v4", "glm_moe_dsa"), "sparse attention"),
+    **dict.fromkeys(
+        ("glm5_next", "glm5_next_text", "qwen4_exp", "qwen4_exp_text"), "sparse attention and several residual streams"
+    ),
+    "gpt_oss": "attention windows and sinks",
 }

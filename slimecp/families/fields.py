@@ -23,10 +23,10 @@ class Fields:
         self._quantisation = config.get("quantization_config") or self.text.get("quantization_config")
         if self._quantisation and not is_block_fp8(self._quantisation):
             raise ValueError(
-                "the checkpoint is quantised (quantization_config) in a way that cannot be trained; give bf16 or fp32 "
-                "weights, or FP8 (e4m3) in blocks of 128 x 128 with dynamic activations"
+                "the checkpoint is quantised (quantization_config) in a way that cannot be trained, such as INT4; "
+                "give bf16 or fp32 weights, or FP8 (e4m3) in blocks of 128 x 128 with dynamic activations"
             )
-        self.require(attention_bias=False, mlp_bias=False, use_sliding_window=False)
+        self.require(mlp_bias=False, use_sliding_window=False)
         self.require(hidden_act="silu", attn_output_gate=True)
         self.hidden_size: int = self.text["hidden_size"]
 
@@ -34,6 +34,8 @@ class Fields:
         refuse_others(self.text, **supported)
 
     def attention(self, **options: bool) -> Attention:
+        if not options.get("qkv_bias"):
+            self.require(attention_bias=False)
         heads = self.text["num_attention_heads"]
         kv_heads, head_dim = self.text.get("num_key_value_heads"), self.text.get("head_dim")
         return Attention(self.hidden_size, heads, kv_heads or heads, head_dim or self.hidden_size // heads, **options)

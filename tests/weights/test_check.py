@@ -67,7 +67,11 @@ def test_a_damaged_download_is_named(checkpoint, tmp_path, damage, message):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": "deepseek_v3"}, "'deepseek_v3' is not supported"),
+        ({"model_type": "gemma3"}, "'gemma3' is not supported; choose from"),
+        ({"model_type": "glm_moe_dsa"}, "'glm_moe_dsa' is not supported: .* sparse attention"),
+        ({"model_type": "qwen4_exp"}, "'qwen4_exp' is not supported: .* residual streams"),
+        ({"model_type": "gpt_oss"}, "'gpt_oss' is not supported: .* windows and sinks"),
+        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "quantised .* INT4"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ({"intermediate_size": 128}, r"gate_proj.weight has shape \[64, 32\], not \[128, 32\](.|\n)*and 4 more"),
     ],

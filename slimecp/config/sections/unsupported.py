@@ -58,6 +58,12 @@ class NoEffectFlags:
     overlap_grad_reduce: bool = _no_effect(False, "gradients and parameters are exchanged once per step")
     overlap_param_gather: bool = _no_effect(False, "gradients and parameters are exchanged once per step")
     moe_token_drop_policy: Literal["probs", "position"] = _no_effect("probs", "no token is dropped")
+    moe_router_load_balancing_type: Literal["none", "aux_loss", "seq_aux_loss", "global_aux_loss"] = _no_effect(
+        "none", _NO_AUX_LOSS
+    )
+    enable_experimental: bool = _no_effect(False, "none of Megatron's experimental layers is used")
+    no_check_for_nan_in_loss_and_grad: bool = _no_effect(False, "a step whose gradient is not finite is skipped")
+    no_position_embedding: bool = _no_effect(False, _FROM_CHECKPOINT)
     use_gated_attention: bool = _no_effect(False, _FROM_CHECKPOINT)
     max_position_embeddings: int | None = _no_effect(None, _FROM_CHECKPOINT)
     tokenizer_type: str | None = _no_effect(None, _FROM_CHECKPOINT)
@@ -107,6 +113,8 @@ class RefusedFlags:
         also=(
             ("slime_plugins.models.qwen3_5", "get_qwen3_5_spec"),
             ("slime_plugins.models.qwen3_next", "get_qwen3_next_spec"),
+            ("slime_plugins.models.glm4", "get_glm_spec"),
+            ("slime_plugins.models.minimax_m2", "get_minimax_m2_layer_spec"),
         ),
     )
     fp16: bool = _refused(False, "float16 needs loss scaling, which is not implemented; use --bf16")
@@ -114,6 +122,7 @@ class RefusedFlags:
     hidden_dropout: float = _refused(0.0, _NO_DROPOUT)
     moe_aux_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
     moe_z_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
+    moe_router_bias_update_rate: float = _refused(0.0, "a router's bias keeps the checkpoint's values")
     moe_expert_capacity_factor: float | None = _refused(None, "experts never drop tokens")
     multimodal_keys: str | None = _refused(None, "images are not supported; training is text-only")
     keep_old_actor: bool = _refused(False, "no copy of the sampling policy is kept; use --use-rollout-logprobs")
