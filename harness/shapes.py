@@ -30,6 +30,8 @@ _SHARED = {
     "max_position_embeddings": 262144,
     "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
 }
+_TOWERS = {"0.8B": (12, 768, 3072, 12), "4B": (24, 1024, 4096, 16)}
+_LARGEST_TOWER = (27, 1152, 4304, 16)
 _EXPERTS = {
     "num_experts": 256,
     "num_experts_per_tok": 8,
@@ -51,8 +53,8 @@ _QWEN3_MOE = {
 }
 
 
-def qwen35_shapes(parent, size, **overrides):
-    """Writes the folder `Qwen3.5-<size>` under `parent`, holding only `config.json`."""
+def qwen35_shapes(parent, size, vision=(), **overrides):
+    """Writes the folder `Qwen3.5-<size>` under `parent`, holding only `config.json`. `vision` changes the tower."""
     text = _SHARED | dict(zip(_COLUMNS.split(), SIZES[size], strict=True))
     model_type = "qwen3_5"
     if text["intermediate_size"] is None:
@@ -61,7 +63,10 @@ def qwen35_shapes(parent, size, **overrides):
         model_type = "qwen3_5_moe"
     folder = parent / f"Qwen3.5-{size}"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": text | overrides}))
+    keys = "depth", "hidden_size", "intermediate_size", "num_heads"
+    tower = dict(zip(keys, _TOWERS.get(size, _LARGEST_TOWER), strict=True)) | dict(vision)
+    config = {"model_type": model_type, "text_config": text | overrides, "vision_config": tower}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -10,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from slimecp.image_spans import ImageSpan
+
 # One row for each response token, or for each of all the tokens. There is always a prompt, so the length tells which.
 type Column = NDArray[Any]
 
@@ -33,6 +35,7 @@ class TrainSequence:
     index: int = 0  # the sample's running number, for messages
     rollout_id: int | None = field(default=None, kw_only=True)  # shared by the siblings of an episode
     columns: Mapping[str, Column] = field(default_factory=dict, kw_only=True)  # read them with `column`
+    image_spans: tuple[ImageSpan, ...] = field(default=(), kw_only=True)  # in the order of `tokens`
     # Packing sets this: how many first tokens it has in common with the sequence before it in its micro-batch.
     shared_prefix: int = field(default=0, kw_only=True)
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from zlib import crc32
 
 from slimecp.errors import JobError
+from slimecp.image_spans import ImageSpan
 from slimecp.routed_experts import RoutingShape, with_reply
 
 
@@ -91,6 +92,8 @@ class Sample:
     loss_mask: list[int] | None = None  # these three have one entry per response token
     rollout_log_probs: list[float] | None = None
     teacher_log_probs: list[float] | None = None
+
+    image_spans: list[ImageSpan] | None = field(default=None, kw_only=True)  # in the order of `tokens`
 
     reward: Any = None  # a number, or a dict that --reward-key indexes
     status: SampleStatus = SampleStatus.PENDING

@@ -14,6 +14,7 @@ from slimecp.blocks.retention import Retention
 from slimecp.blocks.router import Router, SoftmaxRouter
 from slimecp.blocks.share import Share
 from slimecp.blocks.spec import CacheBytes, Cost, Exchange, FeedForward, Keepable, Mixer, Serving, Spec
+from slimecp.blocks.tower import Tower
 
 __all__ = [
     "Addition",
@@ -38,4 +39,5 @@ __all__ = [
     "SoftmaxRouter",
     "Spec",
     "TensorNames",
+    "Tower",
 ]

@@ -8,6 +8,7 @@ from typing import Any
 from slimecp.blocks.layer import Layer
 from slimecp.blocks.spec import CacheBytes, Mixer, Serving, Spec
 from slimecp.blocks.table import Entry, Part
+from slimecp.blocks.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Architecture:
     names: TensorNames = TensorNames()
     additions: tuple[Addition, ...] = _UNTRAINED  # a checkpoint may lack those that are not trained
     mtp_layer: Layer | None = None  # that of the MTP head, in a family whose checkpoints may have one
+    vision: Tower | None = None  # the checkpoint's. Only a job with images holds it: see `tower`
     embedding_scale: float = 1.0
     initial_deviation: float = 0.02  # of an untrained model's matrices
     buffers: dict[str, tuple[float, ...]] = field(default_factory=dict)  # constants that its own code stores on disk
@@ -70,7 +72,18 @@ class Architecture:
 
     def with_draft(self, entries: Iterable[Entry]) -> "Architecture":
         """With none, the trainer does not hold the draft."""
-        added = (replace(each, entries=tuple(entries)) if each.part is Part.DRAFT else each for each in self.additions)
+        return self._with_entries(Part.DRAFT, entries)
+
+    @cached_property
+    def tower(self) -> Tower | None:
+        """The vision tower, if the trainer holds it."""
+        return self.vision if any(each.part is Part.TOWER and each.entries for each in self.additions) else None
+
+    def with_tower(self) -> "Architecture":
+        return self._with_entries(Part.TOWER, self.vision.entries() if self.vision else ())
+
+    def _with_entries(self, part: Part, entries: Iterable[Entry]) -> "Architecture":
+        added = (replace(each, entries=tuple(entries)) if each.part is part else each for each in self.additions)
         return replace(self, additions=tuple(added))
 
     def addition_of(self, tensor: str) -> Part | None:

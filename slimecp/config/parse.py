@@ -35,6 +35,7 @@ from slimecp.config.prompt_sets import with_prompt_sets
 from slimecp.config.role_file import read_roles
 from slimecp.config.rope_override import Override
 from slimecp.config.shapes import shape_problems
+from slimecp.config.tower import asks_for_images, tower_problems
 from slimecp.config.yaml_files import apply_custom_config
 from slimecp.errors import UsageError
 
@@ -86,6 +87,7 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train", asynchronous: 
             *freezing_problems(config),
             *lora_problems(config),
             *mtp_problems(config),
+            *tower_problems(config, arguments.values),
             *critic_problems(config),
         ]
     if purpose == "train":
@@ -137,6 +139,8 @@ def _architecture(arguments: Arguments) -> Architecture:
     override = Override.among(passthrough_tokens(arguments.passed, SERVER_PREFIX))
     if override.rope or override.others:
         architecture = read_architecture(folder, override)
+    if asks_for_images(arguments.values):
+        architecture = architecture.with_tower()
     return with_mtp(architecture) if arguments.values.get("mtp_num_layers") and architecture.mtp_layer else architecture
 
 

@@ -7,7 +7,7 @@ share. That order with those lengths is a tree of prefixes, which may nest: a do
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cmp_to_key
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
@@ -63,8 +63,12 @@ class Prefixes:
 
 
 def common_length(first: TrainSequence, second: TrainSequence) -> int:
-    """Tokens count as common only as long as the experts that are to be replayed for them agree too."""
+    """Tokens count as common only as long as their images, and the experts to be replayed for them, agree too."""
     length = min(len(first.tokens), len(second.tokens))
+    for pair in zip_longest(first.image_spans, second.image_spans):
+        if pair[0] != pair[1]:
+            length = min(length, *(span.start for span in pair if span))
+            break
     experts = first.column(ROUTED_EXPERTS), second.column(ROUTED_EXPERTS)
     for start, stop in _growing_stretches(length):
         differs = first.tokens[start:stop] != second.tokens[start:stop]
@@ -88,10 +92,10 @@ def _growing_stretches(length: int) -> Iterator[tuple[int, int]]:
 def _compare(first: TrainSequence, second: TrainSequence) -> int:
     at = common_length(first, second)
 
-    def key(sequence: TrainSequence) -> tuple[list[int], bytes]:
+    def key(sequence: TrainSequence) -> tuple[list[int], bytes, bytes]:
         experts = sequence.column(ROUTED_EXPERTS)
-        return sequence.tokens[at : at + 1].tolist(), b"" if experts is None else np.sort(
-            experts[at : at + 1]
-        ).tobytes()
+        chosen = b"" if experts is None else np.sort(experts[at : at + 1]).tobytes()
+        image = next((span.image.digest for span in sequence.image_spans if span.start == at), b"")
+        return sequence.tokens[at : at + 1].tolist(), chosen, image
 
     return (key(first) > key(second)) - (key(first) < key(second))

@@ -12,6 +12,7 @@ from slimecp.episodes import episode_positions
 from slimecp.errors import JobError
 from slimecp.packing.columns import read_columns
 from slimecp.packing.fields import finite, loss_mask, token_ids
+from slimecp.packing.image_checks import checked_spans
 from slimecp.packing.rewards import normalize_rewards, raw_reward
 from slimecp.sample import Sample
 
@@ -45,6 +46,7 @@ def _sequence(sample: Sample, raw: float, reward: float, config: Config) -> Trai
         index=sample.index or 0,
         rollout_id=sample.rollout_id,
         columns=read_columns(sample, config),
+        image_spans=checked_spans(sample, tokens, config.architecture.tower),
     )
 
 

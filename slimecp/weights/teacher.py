@@ -9,7 +9,7 @@ from slimecp.errors import UsageError
 from slimecp.weights.checkpoint_folder import read_manifest
 from slimecp.weights.start import Format, WeightSource, find_source
 
-_FREE_TO_DIFFER = ("model_type", "max_positions")  # neither changes what the text model computes
+_FREE_TO_DIFFER = ("model_type", "max_positions", "vision")  # none changes what the text model computes
 
 
 def find_teacher(config: Config) -> WeightSource | None:
