@@ -188,7 +188,11 @@ def _step(config: Config, work: Workload, micro_batches: int) -> TrainStep:
 def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
     """Files, other ranks, and whatever needs values or a GPU: the self-check, the router, the head's tiles."""
     start_without_files(config, lambda *_: None)
-    stream = [rank.own_tokens, 1, config.architecture.hidden_size]
+
+    def stream() -> list[int]:
+        tensors = 2 if config.mtp.enable_mtp_training and torch.is_grad_enabled() else 1  # with the embeddings
+        return [tensors * rank.own_tokens, 1, config.architecture.hidden_size]
+
     replacements = [
         (torch.cuda, "current_device", lambda: META),
         (dist, "new_group", lambda ranks=None, *_, new_group=dist.new_group, **__: new_group(ranks)),  # no gloo groups
@@ -199,7 +203,7 @@ def _replace_the_outside_world(config: Config, rank: RankShape) -> None:
         (trainer_module, "WeightGatherer", lone_gatherer(config)),
         (heads, "head_tile", lambda _: rank.head_tile),
         (passes, "token_multiple", lambda _: token_multiple(config)),
-        (p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream, stream)),
+        (p2p_communication.P2PCommunicator, "_communicate_shapes", lambda *_: (stream(), stream())),
         (p2p_communication, "_batched_p2p_ops", lambda **_: []),
         (dispatch, "rows_by_rank", partial(_route_evenly, rank)),
         (passes, "Recomputation", lambda _, groups: Recomputation(_with_a_card(config), groups)),

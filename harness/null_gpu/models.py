@@ -4,15 +4,16 @@ import json
 import os
 
 from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.mtp import with_mtp
 from slimecp.blocks.table import table_tensors
 from slimecp.config.architecture import read_architecture
 from slimecp.weights.hf_folder import stored_size
 
 
 def add_hollow_weights(folder):
-    """To a folder that has only config.json."""
-    header, end = {}, 0
-    for name, tensor in table_tensors(weight_table(read_architecture(folder))).items():
+    """To a folder that has only config.json. As in a released model, an MTP head is among them."""
+    header, end, model = {}, 0, read_architecture(folder)
+    for name, tensor in table_tensors(weight_table(with_mtp(model) if model.mtp_layer else model)).items():
         start, end = end, end + stored_size("BF16", tensor.shape)
         header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()

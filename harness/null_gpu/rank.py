@@ -152,7 +152,8 @@ def _answer_for_stages(config):
 
     def next_shape(waiting):
         owner, micro_batch = waiting.pop(0)
-        return [owner.layout(micro_batch).local_tokens // cuts, 1, config.architecture.hidden_size]
+        tensors = 2 if owner._side and torch.is_grad_enabled() else 1  # the embeddings travel for an MTP head
+        return [tensors * owner.layout(micro_batch).local_tokens // cuts, 1, config.architecture.hidden_size]
 
     def exchange_and_answer(self, to_next, to_previous, from_previous, from_next, *rest, **options):
         nothing, _ = exchange(self, to_next, to_previous, from_previous, from_next, *rest, **options)

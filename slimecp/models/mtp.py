@@ -23,7 +23,7 @@ class Mtp(nn.Module):
         self.pre_fc_norm_embedding = RMSNorm(config, shape.hidden_size, shape.norm_eps)
         self.pre_fc_norm_hidden = RMSNorm(config, shape.hidden_size, shape.norm_eps)
         joining = new_parameter(shape.hidden_size, 2 * shape.hidden_size, dtype=config.params_dtype)
-        self.fc = nn.ParameterDict({"weight": marked(joining, sum_gradients_across_tp_domain=self._is_split)})
+        self.fc = nn.ParameterDict({"weight": marked(joining, is_summed_in_place=self._is_split)})
         self.layers = nn.ModuleList([DecoderLayer(config, groups, shape.layers + 1, spec=shape.mtp_layer)])
         self.norm = RMSNorm(config, shape.hidden_size, shape.norm_eps)
 

@@ -12,7 +12,8 @@ from slimecp.config.passthrough import passthrough_attributes
 from slimecp.errors import UsageError
 from slimecp.planner.communicators import communicator_count
 from slimecp.planner.layers import head_cost
-from slimecp.planner.parameters import ParameterCounts
+from slimecp.planner.mtp import mtp_peak, trained_mtp_layer
+from slimecp.planner.parameters import ParameterCounts, StageParameters
 from slimecp.planner.pieces import OPTIMIZER_PIECE
 from slimecp.planner.recomputation import USABLE, chosen_runs, flagged_runs
 from slimecp.planner.shapes import RankShape
@@ -192,8 +193,15 @@ def _state(rank: RankShape, counts: ParameterCounts, index: int) -> _State:
     layers, ends = range(sum(stages[:index]), sum(stages[: index + 1])), (index == 0, index == len(stages) - 1)
     held = counts.of_stage(rank, config.architecture.stack[layers.start : layers.stop], *ends)
     trained, ranks = counts.trained_in_stage(rank, layers, *ends), config.world_size // len(stages)
-    weights = rank.width * held.total + 4 * trained.total * bool(config.lora.lora_rank)
-    state = sum(_state_widths(rank)) * (trained.dense * rank.tp // ranks + trained.experts * rank.ep // ranks)
+
+    def owned(parameters: StageParameters) -> int:
+        return parameters.dense * rank.tp // ranks + parameters.experts * rank.ep // ranks
+
+    weights, state = rank.width * held.total, sum(_state_widths(rank)) * owned(trained)
+    if config.lora.lora_rank:  # a draft beside the adapters is trained whole, so it has master weights
+        whole = counts.trained_additions(rank, *ends)
+        weights += 4 * (trained.total - whole.total)
+        state += 4 * owned(whole) * (rank.width < 4)
     offloaded = state * config.optimizer.optimizer_cpu_offload
     return _State(weights, 4 * trained.total, state - offloaded, offloaded)
 
@@ -227,7 +235,8 @@ def stage_stacks(config: Config) -> list[tuple[Layer, ...]]:
 def _forward_peak(rank: RankShape, layers: list[Cost], first: bool, last: bool) -> int:
     # The stage's input stays alive, and so does its previous output unless this is the last stage.
     in_layers = (1 if last else 2) * rank.stream + max(layer.forward for layer in layers)
-    return max(in_layers, head_cost(rank).forward + rank.stream * (not first) if last else 0)
+    head = head_cost(rank, rank.config.loss_may_hold_logits)
+    return max(in_layers, head.forward + rank.stream * (not first) if last else 0)
 
 
 def _backward_peak(
@@ -240,7 +249,8 @@ def _backward_peak(
     trains_embedding: bool,
 ) -> tuple[int, int]:
     """The saved activations and the working set, at the moment when their sum is highest."""
-    moments, saved = [], 0
+    mtp_layer = trained_mtp_layer(rank.config)  # for which the embeddings travel beside the hidden states
+    moments, saved = [], rank.stream if mtp_layer and not first else 0
     for run, layers in by_run(runs, list(zip(stage.costs, stage.kept_bytes(runs), strict=True))):
         inside = 0
         for cost, _ in layers:  # once replayed, what a layer kept is a part of what it saves
@@ -248,9 +258,11 @@ def _backward_peak(
             inside += cost.saved
         saved += rank.stream + sum(kept for _, kept in layers) if run.recomputed else inside
     if last:
-        moments.append((saved, head_cost(rank).backward))
+        moments.append((saved, head_cost(rank, rank.config.loss_may_hold_logits).backward))
+    if last and mtp_layer:
+        moments.append((saved, mtp_peak(rank, mtp_layer)))
     if first and trains_embedding:
         moments.append((0, rank.gathered + rank.weights(rank.vocabulary)))  # the embedding's dense gradient
     own, working = max(moments, key=sum)
     neighbours = rank.stream * (2 - first - last)  # the gradients received from and last sent to other stages
-    return (in_flight - 1) * saved + own, working + neighbours
+    return (in_flight - 1) * saved + own, working + neighbours * (2 if mtp_layer else 1)

@@ -78,13 +78,13 @@ class ParameterCounts:
         return StageParameters(held.total() + vocabularies * embedding, experts, largest)
 
     def trained_in_stage(self, rank: RankShape, layers: range, first: bool, last: bool) -> StageParameters:
-        """Those with a gradient and optimizer state. Under LoRA they are the adapters, which `of_stage` leaves out."""
+        """Those with a gradient and optimizer state. They include LoRA's adapters, which `of_stage` leaves out."""
         if self._adapter_sizes:
             sizes: Counter[Split] = Counter()
             for number in layers:
                 sizes.update({split: n // _ranks(rank)[split] for split, n in self._adapter_sizes[number].items()})
-            experts = sizes.pop(Split.EXPERTS, 0)
-            return StageParameters(sizes.total(), experts, 0)
+            experts, whole = sizes.pop(Split.EXPERTS, 0), self.trained_additions(rank, first, last)
+            return StageParameters(sizes.total() + whole.dense, experts + whole.experts, 0)
         held, ranks = self.of_stage(rank, self._model.stack[layers.start : layers.stop], first, last), _ranks(rank)
         if not self._frozen:
             return held
@@ -99,6 +99,13 @@ class ParameterCounts:
             frozen[Split.ROWS] += ((None, parameter) in self._frozen) * rank.vocabulary * self._model.hidden_size
         experts = frozen.pop(Split.EXPERTS, 0)
         return replace(held, dense=held.dense - frozen.total(), experts=held.experts - experts)
+
+    def trained_additions(self, rank: RankShape, first: bool, last: bool) -> StageParameters:
+        sizes: Counter[Split] = Counter()
+        for entry, size in self._added_to_stage(rank, first, last):
+            sizes[entry.split] += size * ((None, entry.parameter) not in self._frozen)
+        experts = sizes.pop(Split.EXPERTS, 0)
+        return StageParameters(sizes.total(), experts, 0)
 
     @property
     def trains_embedding(self) -> bool:

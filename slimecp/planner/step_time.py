@@ -16,6 +16,7 @@ from slimecp.planner.estimate import StagePlan, stage_stacks
 from slimecp.planner.flops import forward_flops, training_flops
 from slimecp.planner.hardware import Gpu
 from slimecp.planner.links import Links
+from slimecp.planner.mtp import mtp_flops, trained_mtp_layer
 from slimecp.planner.parameters import ParameterCounts, StageParameters
 from slimecp.planner.pipeline import simulate_pipeline
 from slimecp.planner.shapes import RankShape
@@ -72,7 +73,7 @@ class _StageTime:
     exposed_forward: float
     exposed_backward: float  # with the recomputation's
     executed_flops: float
-    on_card: float  # of the first three, without waiting for the host
+    on_card: float  # of the first three, without waiting for the host. Packing goes by it, so no MTP head counts
 
     @property
     def passes(self) -> tuple[float, float]:
@@ -196,14 +197,27 @@ class Clock:
         if runs:
             by_direction[True].update(stage.repeated_exchanges(runs))
         sending = links.seconds("pp", rank.stream)
+        executed, backward_launches = (2 + learning) * products + 3 * attention + repeated, 2 * launches
+        on_card = forward + backward + recomputation
+        # The MTP head runs only in training, so all of it counts with backward.
+        mtp_layer = trained_mtp_layer(rank.config)
+        if mtp_layer and last:
+            own_products, own_attention = mtp_flops(rank.config, share)
+            own_products += head  # made twice, and with no gradient for the weight
+            backward += 3 * own_products / self._product_speed
+            backward += (1 + _ATTENTION_BACKWARD) * own_attention / self._attention_speed
+            backward += sum(_ACTIVATION_PASSES) * mtp_layer.memory(share).saved / self._memory_speed
+            executed += 3 * (own_products + own_attention)
+            backward_launches += 3 * mtp_layer.host_seconds
+            by_direction[True].update(mtp_layer.exchanges(share))
         return _StageTime(
             forward=max(forward, launches),
-            backward=max(backward, 2 * launches),
+            backward=max(backward, backward_launches),
             recomputation=max(recomputation, replayed * launches),
             exposed_forward=exposed(by_direction[False]) + sending,
-            exposed_backward=exposed(by_direction[True]) + sending,
-            executed_flops=(2 + learning) * products + 3 * attention + repeated,
-            on_card=forward + backward + recomputation,
+            exposed_backward=exposed(by_direction[True]) + sending * (3 if mtp_layer else 1),  # with embeddings
+            executed_flops=executed,
+            on_card=on_card,
         )
 
     def _update(self, rank: RankShape, links: Links, trained: StageParameters) -> float:

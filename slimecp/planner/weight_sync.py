@@ -48,8 +48,10 @@ def sync_peak(config: Config, counts: ParameterCounts, first: bool) -> int:
     exchanged = min(exchanged, following)
     experts = width * counts.largest_experts * sends_fused_experts(config)
     # A bucket's tensors are alive beside their packed copy, while the bucket before it is on its way.
-    before_the_head = 0 if config.architecture.tied_embeddings else following
-    return max(2 * largest + max(exchanged, before_the_head), max(largest + 2 * following, 3 * experts) + exchanged)
+    # The output matrix comes last, unless a draft's exchange has already begun.
+    model = config.architecture
+    beside_the_head = 0 if model.tied_embeddings else following + exchanged * model.trains_draft
+    return max(2 * largest + max(exchanged, beside_the_head), max(largest + 2 * following, 3 * experts) + exchanged)
 
 
 def sync_seconds(config: Config, gpu: Gpu, free: int) -> float:

@@ -112,6 +112,9 @@ class Optimizer:
 
     def reduce_gradients(self) -> Tensor:
         """Sums the gradients over the ranks that share each weight, and returns their global norm."""
+        for parameter in self._model.parameters():  # Megatron's own sum over TP copies, which suits only small ones
+            if parameter.requires_grad and getattr(parameter, "is_summed_in_place", False):
+                dist.all_reduce(parameter.main_grad, group=self._model.tp_group)
         finalize_model_grads([self._model])
         self._megatron.prepare_grads()
         # A float32 sum of squares over a whole embedding loses digits, so norms are taken in pieces.

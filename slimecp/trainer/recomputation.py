@@ -28,7 +28,7 @@ class Recomputation:
         self.capacity: int = min(from_all_ranks(_capacity(config)))
         self._estimator = Estimator(config, self.capacity)
         self.repeated_flops = 0.0  # by this rank's layers, in all steps so far
-        self.flop_count = FlopCount(config)
+        self.flop_count = FlopCount(config, self._stage == groups.pp.size() - 1)
 
     def plan(self, micro_batches: Sequence[Workload]) -> list[tuple[Run, ...]]:
         config, sizes = self._config, micro_batches

@@ -27,11 +27,11 @@ def gradients(config, sequences):
 
     trainer = Trainer(config)
     step = train_rollout(trainer, config, sequences).steps[0]
-    buffers = {parameter: parameter.main_grad for parameter in trainer._model.parameters()}
+    buffers = {parameter: parameter.main_grad for parameter in trainer._models.parameters()}
     return step, {name: gradient.cpu().clone() for name, gradient in trainer._gatherer.named_tensors(buffers)}
 
 
-def steady_checkpoint(folder, family):
+def steady_checkpoint(folder, family, mtp=False):
     """A random model amplifies rounding, and its routers' near ties flip. This one does neither.
 
     Its layers add little to the residual stream, as trained ones do. The stream's first coordinates hold each token's
@@ -41,7 +41,7 @@ def steady_checkpoint(folder, family):
 
     from harness.models import tiny_checkpoint
 
-    tiny_checkpoint(folder, family, dtype=torch.bfloat16, **MODEL)
+    tiny_checkpoint(folder, family, dtype=torch.bfloat16, mtp=mtp, **MODEL)
     tensors, experts = load_file(folder / "model.safetensors"), len(POPULARITY)
     for name, tensor in tensors.items():
         if "embed_tokens" in name:
@@ -100,4 +100,26 @@ def test_one_update(tmp_path, record_property, family, precision):
     loss_error, norm_error, tensor_error = TOLERANCES[precision]
     assert step["train/loss"] == pytest.approx(expected.losses[0], abs=loss_error)
     assert step["train/grad_norm"] == pytest.approx(expected.grad_norms[0], rel=norm_error)
+    assert not {name: error for name, error in errors.items() if not error <= tensor_error}
+
+
+def test_one_update_of_the_mtp_head(tmp_path, record_property):
+    import slimecp.trainer  # noqa: F401  forked ranks inherit it
+    from harness import mtp_oracle, oracle
+    from harness.training import random_sequences, trainer_config
+
+    folder = steady_checkpoint(tmp_path, "qwen3_5_text", mtp=True)
+    flags = (*oracle.FLAGS, "--bf16", "--gdn-backend", "triton", "--max-tokens-per-gpu", 4096)
+    config = trainer_config(folder, *flags, "--mtp-num-layers", 1, "--enable-mtp-training", batch=len(SHAPES))
+    sequences, options = random_sequences(shapes=SHAPES), {"backend": "nccl" if ON_GPU else "gloo"}
+    [(step, found)] = run_ranks(
+        1, gradients, replace(config, device=DEVICE), sequences, start_method=START_METHOD, **options
+    )
+    expected, _, _ = mtp_oracle.step(folder, sequences)
+    errors = relative_errors(found, expected.gradients)
+    worst = max(errors, key=errors.get)
+    record_property("largest error", f"{errors[worst]:.1e} in {worst}")
+    loss_error, norm_error, tensor_error = TOLERANCES["--bf16"]
+    assert step["train/mtp_loss"] == pytest.approx(expected.losses[0], rel=loss_error)
+    assert step["train/mtp_grad_norm"] == pytest.approx(expected.grad_norms[0], rel=norm_error)
     assert not {name: error for name, error in errors.items() if not error <= tensor_error}

@@ -8,6 +8,8 @@ from harness.training import layout_flags as layout
 from slimecp.blocks.recomputation import StageShare
 from slimecp.config import parse_config
 from slimecp.planner.estimate import stage_stacks
+from slimecp.planner.flops import forward_flops
+from slimecp.planner.mtp import mtp_flops
 from slimecp.planner.parameters import ParameterCounts
 from slimecp.planner.pieces import OPTIMIZER_PIECE
 from slimecp.planner.plan import make_plan
@@ -16,6 +18,7 @@ from slimecp.planner.shapes import RankShape
 FULL = "--recompute-granularity full"
 SFT = "--loss-type sft_loss --disable-compute-advantages-and-returns --debug-train-only --val-size 8 --eval-interval 1"
 LORA = "--lora-rank 32 --target-modules all-linear"
+MTP = "--mtp-num-layers 1 --enable-mtp-training"
 PLANNED_AS = {
     "ref_log_probs": "log_probs",
     "actor_train": "backward",
@@ -38,6 +41,9 @@ JOBS = {
     "three stages": ("llama-3B", 3, 8192, layout(1, 3, 1, 2), f"{FULL} --micro-batch-size 4"),
     "lora": ("27B", 4, 131_072, layout(2, 1, 4, sp=True), f"{FULL} --use-kl-loss {LORA}"),
     "retnet, frozen": ("retnet-3B", 2, 131_072, layout(2, 1, 2), f"{SFT} --freeze-params-name-list embedding fc2"),
+    "MTP": ("27B", 4, 131_072, layout(4, 2, 8, sp=True), f"{FULL} {MTP}"),
+    "MTP, experts": ("35B-A3B", 1, 131_072, layout(2, 1, 4, ep=8), f"{FULL} {MTP}"),
+    "MTP, lora": ("27B", 1, 131_072, layout(2, 1, 4, sp=True), f"{FULL} {MTP} {LORA}"),
     "float32": ("llama-3B", 2, 8192, layout(), "--fp32 --use-kl-loss"),
 }
 
@@ -80,6 +86,19 @@ def test_a_loss_of_ones_own_adds_under_a_gib(config_for):
         return trace_stage(config, make_plan(config).work, 0)["actor_train"].peak
 
     assert abs(peak("--loss-type custom_loss --custom-loss-function-path rollout.sapo.loss") - peak()) < 2**30
+
+
+def test_the_mtp_head_adds_under_7_percent_to_the_27bs_flops(config_for):
+    def job(flags="", layers=1):
+        split = layout(4, 1, 8, sp=True)
+        return config_for("27B", *split, FULL, "--rollout-max-context-len 131072", flags, layers=layers)
+
+    config, work = job(MTP), make_plan(job()).work
+    added = trace_stage(config, work, 0)["actor_train"].flops - trace_stage(job(), work, 0)["actor_train"].flops
+    share, model = RankShape(config, work).share, job(layers=64).architecture
+    logits = share.flops(2 * model.hidden_size * model.vocab_size)
+    assert added == pytest.approx(3 * (sum(mtp_flops(config, share)) + logits), rel=0.01)
+    assert added * config.world_size < 0.07 * 3 * forward_flops(model, 131_072, 131_072)
 
 
 def test_the_baseline_holds_logits_and_the_whole_context(config_for):

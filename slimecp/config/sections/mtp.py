@@ -14,5 +14,5 @@ class MtpConfig:
     )
     enable_mtp_training: bool = flag(False, "Train that head beside the policy, which it never changes.")
     mtp_loss_scaling_factor: float = flag(
-        0.2, "Scales the head's gradient, before it is clipped.", above=0, needs="enable_mtp_training"
+        0.2, "Scales the head's gradient, before it is clipped.", at_least=0, needs="enable_mtp_training"
     )
