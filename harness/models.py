@@ -1,5 +1,6 @@
 """Small random checkpoints of every family, written by transformers or, for RetNet, torchscale."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -39,6 +40,15 @@ SIGMOID_EXPERTS = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
+LATENT = {"kv_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_key_value_heads": 4}
+# With any other epsilon transformers, which fixes that of the latents' norms, differs from SGLang and from us.
+_DEEPSEEK = _DENSE | SIGMOID_EXPERTS | LATENT | {"q_lora_rank": 40, "head_dim": 8, "rms_norm_eps": 1e-6}
+_DEEPSEEK |= {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 128}
+_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+_GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+# transformers has no class for these. It writes and runs them as another family, under which their config.json goes.
+WRITTEN_AS = {"kimi_k2": ("deepseek_v3", "DeepseekV3ForCausalLM")}
 SHAPES = {
     "qwen3_5": _HYBRID,
     "qwen3_5_text": _HYBRID,
@@ -49,6 +59,9 @@ SHAPES = {
     "qwen3": _DENSE,
     "qwen3_moe": _DENSE | _EXPERTS | {"norm_topk_prob": True},
     "retnet": retnet.SHAPE,
+    "deepseek_v3": _DEEPSEEK | _GROUPS | {"rope_parameters": _YARN},
+    "kimi_k2": _DEEPSEEK | {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0}},
+    "glm4_moe_lite": _DEEPSEEK | {"v_head_dim": 24},
     "glm4_moe": _DENSE | SIGMOID_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
 }
 
@@ -57,7 +70,14 @@ def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, mt
     """`family` is a transformers model type; `overrides` are keys of its (text) config. `mtp` adds that head."""
     folder = Path(folder)
     write = retnet.write_checkpoint if family == "retnet" else write_checkpoint
-    write(folder, family, SHAPES[family] | overrides, seed=seed, prepare=lambda m: _randomize(m).to(dtype))
+    written_as, architecture = WRITTEN_AS.get(family, (family, None))
+    shape = copy.deepcopy(SHAPES[family] | overrides)
+    write(folder, written_as, shape, seed=seed, prepare=lambda m: _randomize(m).to(dtype))
+    if architecture:
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(
+            json.dumps(config | {"model_type": family, "architectures": [architecture]})
+        )
     if mtp:
         add_mtp_head(folder, seed)
     return folder
@@ -79,7 +99,7 @@ def _randomize(model):
     return model
 
 
-def load_reference(folder, dtype=torch.float32):
+def load_reference(folder, dtype=torch.float32, **options):
     """The checkpoint as its family's own code runs it."""
     config = json.loads((Path(folder) / "config.json").read_text())
     if config["model_type"] == "retnet":
@@ -87,5 +107,8 @@ def load_reference(folder, dtype=torch.float32):
     import transformers
 
     use_torch_kernels()
-    architecture = config["architectures"][0]
-    return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    options = {"dtype": dtype, "attn_implementation": "eager", **options}
+    if known := WRITTEN_AS.get(config.pop("model_type")):
+        known_config = transformers.AutoConfig.for_model(known[0], **config)
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, config=known_config, **options)
+    return getattr(transformers, config["architectures"][0]).from_pretrained(folder, **options)

@@ -7,11 +7,12 @@ A spec answers for its own weights, FLOPs, memory, exchanges, splits, names in M
 from slimecp.blocks.architecture import Addition, Architecture, TensorNames
 from slimecp.blocks.attention import Attention
 from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
+from slimecp.blocks.latent_attention import LatentAttention
 from slimecp.blocks.layer import Layer
 from slimecp.blocks.mlp import Mlp
-from slimecp.blocks.moe import Moe, MoeShape
+from slimecp.blocks.moe import Moe, MoeNames, MoeShape
 from slimecp.blocks.retention import Retention
-from slimecp.blocks.router import Router, SoftmaxRouter
+from slimecp.blocks.router import Router, SigmoidRouter, SoftmaxRouter
 from slimecp.blocks.share import Share
 from slimecp.blocks.spec import CacheBytes, Cost, Exchange, FeedForward, Keepable, Mixer, Serving, Spec
 from slimecp.blocks.tower import Tower
@@ -27,15 +28,18 @@ __all__ = [
     "GatedDeltaNet",
     "GdnShape",
     "Keepable",
+    "LatentAttention",
     "Layer",
     "Mixer",
     "Mlp",
     "Moe",
+    "MoeNames",
     "MoeShape",
     "Retention",
     "Router",
     "Serving",
     "Share",
+    "SigmoidRouter",
     "SoftmaxRouter",
     "Spec",
     "TensorNames",

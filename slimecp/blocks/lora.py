@@ -96,8 +96,9 @@ def adapter_table(adapters: Sequence[Adapter]) -> list[Entry]:
 
 
 def _is_projection(entry: Entry) -> bool:
-    """A matrix of a layer that ranks split. That leaves out routers, gates and convolutions."""
-    return entry.layer is not None and entry.split is not Split.NONE and len(entry.parts[0][0].tensor.shape) == 2
+    """A matrix of a layer that ranks split, or that says so. That leaves out routers, gates and convolutions."""
+    is_split_matrix = entry.split is not Split.NONE and len(entry.parts[0][0].tensor.shape) == 2
+    return entry.layer is not None and (is_split_matrix or entry.adaptable)
 
 
 def _module(tensor: HfTensor) -> str:
@@ -134,7 +135,7 @@ def _adapter(entry: Entry, modules: tuple[str, ...], lora: Lora) -> Adapter:
         b = factor("b", Split.EXPERTS, HfTensor(modules[0] + B_SUFFIX, (experts, outputs // experts, lora.rank)))
         return Adapter(entry, a, b, modules)
     # The factor on the side that TP splits is split too, and the other is whole on every rank.
-    splits = (Split.NONE, Split.ROWS) if entry.split is Split.ROWS else (Split.COLUMNS, Split.NONE)
+    splits = (Split.NONE, Split.ROWS) if entry.split is Split.ROWS else (entry.split, Split.NONE)
     a_tensors = [HfTensor(module + A_SUFFIX, (lora.rank, inputs)) for module in modules[: 1 if lora.fused else None]]
     b_tensors = {each: HfTensor(_module(each) + B_SUFFIX, (each.shape[0], lora.rank)) for each in entry.tensors}
     parts = tuple(

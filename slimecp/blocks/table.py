@@ -86,6 +86,7 @@ class Entry:
     float32: bool = False  # kept in float32 whatever the training dtype
     part: Part = Part.LAYERS  # only those have a `layer`
     constant: bool = False  # no gradient reaches it. It is loaded, saved and sent as a frozen parameter is
+    adaptable: bool = False  # LoRA may adapt it although ranks do not split it
 
     @classmethod
     def stacking(cls, parameter: str, split: Split, *tensors: HfTensor, float32: bool = False) -> "Entry":
@@ -130,3 +131,8 @@ def table_tensors(table: Iterable[Entry]) -> dict[str, HfTensor]:
 def same_name(prefix: str, name: str, split: Split, *shape: int, float32: bool = False) -> Entry:
     """A parameter that is one tensor, under the same name."""
     return Entry.stacking(name, split, HfTensor(prefix + name, shape), float32=float32)
+
+
+def whole_projection(prefix: str, name: str, outputs: int, inputs: int) -> Entry:
+    """Of a `models.linear.WholeLinear`."""
+    return replace(same_name(prefix, name, Split.NONE, outputs, inputs), adaptable=True)

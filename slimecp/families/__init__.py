@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slimecp.blocks import Architecture
+from slimecp.families.deepseek_v3 import deepseek_v3, glm4_moe_lite
 from slimecp.families.glm import glm4_moe
 from slimecp.families.llama import llama, qwen2, qwen3
 from slimecp.families.qwen3_5 import qwen3_5, qwen3_next
@@ -22,7 +23,10 @@ READERS: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
     "retnet": retnet,
+    "deepseek_v3": deepseek_v3,
+    "kimi_k2": deepseek_v3,
     "glm4_moe": glm4_moe,
+    "glm4_moe_lite": glm4_moe_lite,
 }
 # Families that people ask for, with what they would need.
 REFUSED = {

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from slimecp.blocks import Addition, Architecture, Layer, Mixer, Moe, MoeShape
-from slimecp.blocks.moe import MoeNames
-from slimecp.blocks.router import SigmoidRouter
+from slimecp.blocks import Addition, Architecture, Layer, Mixer, Moe, MoeNames, MoeShape, SigmoidRouter
 from slimecp.blocks.table import Part
 from slimecp.families.fields import Fields, refuse_others
+
+UNTIED_ONLY = "SGLang has no tied embeddings (tie_word_embeddings) for this family"
 
 
 def sigmoid_router(config: Mapping[str, Any], shape: MoeShape, **options: Any) -> SigmoidRouter:
@@ -33,7 +33,9 @@ def with_deepseek_experts(family: str, fields: Fields, attention: Mixer, **optio
     moe = Moe(fields.hidden_size, shape, sigmoid_router(text, shape), gates_shared=False, names=names)
     stack = [Layer(attention, moe if sparse else fields.mlp()) for sparse in _sparse_layers(text)]
     drafts = (f"layers.{count + extra}" for extra in range(text.get("num_nextn_predict_layers", 1) or 0))
-    return fields.architecture(family, stack, additions=(Addition(Part.DRAFT, ("mtp", *drafts)),), **options)
+    additions = (Addition(Part.DRAFT, ("mtp", *drafts)),)
+    problem = UNTIED_ONLY if text.get("tie_word_embeddings") else None
+    return fields.architecture(family, stack, additions=additions, engine_problem=problem, **options)
 
 
 def _sparse_layers(config: Mapping[str, Any]) -> list[bool]:

@@ -49,25 +49,37 @@ class LowRank(nn.Module):
             module.get_submodule("adapters").add_module(name, self)
         else:
             module.adapter = self
-            module.register_forward_hook(self._after_projection)
+            module.register_forward_hook(self._after_projection)  # a module that is never called asks for `narrowed`
 
     def forward(self, x: Tensor, out: Tensor, counts: Tensor | None = None) -> Tensor:
         """`out` is the frozen projection of `x`. Experts' rows come with the number that each expert has."""
         if not self.enabled:
             return out
-        padding = -self.a.shape[-2] % _ALIGNMENT
-        a = F.pad(self.a.to(x.dtype), (0, 0, 0, padding))
-        b = F.pad(spread(self.adapter, (self.scale * self.b).to(x.dtype), self.base.ranks), (0, padding))
         if counts is not None:
+            a, b = self._aligned(x.dtype)
             return grouped_product(grouped_product(x, a, counts), b, counts).add_(out)
-        narrow = self._exchange(x.flatten(0, -2) @ a.T)
+        narrow, b = self.narrowed(x)
         return torch.addmm(out.flatten(0, -2), narrow, b.T).view(out.shape)
+
+    def narrowed(self, x: Tensor) -> tuple[Tensor, ...]:
+        """`narrow` and `b`, where the update is `narrow @ b.T`. Nothing, while it is switched off."""
+        if not self.enabled:
+            return ()
+        a, b = self._aligned(x.dtype)
+        return self._exchange(x.flatten(0, -2) @ a.T), b
+
+    def _aligned(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        padding = -self.a.shape[-2] % _ALIGNMENT
+        a = F.pad(self.a.to(dtype), (0, 0, 0, padding))
+        return a, F.pad(spread(self.adapter, (self.scale * self.b).to(dtype), self.base.ranks), (0, padding))
 
     def _after_projection(self, _: nn.Module, inputs: tuple[Tensor], outputs: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         return self(inputs[0], outputs[0]), outputs[1]
 
     def _exchange(self, narrow: Tensor) -> Tensor:
-        """What the frozen projection does to its input if it is column-parallel, and else to its output."""
+        """What the frozen projection does to its input if it is column-parallel, and if row-parallel to its output."""
+        if self.adapter.base.split is Split.NONE:
+            return narrow
         if self.adapter.base.split is Split.ROWS:
             if self._sequence_parallel:
                 return tensor_parallel.gather_from_sequence_parallel_region(narrow, group=self._tp)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from slimecp.blocks import Architecture
 from slimecp.blocks.recomputation import Run
-from slimecp.models.linear import ColumnLinear, RowLinear
+from slimecp.models.linear import ColumnLinear, RowLinear, WholeLinear
 from slimecp.ops import KernelCheck, SequenceLayout, add_rms_norm, rms_norm
 
 
@@ -49,10 +49,15 @@ def marked(parameter: nn.Parameter, **attributes: object) -> nn.Parameter:
 
 
 def column_linear(
-    config: MegatronConfig, groups: ProcessGroupCollection, outputs: int, bias: bool = False, result: str = "mixer_in"
+    config: MegatronConfig,
+    groups: ProcessGroupCollection,
+    outputs: int,
+    bias: bool = False,
+    result: str = "mixer_in",
+    inputs: int | None = None,
 ) -> ColumnLinear:
     return ColumnLinear(
-        config.hidden_size,
+        inputs or config.hidden_size,
         outputs,
         result,
         config=config,
@@ -70,11 +75,17 @@ def row_linear(
     )
 
 
-def run_core(config: MegatronConfig, core: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
+def whole_linear(config: MegatronConfig, outputs: int, result: str, inputs: int | None = None) -> WholeLinear:
+    """Without sequence parallelism, the gradient that reaches it must be that of all TP ranks."""
+    weight = new_parameter(outputs, inputs or config.hidden_size, dtype=config.params_dtype)
+    return WholeLinear(marked(weight, sum_gradients_across_tp_domain=config.sequence_parallel), result)
+
+
+def run_core(config: MegatronConfig, core: Callable[..., Tensor], *projected: Tensor) -> Tensor:
     """Runs the part of a mixer between its projections, which is what selective recomputation drops."""
     if config.recompute_granularity == "selective" and torch.is_grad_enabled():
-        return tensor_parallel.checkpoint(core, False, projected)
-    return core(projected)
+        return tensor_parallel.checkpoint(core, False, *projected)
+    return core(*projected)
 
 
 class RMSNorm(nn.Module):

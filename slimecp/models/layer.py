@@ -12,6 +12,7 @@ from slimecp import blocks
 from slimecp.models.attention import Attention
 from slimecp.models.common import MegatronConfig, Pack, RMSNorm
 from slimecp.models.gated_delta_net import GatedDeltaNet
+from slimecp.models.latent_attention import LatentAttention
 from slimecp.models.mlp import Mlp
 from slimecp.models.moe import Moe
 from slimecp.models.retention import Retention
@@ -22,6 +23,7 @@ MODULES: dict[type[blocks.Spec], Callable[..., nn.Module]] = {
     blocks.Attention: Attention,
     blocks.GatedDeltaNet: GatedDeltaNet,
     blocks.Retention: Retention,
+    blocks.LatentAttention: LatentAttention,
     blocks.Mlp: Mlp,
     blocks.Moe: Moe,
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from slimecp.ops.products import add_product
@@ -36,6 +36,31 @@ class RowLinear(tensor_parallel.RowParallelLinear):
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         return _RowProduct.apply(x, self.weight, self), None
+
+
+class WholeLinear(nn.Module):
+    """Every rank holds all of the weight, and multiplies the tokens that it has."""
+
+    def __init__(self, weight: nn.Parameter, result: str) -> None:
+        super().__init__()
+        self.weight, self.result = weight, result
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return _WholeProduct.apply(x, self.weight, self.result), None
+
+
+class _WholeProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: Tensor, weight: Tensor, result: str) -> Tensor:
+        x = given.flatten(0, -2)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _shaped(remembered(result, lambda: x @ weight.T), given)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_given: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), d_out = ctx.saved_tensors, d_given.flatten(0, -2)
+        return _shaped(d_out @ weight, d_given), None if x is None else _weight_gradient(weight, d_out, x), None
 
 
 class _ColumnProduct(torch.autograd.Function):

@@ -6,7 +6,6 @@ from megatron.core.transformer.moe.moe_utils import router_gating_linear
 from torch import Tensor, nn
 
 from slimecp import blocks
-from slimecp.blocks import router as specs
 from slimecp.models.common import MegatronConfig, marked, new_parameter
 
 
@@ -41,7 +40,7 @@ class SoftmaxRouter(Router):
 class SigmoidRouter(Router):
     def __init__(self, config: MegatronConfig, spec: blocks.Moe) -> None:
         super().__init__(config, spec)
-        assert isinstance(spec.router, specs.SigmoidRouter)
+        assert isinstance(spec.router, blocks.SigmoidRouter)
         self.spec = spec.router
         self.expert_bias = new_parameter(spec.shape.experts, dtype=torch.float32).requires_grad_(False)
 
@@ -62,7 +61,7 @@ class SigmoidRouter(Router):
 
 ROUTERS: dict[type[blocks.Router], type[Router]] = {
     blocks.SoftmaxRouter: SoftmaxRouter,
-    specs.SigmoidRouter: SigmoidRouter,
+    blocks.SigmoidRouter: SigmoidRouter,
 }
 
 

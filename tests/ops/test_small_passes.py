@@ -49,6 +49,26 @@ def rotary(normal, tokens, heads=3, dim=24, half=4, norms=True):
     return found, expected, [beside_a_gate(normal, tokens, heads, dim), *[normal(dim)] * norms]
 
 
+def rotary_within(normal, tokens, start, neighbours, norms):
+    """Eight of 24 channels turn, as complex numbers do."""
+    turns = torch.polar(torch.ones(()).to(angles := normal(tokens, 1, 4).float()), angles)
+    real = start + torch.arange(4) * (1 + neighbours)
+    imaginary = real + (1 if neighbours else 4)
+
+    def expected(x, weight=None):
+        x = normed(x, weight, False).clone()
+        turned = torch.complex(x[..., real], x[..., imaginary]) * turns
+        x[..., real], x[..., imaginary] = turned.real, turned.imag
+        return x
+
+    def found(x, weight=None, **options):
+        return ops.norm_and_rotate(
+            x, weight, turns.real, turns.imag, EPS, start=start, neighbours=neighbours, **options
+        )
+
+    return found, expected, [beside_a_gate(normal, tokens, 3, 24), *[normal(24)] * norms]
+
+
 def swiglu(normal, tokens, dim=300, scaled=False):
     def expected(x, scale=None):
         return F.silu(x[:, :dim]) * x[:, dim:] * (scale[:, None] if scaled else 1)
@@ -80,6 +100,8 @@ CASES = {
     "last norm": last_norm,
     "norm and rotary": rotary,
     "whole rotary": partial(rotary, half=12, norms=False),
+    "last neighbours' rotary": partial(rotary_within, start=16, neighbours=True, norms=False),
+    "norm and inner rotary": partial(rotary_within, start=6, neighbours=False, norms=True),
     "swiglu": swiglu,
     "experts' swiglu": partial(swiglu, scaled=True),
     "sigmoid gate": sigmoid_gate,

@@ -18,16 +18,31 @@ from tests.weights.folders import assert_same_bits, read_tensors, rewritten
 pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys", "error:Found missing adapter keys")
 
 SEQUENCES = grouped_sequences([(37, [9, 0, 21]), (2, [30]), (11, [3, 14])], scored_prefix=8)
-FULL, SELECTIVE = (("--recompute-granularity", kind) for kind in ("full", "selective"))
+FULL, SELECTIVE, AUTO = (("--recompute-granularity", kind) for kind in ("full", "selective", "auto"))
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 MLP = [f"{parent}.{name}_proj" for parent in ("mlp", "shared_experts") for name in ("gate", "up", "down")]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
-GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+MOONLIGHT = {"q_lora_rank": None, "n_shared_experts": 2, "rope_parameters": None, "num_hidden_layers": 2}
+# Without experts, TP goes without sequence parallelism.
+DENSE = {"first_k_dense_replace": 2, "num_hidden_layers": 2, "rope_interleave": False, "v_head_dim": 32}
 NEXT_LAYER = "model.layers.4.eh_proj.weight"  # of a draft that is stored as one more layer
 
 # A family, changes to its small shape, a layout, flags, what PEFT is to adapt, and a tensor that is only carried along.
 ROWS = {
-    "glm4_moe": ("glm4_moe", GROUPS, {"tp": 2, "cp": 2, "ep": 2}, FULL, (ATTENTION + MLP, EXPERTS), NEXT_LAYER),
+    "deepseek_v3": ("deepseek_v3", {}, {"tp": 2, "cp": 2, "ep": 2}, FULL, (LATENT + MLP, EXPERTS), NEXT_LAYER),
+    "moonlight": ("deepseek_v3", MOONLIGHT, {"cp": 3}, SELECTIVE, (["q_proj", *LATENT[2:], *MLP], EXPERTS), None),
+    "kimi_k2": ("kimi_k2", {}, {"pp": 2, "tp": 2}, AUTO, (LATENT + MLP, EXPERTS), None),
+    "glm4_moe_lite": ("glm4_moe_lite", {}, {"cp": 2, "ep": 2}, (), (LATENT + MLP, EXPERTS), NEXT_LAYER),
+    "latent, all dense": ("deepseek_v3", DENSE, {"tp": 2}, SELECTIVE, (LATENT + MLP[:3], None), None),
+    "glm4_moe": (
+        "glm4_moe",
+        {"norm_topk_prob": False},
+        {"tp": 2, "ep": 2},
+        FULL,
+        (ATTENTION + MLP, EXPERTS),
+        NEXT_LAYER,
+    ),
 }
 
 

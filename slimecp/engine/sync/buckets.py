@@ -20,6 +20,7 @@ from slimecp.ops.fp8 import CODES
 # Places among the arguments of torch's rebuild_cuda_tensor.
 _IPC_DEVICE_ARGUMENT = 6
 _IPC_COUNTER_ARGUMENTS = slice(11, 13)
+_JOINS_THE_LAST = ".kv_a_proj_with_mqa.weight"  # the weight table has it right after q_a_proj
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ def into_buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[
     """A tensor above `limit` bytes gets a bucket of its own.
 
     FP8 scales stay behind their codes, in one bucket: SGLang drops fused experts' otherwise, and reports success.
+    It does the same to either of latent attention's two narrowing projections, which it holds as one matrix.
     """
     held: list[tuple[str, Tensor]] = []
     size = 0
@@ -110,7 +112,7 @@ def into_buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[
         if name.endswith(SCALE_SUFFIX):
             if not (held and held[-1][0] + SCALE_SUFFIX == name and held[-1][1].dtype == CODES):
                 raise JobError(f"the weight sync has {name} without FP8 codes before it, which an engine would misread")
-        elif held and size + tensor.nbytes > limit:
+        elif held and size + tensor.nbytes > limit and not name.endswith(_JOINS_THE_LAST):
             yield bucket()
             held, size = [], 0
         held.append((name, tensor))

@@ -1,7 +1,7 @@
 """Divides a rank's attention into kernel calls: those over its own keys, and those that need other ranks'."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +20,15 @@ class Rows:
             joined = self.slices.pop() if self.slices and self.slices[-1].stop == rows.start else rows
             self.slices.append(slice(joined.start, rows.stop))
         self.sizes = [rows.stop - rows.start for rows in self.slices]
+
+    def part(self, start: int, stop: int) -> "Rows":
+        """Counted within these rows."""
+        stretches = []
+        for rows, size in zip(self.slices, self.sizes, strict=True):
+            if start < size and stop > 0:
+                stretches.append(slice(rows.start + max(start, 0), rows.start + min(stop, size)))
+            start, stop = start - size, stop - size
+        return Rows(stretches)
 
     def take(self, x: Tensor) -> Tensor:
         """A view, if there is only one stretch."""
@@ -52,11 +61,14 @@ class Calls:
     remote: list[Call]  # unmasked, over the other ranks' keys, as all-gathered
 
 
-def plan_calls(layout: SequenceLayout, device: torch.device, scale: float | None) -> Calls:
-    return layout.cached(("attention calls", device, scale), lambda: _plan(layout, device, scale))
+def plan_calls(
+    layout: SequenceLayout, device: torch.device, scale: float | None, most_keys: int | None = None
+) -> Calls:
+    """`most_keys` bounds the keys of each unmasked call."""
+    return layout.cached(("attention calls", device, scale, most_keys), lambda: _plan(layout, device, scale, most_keys))
 
 
-def _plan(layout: SequenceLayout, device: torch.device, scale: float | None) -> Calls:
+def _plan(layout: SequenceLayout, device: torch.device, scale: float | None, most_keys: int | None) -> Calls:
     def held(start: int, stop: int, here: bool = True) -> Rows:
         stretches = layout.stretches(start, stop)
         # Other ranks' keys are never masked, so any order will do, and in theirs the fewest copies join them.
@@ -67,14 +79,15 @@ def _plan(layout: SequenceLayout, device: torch.device, scale: float | None) -> 
         )
 
     def unmasked(problems: Iterable[tuple[Rows, Rows]]) -> list[Call]:
-        """One call for problems that have no query and no key in common."""
+        """As few calls as may be, for problems that have no query and no key in common."""
         real = [(queries, keys) for queries, keys in problems if queries.slices and keys.slices]
-        if not real:
-            return []
-        queries, keys = zip(*real, strict=True)
+        return [one_call(some) for some in (_in_turns(real, most_keys) if most_keys else [real]) if some]
+
+    def one_call(problems: Sequence[tuple[Rows, Rows]]) -> Call:
+        queries, keys = zip(*problems, strict=True)
         window = Window.build(0, 0, _counts(queries), _counts(keys), device, causal=False)
         all_queries, all_keys = (Rows(rows for part in side for rows in part.slices) for side in (queries, keys))
-        return [Call(all_queries, all_keys, replace(window, scale=scale))]
+        return Call(all_queries, all_keys, replace(window, scale=scale))
 
     windows = block_windows(layout, device, own_keys=True)
     causal = [Call(Rows([each.queries]), Rows([each.keys]), replace(each, scale=scale)) for each in windows]
@@ -90,6 +103,21 @@ def _plan(layout: SequenceLayout, device: torch.device, scale: float | None) -> 
         own += unmasked((held(each.stop, each.tree_stop), held(each.start, each.stop)) for each in prefixes)
         remote += unmasked((held(each.stop, each.tree_stop), held(each.start, each.stop, False)) for each in prefixes)
     return Calls(causal, own, remote)
+
+
+def _in_turns(problems: Sequence[tuple[Rows, Rows]], most_keys: int) -> Iterator[list[tuple[Rows, Rows]]]:
+    """A problem whose keys overflow a turn goes on in the next."""
+    turn, room = [], most_keys
+    for queries, keys in problems:
+        done, count = 0, sum(keys.sizes)
+        while done < count:
+            taken = min(room, count - done)
+            turn.append((queries, keys.part(done, done + taken)))
+            done, room = done + taken, room - taken
+            if not room:
+                yield turn
+                turn, room = [], most_keys
+    yield turn
 
 
 def _counts(parts: Sequence[Rows]) -> tuple[int, ...]:
