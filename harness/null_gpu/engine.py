@@ -41,9 +41,9 @@ def shared_cards(folder):
     return {"NULL_GPU_SHARED": str(Path(folder, "cards"))}
 
 
-def rehearse_engine(config, folder, iterations=2):
+def rehearse_engine(config, folder, iterations=2, weights=False):
     """Takes one engine of a job through its turns. Sizes are in GiB, of the fullest of its cards."""
-    with rehearsed_engine(config, folder) as job:
+    with rehearsed_engine(config, folder, weights) as job:
         figures = {"started": job.held(), "serving": [], "released": [], "versions": []}
         job.fleet.sync_weights()
         for _ in range(iterations):
@@ -64,9 +64,9 @@ def rehearse_engine(config, folder, iterations=2):
 
 
 @contextlib.contextmanager
-def rehearsed_engine(config, folder):
-    """Of the job's model, `config.json` is all that is read. The process must share the cards: see `shared_cards`."""
-    job = _Job(_with_a_checkpoint(config, Path(folder, "served")), Path(folder, "logs"))
+def rehearsed_engine(config, folder, weights=False):
+    """Without `weights`, `config.json` is all that is read. The process must share the cards: see `shared_cards`."""
+    job = _Job(config if weights else _with_a_checkpoint(config, Path(folder, "served")), Path(folder, "logs"))
     try:
         job.fleet.start()
         yield job
@@ -206,7 +206,8 @@ def _set_up_the_node(config, logs):
         CUDA_HOME=str(_PACKAGES / "nvidia/cu13"),
         HOME=str(logs),  # for the caches of SGLang and FlashInfer
         SGLANG_NCCL_SO_PATH=os.environ["LD_PRELOAD"],
-        # These two only save time.
+        # These only save time.
+        SGLANG_JIT_DEEPGEMM_PRECOMPILE="0",
         SGLANG_DISABLED_MODEL_ARCHS=",".join(name for name in models if not model_type.startswith(name)),
         TORCHDYNAMO_DISABLE=str(int(os.environ["NULL_GPU_COMPILES"] != "1")),
     )

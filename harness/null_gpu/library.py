@@ -43,6 +43,7 @@ def environment(card: str = "sm_90", devices: int = 8, compile_kernels: bool = T
         "TRITON_LIBCUDA_PATH": str(folder),
         "PYTORCH_KERNEL_CACHE_PATH": str(folder),
         "CUTE_DSL_ARCH": f"{card}a",  # it would ask the driver in a way that is not stood in for
+        "FLASHINFER_NO_DOWNLOAD": "1",  # it would fetch Blackwell's kernels from the internet
         "GLOO_SOCKET_IFNAME": "lo",
     }
 

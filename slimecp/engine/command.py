@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from slimecp.blocks import Serving
 from slimecp.config import Config
-from slimecp.config.fp8 import engines_quantise_at_start
+from slimecp.config.fp8 import engines_quantise_at_start, has_fp8_weights
 from slimecp.engine.options import server_options
 from slimecp.planner.engine_cache import EngineCache
 
 KEY_VARIABLE = "SLIMECP_ENGINE_KEY"  # for the control routes
 API_KEY_VARIABLE = "SLIMECP_ENGINE_API_KEY"
+FP8_VARIABLE = "SLIMECP_ENGINE_FP8"  # set if its weights are
 QUANTISER_VARIABLE = "SLIMECP_ENGINE_QUANTISER"  # the back end with which an engine quantises as it starts
 
 _CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
@@ -73,6 +74,8 @@ def server_environment(config: Config) -> dict[str, str]:
         "SGLANG_MAMBA_CONV_DTYPE": config.dtype,  # else bfloat16, whatever the model's dtype
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # the router's first check must not wait for a token
     }
+    if has_fp8_weights(config):
+        variables[FP8_VARIABLE] = "1"
     if engines_quantise_at_start(config):
         variables[QUANTISER_VARIABLE] = config.model.gdn_backend
     # Else a server whose scheduler has failed waits a minute for a core dump, and so does the request that met it.

@@ -5,7 +5,8 @@ import os
 import sys
 import tempfile
 
-from slimecp.engine.command import API_KEY_VARIABLE, KEY_VARIABLE, QUANTISER_VARIABLE
+from slimecp.engine.cache_scales import keep_cache_scales
+from slimecp.engine.command import API_KEY_VARIABLE, FP8_VARIABLE, KEY_VARIABLE, QUANTISER_VARIABLE
 from slimecp.engine.retraction import keep_routed_experts
 
 
@@ -23,6 +24,8 @@ def keep_experts_if_asked(argv: list[str]) -> None:
 
 
 def quantise_if_asked() -> None:
+    if FP8_VARIABLE in os.environ:
+        keep_cache_scales()
     if QUANTISER_VARIABLE in os.environ:
         from slimecp.engine.quantised_start import quantise_while_loading
 

@@ -2,11 +2,15 @@
 
 import re
 import time
+from functools import partial
 
 import pytest
+import torch
 
 from harness import null_gpu
+from harness.fp8 import WITH_EXPERTS
 from harness.launchers import launcher_flags
+from harness.models import tiny_checkpoint
 from harness.null_gpu import engine
 from harness.shapes import qwen35_shapes
 from slimecp.config import parse_config
@@ -21,6 +25,7 @@ from slimecp.system.threads import in_background
 pytestmark = pytest.mark.slow
 
 TIMEOUT = 1800
+FP8 = "--sglang-quantization fp8 --sglang-kv-cache-dtype fp8_e4m3"
 
 
 def small_job(folder, size, flags, without=()):
@@ -31,9 +36,9 @@ def small_job(folder, size, flags, without=()):
     return parse_config([*given, "--device", "cuda"], "plan")
 
 
-def on_the_null_gpu(function, config, folder):
-    variables = engine.shared_cards(folder)
-    return null_gpu.call(function, config, folder, variables=variables, compile_kernels=False, timeout=TIMEOUT)
+def on_the_null_gpu(function, config, folder, card="sm_90"):
+    options = {"card": card, "variables": engine.shared_cards(folder), "compile_kernels": False, "timeout": TIMEOUT}
+    return null_gpu.call(function, config, folder, **options)
 
 
 def refusals(log):
@@ -59,6 +64,20 @@ def test_a_launchers_engine_takes_turns_with_the_trainer(tmp_path, size, width):
     assert refusals(log) == []
 
 
+def test_an_engine_on_blackwell_quantises_its_checkpoint_and_takes_packed_scales_after_a_release(tmp_path):
+    model = tiny_checkpoint(tmp_path / "model", "qwen3_5_moe", dtype=torch.bfloat16, **WITH_EXPERTS)
+    flags = f"""--hf-checkpoint {model} {FP8} --colocate --actor-num-gpus-per-node 1 --rollout-max-response-len 512
+        --sglang-cuda-graph-max-bs-decode 2 --sglang-max-total-tokens 8192 --sglang-max-running-requests 8
+        --sglang-max-mamba-cache-size 64"""
+    turns = partial(engine.rehearse_engine, iterations=1, weights=True)
+    seen = on_the_null_gpu(turns, parse_config(flags.split(), "plan"), tmp_path, "sm_100")
+
+    assert seen["versions"] == ["1", "2"]
+    assert max(seen["released"]) * GIB < RESTING_ENGINE
+    assert "quant=fp8" in seen["log"] and "not found in params_dict" not in seen["log"]
+    assert refusals(seen["log"]) == []
+
+
 def serve_through_syncs(config, folder):
     with engine.rehearsed_engine(config, folder) as job:
         job.fleet.sync_weights()
@@ -82,8 +101,8 @@ def serve_through_syncs(config, folder):
         return [span["version"] for span in spans], job.generate(5), job.log()
 
 
-def test_an_engine_on_its_own_gpu_keeps_its_requests_through_syncs(tmp_path):
-    flags = """--rollout-num-gpus 1 --rollout-num-gpus-per-engine 1 --use-rollout-routing-replay
+def test_an_fp8_engine_on_its_own_gpu_keeps_its_requests_through_syncs(tmp_path):
+    flags = f"""{FP8} --rollout-num-gpus 1 --rollout-num-gpus-per-engine 1 --use-rollout-routing-replay
         --sglang-max-total-tokens 262144 --sglang-cuda-graph-max-bs-prefill 16"""
     config = small_job(tmp_path, "35B-A3B", flags, without=["--colocate"])
     versions, reply, log = on_the_null_gpu(serve_through_syncs, config, tmp_path)

@@ -68,6 +68,36 @@ def _flashinfer(module):
             kind.build_and_load = _build_nothing
 
 
+def _blackwell_experts(module):
+    """These kernels are a download. SGLang gives them the tensor for their result."""
+    kernels = types.SimpleNamespace(trtllm_fp8_block_scale_moe=lambda *_: [None])
+    module.get_trtllm_moe_sm100_module = lambda: kernels
+
+
+def _deep_gemm(module):
+    """It compiles each kernel with nvcc. Scales are still packed, by its own version in torch."""
+    for name in [name for name in vars(module) if "_gemm_" in name]:
+        setattr(module, name, _Absent())
+    layout = module.utils.layout
+    layout.get_mn_major_tma_aligned_packed_ue8m0_tensor = layout._pack_fp32_into_ue8m0_fallback
+
+
+def _packed_scales(module):
+    """As it unpacks them for a checksum, SGLang asserts what their values are."""
+    module.inverse_transform_scale_ue8m0 = lambda packed, mn: packed[..., ::128, :].repeat_interleave(4, -1).float()
+
+
+def _cache_scales(module):
+    """SGLang reads from the card whether the checkpoint had scales for keys and values. Ours has none."""
+
+    def take_ones(_, layer):
+        if layer.k_scale_float is not None:
+            print("null GPU: the cache's scales are read again, though a release loses them", file=sys.stderr)
+        layer.k_scale_float = layer.v_scale_float = 1.0
+
+    module.BaseKVCacheMethod.process_weights_after_loading = take_ones
+
+
 def _memory_saver(module):
     """A release of the weights empties every tensor that was made with the model. Only its state is ever restored."""
     pause, find = module.TorchMemorySaver.pause, ctypes.CDLL(None).cuMemGetAddressRange_v2
@@ -116,6 +146,11 @@ def _gdn_prefill(module):
     module.maybe_build_flashinfer_checkpoint_plan = plan_from_the_host
 
 
+def _gdn_chunks(module):
+    """Its Triton kernels, which Blackwell takes, count a batch's chunks on the card. Each request gets one."""
+    module.prepare_chunk_indices = lambda bounds, _: bounds.new_zeros((len(bounds) - 1, 2))
+
+
 def _prefill_graphs(module):
     """It asks through cuda-python, which has a CUDA runtime of its own inside."""
 
@@ -151,6 +186,11 @@ _CHANGES = {
     "torch_memory_saver.entrypoint": _memory_saver,
     "triton.runtime.autotuner": _triton_autotuner,
     "flashinfer.jit.core": _flashinfer,
+    "flashinfer.fused_moe.core": _blackwell_experts,
+    "deep_gemm": _deep_gemm,
+    "sglang.kernels.ops.attention.fla.index": _gdn_chunks,
+    "sglang.srt.layers.quantization.kv_cache": _cache_scales,
+    "sglang.srt.utils.weight_checker_comparator": _packed_scales,
     "sglang.kernels.jit.utils.compile.loader": lambda module: setattr(module, "load_jit", _build_nothing),
     "cutlass.cute": lambda module: setattr(module, "compile", _CuteCompiler()),
     "flash_attn.cute.interface": lambda module: setattr(module, "to_cute_tensor", _Absent()),
