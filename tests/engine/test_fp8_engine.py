@@ -1,15 +1,16 @@
-"""One real FP8 engine, with experts, at TP2, and with its projections' scales packed as on Blackwell.
+"""Real FP8 engines. transformers, reading the exported FP8 folder, says what they must compute.
 
-It starts from a plain checkpoint. transformers, reading the exported FP8 folder, says what it must then compute.
+Most tests share one that starts from a plain checkpoint with experts, at TP2, with scales packed as on Blackwell.
 """
 
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from harness.fp8 import WITH_EXPERTS, load_dequantised
+from harness.fp8 import WHOLE_BLOCKS, WITH_EXPERTS, as_released_in_fp8, load_dequantised
 from harness.models import load_reference, tiny_checkpoint
 from harness.oracle import text_weights
 from harness.ranks import run_ranks
@@ -33,10 +34,8 @@ FLAGS = """--sglang-quantization fp8 --sglang-fp8-gemm-backend deep_gemm --rollo
     --update-weight-buffer-size 100000"""
 
 
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    model = tiny_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_5_moe", **WITH_EXPERTS)
-    config, logs = job_config(model, *FLAGS.split()), tmp_path_factory.mktemp("logs")
+@contextmanager
+def serving(config, logs):
     served = Served(config, local_engine(config, logs), Router(config, logs), logs)
     fleet = served.fleet(None)
     try:
@@ -45,6 +44,13 @@ def served(tmp_path_factory):
         yield served
     finally:
         fleet.stop()
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    model = tiny_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_5_moe", **WITH_EXPERTS)
+    with serving(job_config(model, *FLAGS.split()), tmp_path_factory.mktemp("logs")) as served:
+        yield served
 
 
 def from_two_ranks(served, folder, sends, spoil=None):
@@ -120,3 +126,19 @@ def test_the_proof_catches_a_matrix_for_which_the_engine_has_no_scales(served):
     with pytest.raises(JobError, match=r"not have these in block FP8: model\.layers\.9\.mlp\.down_proj\.weight$"):
         check_fp8(served.engine.client, shape, with_another)
     check_fp8(served.engine.client, replace(shape, stored_in_fp8=True), with_another)
+
+
+@pytest.mark.slow
+def test_a_released_dense_checkpoint_gets_its_own_bytes_back_and_then_new_ones(checkpoint, tmp_path):
+    origin = as_released_in_fp8(checkpoint("qwen3_5", **WHOLE_BLOCKS), tmp_path / "released")
+    config = job_config(origin, "--actor-num-gpus-per-node", "2", "--tensor-model-parallel-size", "2")
+    trained, sends, prompt = checkpoint("qwen3_5", seed=1, **WHOLE_BLOCKS), [], prompts(40)[0]
+    with serving(config, tmp_path / "logs") as served:
+        checksums, reply = served.at_start
+        assert log_prob_gap(load_dequantised(origin), prompt, reply) < 1e-4
+        from_two_ranks(served, origin, sends).sync_weights()
+        assert served.checksums() == checksums and len(sends) == 1
+
+        from_two_ranks(served, trained, []).sync_weights()
+        exported = export(served, trained, tmp_path / "exported", engine_format(config))
+        assert log_prob_gap(load_dequantised(exported), prompt, served.generate(prompt)) < 1e-4
