@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from aiohttp import web
 
+from slimecp.engine.load import Load
+
 
 @dataclass
 class Reply:
@@ -46,6 +48,9 @@ class ScriptedEngine:
 
     def key_for(self, url):
         return self.key if url.startswith(self.url) else None
+
+    def loads(self):
+        return {"engine": Load(self.running, queued=0, cache_use=min(self.running / 100, 1), decoded=0)}
 
     def abort_all(self):
         self.aborts += 1

@@ -108,7 +108,7 @@ class _Loop:
         with self._progress.timed("data_preprocess"):
             sequences = self._rollouts.to_sequences(rollout.samples)
             shares = pack_rollout(sequences, self._config, self._capacity)
-        self._progress.generated(rollout.samples, sequences, rollout.metrics)
+        self._progress.generated(rollout.samples, sequences, rollout.metrics, rollout.dropped)
         self._progress.packed(shares)
         return shares
 
@@ -140,12 +140,13 @@ class _Loop:
         if self._evaluation_owed != rollouts_trained:
             return
         rollout_id = max(rollouts_trained - 1, 0)
-        metrics = dict(self._rollouts.evaluate(rollout_id))
-        if (held_out := self._rollouts.validation_sequences()) and self._job.trainer:
-            with self._job.training_turn():
-                metrics |= self._job.trainer.validate(pack_validation(held_out, self._config, self._capacity))
-            if self._config.cluster.offload_rollout:
-                self._job.sync_weights()  # gives the engines their memory back
+        with self._progress.timed("eval"):
+            metrics = dict(self._rollouts.evaluate(rollout_id))
+            if (held_out := self._rollouts.validation_sequences()) and self._job.trainer:
+                with self._job.training_turn():
+                    metrics |= self._job.trainer.validate(pack_validation(held_out, self._config, self._capacity))
+                if self._config.cluster.offload_rollout:
+                    self._job.sync_weights()  # gives the engines their memory back
         self._progress.evaluated(rollout_id, metrics)
         if rollouts_trained and not self._config.only_evaluates:
             self._saves.evaluated(rollout_id, metrics)

@@ -66,6 +66,18 @@ def flag_problems(config: Config) -> Iterator[str]:
     yield from length_problems(config)
     yield from _validation_problems(config)
     yield from _naming_problems(config)
+    yield from _profiling_problems(config)
+
+
+def _profiling_problems(config: Config) -> Iterator[str]:
+    first, end, rollout = config.debug.profile_step_start, config.debug.profile_step_end, config.rollout
+    if first is None:
+        if end is not None:
+            yield "--profile-step-end needs --profile-step-start"
+    elif end is not None and end <= first:
+        yield f"--profile-step-end {end} must be above --profile-step-start {first}: it is not traced itself"
+    elif config.debug.profile_dir and rollout.num_epoch is None and 0 < (rollout.num_rollout or 0) <= first:
+        yield f"--profile-step-start {first} counts from 0, so it must be below --num-rollout {rollout.num_rollout}"
 
 
 def _sampling_problems(config: Config) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from typing import Any, Literal
 from slimecp.blocks import Architecture
 from slimecp.config.flags import Flag, flags_of
 from slimecp.config.passthrough import passthrough_attributes
+from slimecp.config.redaction import is_secret_name, redacted
 from slimecp.config.sections.critic import CriticConfig
 from slimecp.config.sections.distillation import DistillationConfig
 from slimecp.config.sections.generation import DataConfig, EvalConfig, HooksConfig, RewardConfig, RolloutConfig
@@ -25,8 +25,6 @@ from slimecp.config.sections.unsupported import NoEffectFlags, RefusedFlags
 from slimecp.errors import UsageError
 
 Purpose = Literal["train", "plan", "data"]
-
-_SECRET_NAME = re.compile(r"(api|admin|access|auth|private)_?keys?$|secret|passw|credential|(^|_)(hf|auth|api)_token$")
 
 
 @dataclass(frozen=True)
@@ -190,7 +188,7 @@ class Config:
         hidden = {item.key for item in FLAGS.values() if item.options.secret} | {"eval_datasets", "rm_url"}
         hidden |= {"wandb_host", *self.custom}
         values = self.flat() | {"prompt_sets": [each.path for each in self.data.sets]}
-        return {key: value for key, value in values.items() if key not in hidden and not _SECRET_NAME.search(key)}
+        return {key: redacted(value) for key, value in values.items() if key not in hidden and not is_secret_name(key)}
 
     def stored(self) -> dict[str, Any]:
         """`public()` as a checkpoint's manifest gives it back."""

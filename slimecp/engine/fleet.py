@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from slimecp.config import Config
 from slimecp.engine.client import EngineDown
+from slimecp.engine.load import Load, read_load
 from slimecp.engine.router.handle import Router
 from slimecp.engine.server import Engine, PauseMode
 from slimecp.engine.sync.protocol import SyncSource, WeightSync
@@ -52,6 +53,11 @@ class EngineFleet:
             if url.startswith(f"{server.url}/"):
                 return server.key_for(url.removeprefix(server.url))
         return None
+
+    def loads(self) -> dict[str, Load]:
+        """By engine, of those that say. It does not wait for a sync or a restart."""
+        clients = [engine.client for engine in self._engines if engine not in self._retired]
+        return {each.name: load for each, load in zip(clients, for_each(clients, read_load), strict=True) if load}
 
     def start(self) -> None:
         def start(engine: Engine) -> None:

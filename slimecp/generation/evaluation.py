@@ -73,16 +73,20 @@ def load_eval_set(args: Namespace, dataset: EvalDataset) -> EvalSet:
 
 
 async def evaluate(eval_set: EvalSet, sampler: Sampler, max_failed_share: float) -> EvalOutcome:
-    failed = 0
+    failed = ended = 0
+    sampler.activity.note_groups(0, len(eval_set.prompts), eval_set=eval_set.name)
 
     async def run(group: Group) -> Group:
-        nonlocal failed
+        nonlocal failed, ended
         try:
             return await sampler.run_group(group, eval_set.sampling_params, evaluation=True)
         except SampleError as error:
             failed += 1
             tolerate_failure(error, failed, len(eval_set.prompts), max_failed_share)
             return []
+        finally:
+            ended += 1
+            sampler.activity.note_groups(ended, len(eval_set.prompts), eval_set=eval_set.name)
 
     groups = await gather_or_cancel(run(group) for group in _groups(eval_set))
     episodes = [list(flatten([episode])) for group in groups for episode in group]

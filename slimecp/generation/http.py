@@ -56,6 +56,7 @@ class RequestPolicy:
     routing: RoutingShape | None  # under --use-rollout-routing-replay
     engines_recovering: Callable[[], bool]  # failures meanwhile use up no attempts
     key_for: Callable[[str], str | None]  # by address; only the job's own servers have one
+    note_reply: Callable[[Any], None]  # of the job's router
 
 
 WITHOUT_ENGINES = RequestPolicy(
@@ -66,6 +67,7 @@ WITHOUT_ENGINES = RequestPolicy(
     routing=None,
     engines_recovering=lambda: False,
     key_for=lambda url: None,
+    note_reply=lambda reply: None,
 )
 policy = WITHOUT_ENGINES
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, asyncio.Task[None]]] = {}
@@ -79,16 +81,25 @@ async def post(url: str, payload: Any, max_retries: int = 60, headers: Mapping[s
     """The parsed JSON reply, or its text if it is not JSON. A request to the engines is kept within their window."""
     if (payload := fitted(url, payload or {})) is None:
         return no_room_reply()
-    ledger = ledger_for(url, payload)
     try:
         reply = await with_retries(url, payload, max_retries, policy.deadline_seconds, headers)
     except RequestError as error:
-        if ledger and not isinstance(error, RequestRefused):
+        if (ledger := ledger_for(url, payload)) and not isinstance(error, RequestRefused):
             ledger.note_failure(payload)
         raise
-    if ledger:
-        ledger.note_reply(payload, reply)
+    note_reply(url, payload, reply)
     return reply
+
+
+def note_reply(url: str, payload: Any, reply: Any) -> None:
+    if ledger := ledger_for(url, payload):
+        ledger.note_reply(payload, reply)
+    if url == policy.generate_url:
+        policy.note_reply(reply)
+
+
+def with_key(url: str, headers: Mapping[str, str] | None) -> dict[str, str]:
+    return {**({"Authorization": f"Bearer {key}"} if (key := policy.key_for(url)) else {}), **(headers or {})}
 
 
 async def get(url: str) -> Any:
@@ -135,12 +146,11 @@ async def with_retries(
 
 async def request(url: str, payload: Any, deadline_seconds: float, headers: Mapping[str, str] | None = None) -> Any:
     """One attempt: a POST, or a GET if `payload` is None. Raises aiohttp.ClientError or TimeoutError."""
-    key = {"Authorization": f"Bearer {found}"} if (found := policy.key_for(url)) else {}
     async with _session().request(
         "GET" if payload is None else "POST",
         url,
         data=None if payload is None else _encoded(payload),
-        headers={"Content-Type": "application/json", **key, **(headers or {})},
+        headers={"Content-Type": "application/json", **with_key(url, headers)},
         timeout=aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=60),
     ) as response:
         body = await response.read()

@@ -110,6 +110,7 @@ def _finish(
         sample_filter(args, batch.kept)
     if process_all := configured_hook(args, "rollout_all_samples_process_path"):
         process_all(args, batch.judged, get_samples)
+    GenerateState(args).dropped = batch.dropped
     return RolloutFnTrainOutput(batch.kept, batch.metrics() | (metrics or {}))
 
 

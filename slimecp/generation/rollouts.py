@@ -102,6 +102,7 @@ class Rollouts:
             routing=RoutingShape.of(self.config.architecture) if args.use_rollout_routing_replay else None,
             engines_recovering=self._watchdog.is_recovering if self._watchdog else lambda: False,
             key_for=engines.key_for if engines else http.WITHOUT_ENGINES.key_for,
+            note_reply=self._state.activity.note_reply,
         )
         if window:
             for own, prompts in self._known_prompts:
@@ -111,7 +112,7 @@ class Rollouts:
 
     def generate(self, rollout_id: int) -> RolloutResult:
         """Blocks. It may run on a worker thread while the main thread trains or saves."""
-        with self._watched_turn(rollout_id):
+        with self._watched_turn(rollout_id), self._followed("Generating", self._args.rollout_max_response_len):
             checkpoints = self._checkpoints  # a call that cannot be cancelled may outlive a rewind
             # A stream has been working on this batch since it gave the last.
             started = self._last_batch_at if self.stream else time.perf_counter()
@@ -123,15 +124,17 @@ class Rollouts:
             self._last_batch_at = time.perf_counter()
         self._dump(rollout_id, rollout.samples, evaluation=False)
         seconds = self._last_batch_at - started
-        skipped = self._state.solved.take_metrics() if self._state.solved else {}
-        metrics = reports.rollout_metrics(self._args, rollout_id, rollout.samples, rollout.metrics | skipped, seconds)
-        return RolloutResult(rollout.samples, metrics)
+        extra = self._state.solved.take_metrics() if self._state.solved else {}
+        extra |= self._state.activity.take_metrics()
+        metrics = reports.rollout_metrics(self._args, rollout_id, rollout.samples, rollout.metrics | extra, seconds)
+        dropped, self._state.dropped = self._state.dropped, []
+        return RolloutResult(rollout.samples, metrics, dropped)
 
     def evaluate(self, rollout_id: int) -> Metrics:
         """Waits for a running rollout first. Empty when there are no engines to evaluate with."""
         if self._evaluation is None:
             return {}
-        with self._watched_turn(rollout_id), self._holding_stream():
+        with self._watched_turn(rollout_id), self._holding_stream(), self._followed("Evaluating"):
             output = self._evaluation.evaluate(rollout_id, self._source)
             metrics = reports.eval_metrics(self._args, rollout_id, output)
         samples = {str(name): result.get("samples") or () for name, result in output.data.items()}
@@ -208,11 +211,16 @@ class Rollouts:
             if self._watchdog is None:
                 yield
                 return
-            with self._watchdog.watching(
-                is_stopping=lambda: self._closed or self._stopping,
-                goes_on=lambda: self.stream is not None and self.stream.is_running,
-            ):
+            with self._watchdog.watching(lambda: self._closed or self._stopping, goes_on=self._is_streaming):
                 yield
+
+    def _followed(self, verb: str, length_limit: int | None = None) -> AbstractContextManager[None]:
+        if self._watchdog is None:
+            return nullcontext()
+        return self._state.activity.watching(verb, length_limit, goes_on=self._is_streaming)
+
+    def _is_streaming(self) -> bool:
+        return self.stream is not None and self.stream.is_running
 
     def _holding_stream(self) -> AbstractContextManager[None]:
         return self.stream.holding() if self.stream else nullcontext()
@@ -220,6 +228,7 @@ class Rollouts:
     def _stop_stream(self) -> None:
         if stream := self.stream:
             stream.stop()
+        self._state.activity.stop()
         if self._watchdog:
             self._watchdog.stop()
 

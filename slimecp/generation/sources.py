@@ -18,6 +18,7 @@ from slimecp.generation.state import GenerateState
 from slimecp.generation.window import Window
 from slimecp.hooks.loading import Hook, check_hooks, load_hook
 from slimecp.sample import Group, Sample, flatten
+from slimecp.tracking.samples_file import DroppedGroup
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 class RolloutResult:
     samples: list[Sample]
     metrics: Metrics
+    dropped: Sequence[DroppedGroup] = ()
 
 
 class Source:

@@ -15,6 +15,7 @@ from slimecp.generation.groups.stream import GroupStream
 from slimecp.generation.groups.stream_buffer import BufferedStream
 from slimecp.generation.samples.sampler import Sampler
 from slimecp.sample import Group
+from slimecp.tracking.samples_file import DroppedGroup
 
 
 class SingletonMeta(type):
@@ -39,6 +40,7 @@ class GenerateState(Sampler, metaclass=SingletonMeta):
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
         self.stream: GroupStream | None = None
+        self.dropped: list[DroppedGroup] = []  # from the last batch, for the report
         # For a plugin's own rollout function; the built-in one keeps its tasks to itself.
         self.pendings: set[asyncio.Task[Group]] = set()
         self.submitted: WeakKeyDictionary[asyncio.Task[Group], Group] = WeakKeyDictionary()

@@ -1,10 +1,11 @@
 """Watches the engines during generation, so that a dead one ends the wait instead of feeding retries."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
+from slimecp.engine.load import Load
 from slimecp.errors import JobError
 from slimecp.system import event_loop
 
@@ -27,6 +28,7 @@ class Engines(Protocol):
     @property
     def is_serving(self) -> bool: ...
     def key_for(self, url: str) -> str | None: ...
+    def loads(self) -> Mapping[str, Load]: ...
     def abort_all(self) -> None: ...
     def check_alive(self) -> None: ...
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from slimecp.cluster import Job
 from slimecp.config import Config
+from slimecp.config.settings import changed_settings
 from slimecp.errors import JobError
 from slimecp.generation.rollouts import Rollouts
 from slimecp.recovery.saves import Saves
@@ -25,6 +26,8 @@ class Restarts:
     def run(self, work: Callable[[StartPoint], None], start: StartPoint) -> None:
         """Calls `work` again after each loss, until it returns or --max-trainer-restarts are used up."""
         at_launch = start
+        changes = changed_settings(self._job.config, start.continues.flags) if start.continues else []
+        self._progress.launched(start.first_rollout_id, bool(start.continues), changes)
         while True:
             try:
                 return work(start)
@@ -32,7 +35,9 @@ class Restarts:
                 # Not by the error's type: a loss that is noticed during generation comes as a cancelled rollout.
                 if not (self._job.trainer and self._job.trainer.lost):
                     raise
+                cause = str(self._job.trainer.lost)
             start = self._restart(at_launch)
+            self._progress.restarted(start.first_rollout_id, cause)
 
     def _restart(self, at_launch: StartPoint) -> StartPoint:
         self._job.end_lost_trainer()  # first, so that no rank commits a checkpoint after the look at the disk
@@ -45,7 +50,6 @@ class Restarts:
             logger.warning("The checkpoint was saved with --no-save-optim, so Adam's moments start afresh")
         self._rollouts.rewind(start.data_rollout_id, config.checkpoint.load)
         self._job.replace_trainer(config)
-        self._progress.restarted(start.first_rollout_id)
         return start
 
     def _config_to_go_on_with(self, at_launch: StartPoint) -> Config:

@@ -6,19 +6,16 @@ import os
 import secrets
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from slimecp.config import Config
 from slimecp.config.architecture import read_architecture
-from slimecp.config.job import FLAGS
 from slimecp.config.passthrough import SERVER_PREFIX, passthrough_tokens, split_passthrough
 from slimecp.config.rope_override import FLAG, Override
+from slimecp.config.settings import changed_settings
 from slimecp.weights.checkpoint_folder import MANIFEST_FILE, latest_folder, read_manifest, run_folder
 from slimecp.weights.start import Format, StartPoint
 
 logger = logging.getLogger(__name__)
-
-_PASSED_ON = ("sglang_", "router_")
 
 
 def from_own_checkpoint(config: Config) -> Config:
@@ -42,27 +39,8 @@ def log_changes(config: Config, start: StartPoint) -> None:
         return
     if start.first_rollout_id >= config.rollout.num_rollout:
         logger.info("All %d rollouts have been trained; raise --num-rollout to go on", config.rollout.num_rollout)
-    if not (before := start.continues.flags):
-        return
-    now, changes = config.stored(), []
-    for key in dict.fromkeys([*now, *before]):
-        # A flag that only one of two releases has is no change.
-        is_comparable = (key in before and key in now) or key in config.given or key.startswith(_PASSED_ON)
-        if (name := _flag_name(key)) and is_comparable and before.get(key) != now.get(key):
-            changes.append(f"\n  {name}: {_shown(before.get(key))} -> {_shown(now.get(key))}")
-    if changes:
-        logger.info("These settings differ from the checkpoint's:%s", "".join(changes))
-
-
-def _flag_name(key: str) -> str | None:
-    if key in FLAGS:
-        is_inverted = FLAGS[key].default is True
-        return None if key == "load" else key if is_inverted else FLAGS[key].name
-    return "--" + key.replace("_", "-") if key.startswith(_PASSED_ON) else None
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if changes := changed_settings(config, start.continues.flags):
+        logger.info("These settings differ from the checkpoint's:%s", "".join(f"\n  {each}" for each in changes))
 
 
 def _with_stored_rope(config: Config, start: StartPoint) -> Config:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from slimecp.config import Config
+
 FORMAT_VERSION = 1
 
 
@@ -29,6 +31,20 @@ class MetricsFile:
 
     def close(self, failed: bool) -> None:
         self._file.close()
+
+
+def regular_metrics_file(config: Config) -> Path | None:
+    """The job's, if other files may go beside it. Nothing belongs beside /dev/stdout."""
+    name = config.tracking.metrics_file
+    return Path(name) if name and Path(name).is_file() else None
+
+
+def append_record(path: Path, record: Mapping[str, Any]) -> None:
+    file = MetricsFile(path)
+    try:
+        file.write(record, axis="")
+    finally:
+        file.close(failed=False)
 
 
 def _ends_mid_line(path: Path) -> bool:

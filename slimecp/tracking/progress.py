@@ -14,7 +14,8 @@ from slimecp.episodes import by_episode, episode_values
 from slimecp.planner.flops import causal_pairs, forward_flops, training_flops
 from slimecp.sample import Sample
 from slimecp.tracking.correct_samples import correct_sample_metrics
-from slimecp.tracking.samples_file import append_samples
+from slimecp.tracking.events_file import append_event
+from slimecp.tracking.samples_file import DroppedGroup, append_samples
 from slimecp.tracking.tracker import Tracker
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,11 @@ class Progress:
         self._seconds[phase] += time.perf_counter() - started
 
     def generated(
-        self, samples: Sequence[Sample], sequences: Sequence[TrainSequence], metrics: Mapping[str, Any]
+        self,
+        samples: Sequence[Sample],
+        sequences: Sequence[TrainSequence],
+        metrics: Mapping[str, Any],
+        dropped_groups: Sequence[DroppedGroup] = (),
     ) -> None:
         self._sequences = sequences
         self._staleness = metrics.get("rollout/fully_async/max_staleness")
@@ -64,7 +69,7 @@ class Progress:
             means |= correct_sample_metrics(sequences, self._config.rollout.rollout_max_response_len)
         self._log_rollout({**metrics, **means})
         self._warn_about_missing_log_probs(sequences)
-        append_samples(self._config, self._rollout_id, samples)
+        append_samples(self._config, self._rollout_id, samples, sequences=sequences, dropped=dropped_groups)
         if self._config.algorithm.loss_type != "sft_loss":
             self._summary.append(f"reward {reward:.3f}")
         self._summary.append(f"response {length:,.0f} tokens")
@@ -108,13 +113,18 @@ class Progress:
         logger.info("rollout %d/%d | %s", self._rollout_id + 1, self._config.rollout.num_rollout, summary)
 
     def evaluated(self, rollout_id: int, metrics: Mapping[str, Any]) -> None:
+        seconds = {"perf/eval_time": self._seconds.pop("eval")} if "eval" in self._seconds else {}
         if not metrics:
             return
-        self._tracker.log({**metrics, "eval/step": rollout_id})
+        self._tracker.log({**metrics, **seconds, "eval/step": rollout_id})
         names = [f"eval/{dataset.name}" for dataset in self._config.eval.datasets] + ["eval/val_loss"]
         logger.info(" | ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics) or "evaluated")
 
-    def restarted(self, first_rollout_id: int) -> None:
+    def launched(self, first_rollout_id: int, resumes: bool, changes: Sequence[str]) -> None:
+        append_event(self._config, "resume" if resumes else "start", first_rollout_id, changes)
+
+    def restarted(self, first_rollout_id: int, cause: str) -> None:
+        append_event(self._config, "restart", first_rollout_id, cause.splitlines()[:1])
         if first_rollout_id:  # a record of rollout 0 would make an evaluation before training pass for one after it
             self._log_restarts(min(first_rollout_id, self._config.rollout.num_rollout - 1))
 

@@ -1,6 +1,7 @@
 """A few samples of every rollout and evaluation, kept beside the metrics file for `slimecp report`.
 
-One JSON object per line. Version 1 cut long texts, and had no masks, metadata or evaluations.
+One JSON object per line. Version 1 cut long texts, and had no masks, metadata or evaluations. Version 2 had no
+group, kept or dropped.
 """
 
 import functools
@@ -8,43 +9,98 @@ import itertools
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slimecp.batch import TrainSequence
 from slimecp.config import Config
+from slimecp.config.redaction import redacted
+from slimecp.episodes import group_positions
 from slimecp.sample import Sample
-from slimecp.tracking.metrics_file import MetricsFile
+from slimecp.tracking.metrics_file import append_record, regular_metrics_file
 
 logger = logging.getLogger(__name__)
 
-SAMPLES_VERSION = 2
-_SAMPLES_KEPT = 4
+SAMPLES_VERSION = 3
+_SAMPLES_KEPT, _GROUP_MEMBERS_KEPT = 4, 8
+
+
+@dataclass(frozen=True)
+class DroppedGroup:
+    """What is kept of a group that the dynamic filter dropped."""
+
+    reason: str
+    rewards: Sequence[float]
+    example: Sample
 
 
 def samples_path(metrics_file: Path) -> Path:
     return metrics_file.with_suffix(".samples.jsonl")
 
 
-def append_samples(config: Config, rollout_id: int, samples: Sequence[Sample], eval_set: str | None = None) -> None:
-    """Keeps samples from the lowest reward to the highest. A failure to write never ends the job."""
-    if not config.tracking.metrics_file or not samples:
-        return
-    metrics_file = Path(config.tracking.metrics_file)
-    if not metrics_file.is_file():  # nothing belongs beside /dev/stdout
+def append_samples(
+    config: Config,
+    rollout_id: int,
+    samples: Sequence[Sample],
+    eval_set: str | None = None,
+    sequences: Sequence[TrainSequence] = (),
+    dropped: Sequence[DroppedGroup] = (),
+) -> None:
+    """Keeps samples from the lowest reward to the highest, and one group. A failure to write never ends the job."""
+    if not samples or not (metrics_file := regular_metrics_file(config)):
         return
     key = config.reward.reward_key if eval_set is None else config.reward.eval_reward_key
-    place = {"rollout_id": rollout_id} if eval_set is None else {"eval_step": rollout_id, "eval_set": eval_set}
+    folder = config.checkpoint.hf_dir
+    line: dict[str, Any] = {"format_version": SAMPLES_VERSION}
+    line |= {"rollout_id": rollout_id} if eval_set is None else {"eval_step": rollout_id, "eval_set": eval_set}
     try:
         ranked = sorted(samples, key=lambda sample: _reward(sample, key) or 0.0)
-        picks = sorted({rank * (len(ranked) - 1) // (_SAMPLES_KEPT - 1) for rank in range(_SAMPLES_KEPT)})
-        records = [_record(ranked[pick], key, config.checkpoint.hf_dir) for pick in picks]
-        file = MetricsFile(samples_path(metrics_file))
-        try:
-            file.write({"format_version": SAMPLES_VERSION, **place, "samples": records}, "rollout_id")
-        finally:
-            file.close(failed=False)
+        line["samples"] = [_record(sample, key, folder) for sample in evenly_picked(ranked, _SAMPLES_KEPT)]
+        if eval_set is None and (group := _group(config, samples, sequences)):
+            line["group"] = group
+        line["dropped"] = [
+            {"reason": each.reason, "rewards": each.rewards, "samples": [_record(each.example, key, folder)]}
+            for each in dropped
+        ]
+        append_record(samples_path(metrics_file), line)
     except Exception as error:  # a plugin may have put anything on a sample
-        logger.warning("Could not keep the samples of rollout %d: %s", rollout_id, error)
+        logger.warning("Could not keep the samples of rollout %d: %s", rollout_id + 1, error)
+
+
+def evenly_picked[T](items: Sequence[T], count: int) -> list[T]:
+    """Up to `count` of them, the first and the last included."""
+    picks = {pick * (len(items) - 1) // (count - 1) for pick in range(count)} if items else ()
+    return [items[pick] for pick in sorted(picks)]
+
+
+def _group(config: Config, samples: Sequence[Sample], sequences: Sequence[TrainSequence]) -> dict[str, Any] | None:
+    """The one whose rewards differ most, best first. A conversion hook's sequences cannot be matched with samples."""
+    key, is_matched = config.reward.reward_key, sequences and not config.hooks.custom_convert_samples_to_train_data_path
+    rewards = [each.raw_reward for each in sequences] if is_matched else [_reward(each, key) or 0.0 for each in samples]
+    groups = [
+        sorted(members, key=lambda position: -rewards[position])
+        for members in group_positions(samples, config.rollout.n_samples_per_prompt)
+        if len(members) > 1
+    ]
+    if not groups or config.algorithm.loss_type == "sft_loss":
+        return None
+    members = max(groups, key=lambda members: rewards[members[0]] - rewards[members[-1]])
+    records = []
+    for position in evenly_picked(members, _GROUP_MEMBERS_KEPT):
+        record = _record(samples[position], key, config.checkpoint.hf_dir)
+        if is_matched:
+            record |= {"reward": rewards[position], _name_of_final_reward(config): sequences[position].reward}
+        records.append(record)
+    return {"rewards": [rewards[position] for position in members], "samples": records}
+
+
+def _name_of_final_reward(config: Config) -> str:
+    """It is every token's advantage, unless the trainer goes on to add to it, whiten it or spread it over tokens."""
+    algorithm = config.algorithm
+    is_edited = algorithm.normalize_advantages or config.distillation.use_opd or algorithm.use_critic
+    is_edited = is_edited or config.hooks.custom_advantage_function_path or config.hooks.rollout_data_postprocess_path
+    return "final_reward" if is_edited else "advantage"
 
 
 def _record(sample: Sample, reward_key: str | None, checkpoint: Path | None) -> dict[str, Any]:
@@ -58,7 +114,8 @@ def _record(sample: Sample, reward_key: str | None, checkpoint: Path | None) -> 
         "status": sample.status.value,
         "removed": bool(sample.remove_sample),
         "weight_versions": list(dict.fromkeys(sample.weight_versions)),
-        "metadata": sample.metadata,
+        "metadata": redacted(sample.metadata),
+        "source": sample.source,
     }
     return record | _by_mask(sample, checkpoint)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from slimecp.config import Config
 from slimecp.losses.responses import Response
 
 _DUMP_FORMAT_VERSION = 1
@@ -29,6 +30,12 @@ def dump_responses(template: str, rollout_id: int, responses: Sequence[Response]
         path.parent.mkdir(parents=True, exist_ok=True)
         samples = sorted((sample for share in shares for sample in share), key=lambda sample: sample["index"])
         torch.save({"format_version": _DUMP_FORMAT_VERSION, "rollout_id": rollout_id, "samples": samples}, path)
+
+
+def traced_rollouts(config: Config, first_rollout_id: int) -> range:
+    if (first := config.debug.profile_step_start) is None:
+        first = min(first_rollout_id + 1, config.rollout.num_rollout - 1)  # the job's first warms up
+    return range(first, config.debug.profile_step_end or first + 1)
 
 
 @contextmanager

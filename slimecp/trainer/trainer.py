@@ -24,7 +24,7 @@ from slimecp.trainer.assembly import assemble, assemble_side, check_kernels
 from slimecp.trainer.cache import release_cache, release_cache_if_due
 from slimecp.trainer.checkpoints import Checkpoints, checksum
 from slimecp.trainer.communicators import open_communicators
-from slimecp.trainer.diagnostics import dump_responses, traced
+from slimecp.trainer.diagnostics import dump_responses, traced, traced_rollouts
 from slimecp.trainer.heads import Output
 from slimecp.trainer.host_weights import ParkedModel
 from slimecp.trainer.meter import Meter, reading_metrics
@@ -134,7 +134,7 @@ class Trainer:
         self._parking: ParkedModel | None = None  # kept between turns, for its host memory
         self._parked: ParkedModel | None = None
         self._steps_done = self._skips_in_a_row = 0
-        self._traced_rollout = min(start.first_rollout_id + 1, config.rollout.num_rollout - 1)  # the first warms up
+        self._traced_rollouts = traced_rollouts(config, start.first_rollout_id)
         release_cache()
 
     @property
@@ -158,7 +158,7 @@ class Trainer:
     def train(self, rollout_id: int, steps: Sequence[TrainStep]) -> TrainReport:
         self.checkpoints.raise_if_failed()
         debug = self._config.debug
-        tracing = rollout_id == self._traced_rollout and speaks_for_stage(self._groups)
+        tracing = rollout_id in self._traced_rollouts and speaks_for_stage(self._groups)
         with traced(debug.profile_dir, rollout_id) if debug.profile_dir and tracing else nullcontext():
             batches, totals = self._prepare(rollout_id, steps)
             micro_batches = [micro_batch for batch in batches for micro_batch in batch]

@@ -35,7 +35,9 @@ class Page(HTMLParser):
         self.text += data + "\n"
 
     def figure(self, title):
-        return next(part for part in re.findall("<figure>.*?</figure>", self.source) if f"<figcaption>{title}" in part)
+        return next(
+            part for part in re.findall("(?s)<figure>.*?</figure>", self.source) if f"<figcaption>{title}" in part
+        )
 
 
 def write_run(folder, records):
@@ -76,7 +78,7 @@ def test_a_tracked_run_gets_every_chart(config, tmp_path, capsys):
     assert page.text.count("Evaluation: ") == 1
     for title, last in [("Reward", "0.75"), ("Mean response", "90,003"), ("Log-prob gap", "3e-6"), ("mine/x", "1")]:
         assert f"last <b>{last}</b>" in page.figure(title)
-    assert re.findall("<title>(.*?)</title>", page.figure("Groups dropped")) == ["0: 0", "1: 0", "2: 0", "3: 5"]
+    assert re.findall("<title>(.*?)</title>", page.figure("Groups dropped")) == ["1: 0", "2: 0", "3: 0", "4: 5"]
     bars = r"<th>(\w+)</th>.*?</i>([\d.]+)"
     assert re.findall(bars, page.figure("Time by phase")) == [("rollout", "4.5"), ("save_model", "2")]
     assert re.findall(bars, page.figure("Peak memory")) == [("optimizer", "20")]

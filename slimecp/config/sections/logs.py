@@ -55,4 +55,10 @@ class DebugConfig:
     )
     save_debug_train_data: str | None = flag(None, "Save the trainer's input; holds `{rollout_id}`.", path=True)
     dump_details: str | None = flag(None, "Save both under this folder.", path=True)
-    profile_dir: str | None = flag(None, "Write a torch profiler trace of one training step here.", path=True)
+    profile_dir: str | None = flag(None, "Write torch profiler traces of training here.", path=True)
+    profile_step_start: int | None = flag(
+        None, "The first rollout to trace, counted from 0.", derived="the job's second", at_least=0, needs="profile_dir"
+    )
+    profile_step_end: int | None = flag(
+        None, "Trace up to this one, and not it.", derived="the one after the first", at_least=1, needs="profile_dir"
+    )

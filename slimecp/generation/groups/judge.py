@@ -5,7 +5,7 @@ import logging
 import statistics
 from argparse import Namespace
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from slimecp.data.solved import SolvedPrompts
 from slimecp.episodes import common_value
@@ -16,8 +16,11 @@ from slimecp.hooks.loading import configured_hook
 from slimecp.hooks.stacks import describe_exception
 from slimecp.packing.fields import is_finite_number
 from slimecp.sample import Group, SampleError, flatten
+from slimecp.tracking.samples_file import DroppedGroup
 
 logger = logging.getLogger(__name__)
+
+_MOST_DROPS_SHOWN = 3
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Batch:
     judged: list[Group] = field(default_factory=list)  # dropped ones too, if a hook wants them: they can hold gigabytes
     leftover: list[Group] = field(default_factory=list)  # unfinished, or finished after the batch was full
     filter_drops: Counter[str] = field(default_factory=Counter)
+    dropped: list[DroppedGroup] = field(default_factory=list)  # the first for each reason
     spared: int = 0  # of those drops, the ones that the filter would have kept for want of others
     failed: int = 0
     aborted: int = 0
@@ -56,6 +60,10 @@ class Batch:
         if self.unfiltered_rewards:
             metrics["rollout/raw_reward_unfiltered"] = statistics.fmean(self.unfiltered_rewards)
         return metrics
+
+    def drops_so_far(self) -> str:
+        """For the progress line."""
+        return f" (dropped {self.describe_drops()})" if self.filter_drops or self.failed or self.aborted else ""
 
     def describe_drops(self) -> str:
         counts = self.filter_drops + Counter(failed=self.failed, aborted=self.aborted)
@@ -101,13 +109,18 @@ class Judge:
             return Verdict.ABORTED
         if self._solved:
             self._solved.note(group)
+        rewards_before = len(batch.unfiltered_rewards)
         answer = self._filters_answer(group)
         if self._args.rollout_all_samples_process_path:
             batch.judged.append(group)
         if answer.keep or (answer.keep_when_insufficient and is_needed):
             return Verdict.KEPT
         batch.spared += answer.keep_when_insufficient
-        batch.filter_drops[answer.reason or "unspecified"] += 1
+        reason = answer.reason or "unspecified"
+        if reason not in batch.filter_drops and len(batch.dropped) < _MOST_DROPS_SHOWN:
+            example = replace(next(flatten(group)), rollout_routed_experts=None)
+            batch.dropped.append(DroppedGroup(str(reason), batch.unfiltered_rewards[rewards_before:], example))
+        batch.filter_drops[reason] += 1
         return Verdict.FILTERED
 
     def _filters_answer(self, group: Group) -> DynamicFilterOutput:

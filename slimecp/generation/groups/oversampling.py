@@ -16,7 +16,6 @@ logger = logging.getLogger(__name__)
 
 ABORT_GRACE_SECONDS = 120.0  # for generators to return after an abort, before they are cancelled
 _ABORT_REPEAT_SECONDS = 0.5
-PROGRESS_SECONDS = 30.0
 
 type GetSamples = Callable[[int], list[Group]]
 type _Tasks = dict[asyncio.Task[Group], Group]  # with what each was given, in the order of starting
@@ -47,18 +46,15 @@ class BatchFiller:
         return self._batch
 
     async def _sample_until_full(self) -> None:
-        batch, last_report = self._batch, time.monotonic()
+        batch = self._batch
         while len(batch.kept) < self._wanted:
             while len(batch.kept) + len(self._running) < self._wanted:
                 self._refill()
-            await asyncio.wait(self._running, timeout=PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            self._sampler.activity.note_groups(len(batch.kept), self._wanted, batch.drops_so_far())
+            await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
             for task in [task for task in self._running if task.done()]:
                 if len(batch.kept) < self._wanted:
                     self._take(task)
-            if time.monotonic() - last_report >= PROGRESS_SECONDS:
-                last_report = time.monotonic()
-                progress = len(batch.kept), self._wanted, len(self._running), batch.describe_drops()
-                logger.info("Generating: %d of %d groups kept, %d running; dropped: %s", *progress)
 
     def _refill(self) -> None:
         self._judge.check_progress(len(self._batch.kept))

@@ -15,7 +15,7 @@ from typing import Any
 
 from slimecp.errors import JobError
 from slimecp.generation.groups.judge import Batch, Judge, Verdict
-from slimecp.generation.groups.oversampling import PROGRESS_SECONDS, GetSamples, fetch_groups
+from slimecp.generation.groups.oversampling import GetSamples, fetch_groups
 from slimecp.generation.groups.pacing import Pace
 from slimecp.generation.metrics import Metrics, prefixed
 from slimecp.generation.samples.sampler import Sampler, without_response
@@ -23,6 +23,7 @@ from slimecp.sample import Group, Sample, SampleError, flatten
 
 logger = logging.getLogger(__name__)
 
+_RECHECK_SECONDS = 30.0
 _MOST_RETRIES = 3  # some generators abort a certain prompt every time
 
 
@@ -147,12 +148,12 @@ class GroupStream:
 
     async def _wait_for_change(self) -> None:
         self._changed.clear()
-        try:
-            await asyncio.wait_for(self._changed.wait(), PROGRESS_SECONDS)
-        except TimeoutError:
-            late = self._finished_count >= self._pace.batch_groups
-            reason = "; the oldest must be trained on now to keep --max-weight-staleness" if late else ""
-            logger.info("Generating: %d groups finished, %d running%s", self._finished_count, len(self._tasks), reason)
+        remark = self._judge.batch.drops_so_far()
+        if self._finished_count >= self._pace.batch_groups:
+            remark += "; older ones must be trained on now to keep --max-weight-staleness"
+        self._sampler.activity.note_groups(self._finished_count, self._pace.batch_groups, remark)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), _RECHECK_SECONDS)
 
     def _raise_failure(self) -> None:
         if self._failure:

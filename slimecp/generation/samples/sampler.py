@@ -12,6 +12,7 @@ from typing import Any
 from slimecp.data.settings import tokenizer_of
 from slimecp.data.solved import SolvedPrompts
 from slimecp.data.tokenizer import Tokenizer
+from slimecp.generation.activity import Activity
 from slimecp.generation.http import router_url
 from slimecp.generation.ledger import keeping_ledger
 from slimecp.generation.samples import generator
@@ -35,6 +36,7 @@ class Sampler:
         self.args = complete_args(args)
         self.engines: Engines | None = None
         self.solved: SolvedPrompts | None = None  # the data source's, under --skip-solved-after
+        self.activity = Activity()
         self.rollout_id: int | None = None
         self.aborted = False  # the batch is full, so nothing more is started or scored
 
@@ -62,6 +64,7 @@ class Sampler:
 
     def connect(self, engines: Engines) -> None:
         self.engines, self.args.rollout_num_engines = engines, engines.engine_count
+        self.activity.read_loads = engines.loads
         self.args.sglang_router_ip, self.args.sglang_router_port = engines.router_ip, engines.router_port
         self.semaphore = asyncio.Semaphore(self.args.sglang_server_concurrency * engines.engine_count)
 

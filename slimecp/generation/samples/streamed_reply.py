@@ -9,7 +9,6 @@ from typing import Any
 import aiohttp
 
 from slimecp.generation import http
-from slimecp.generation.ledger import ledger_for
 from slimecp.generation.window import no_room_reply
 
 logger = logging.getLogger(__name__)
@@ -36,8 +35,7 @@ async def post_streaming(
         default=no_room_reply(),
     )
     reply = reply | {"meta_info": reply["meta_info"] | {"finish_reason": finish or {"type": "abort"}}}
-    if ledger := ledger_for(url, payload):
-        ledger.note_reply(payload, reply)
+    http.note_reply(url, payload, reply)
     return reply
 
 
@@ -47,7 +45,7 @@ async def _read_chunks(
     timeout = aiohttp.ClientTimeout(total=http.policy.deadline_seconds, sock_connect=60)
     async with (
         aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session,
-        session.post(url, json=payload, headers=headers) as response,
+        session.post(url, json=payload, headers=http.with_key(url, headers)) as response,
     ):
         unfinished = b""
         async for block in response.content.iter_any():  # a line may be far longer than aiohttp's limit on one

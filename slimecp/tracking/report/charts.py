@@ -12,26 +12,62 @@ _WIDTH, _HEIGHT = 340, 205
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 324, 8, 168
 _MOST_POINTS = 150  # beyond this, a curve is drawn as the mean and the range of neighbouring points
 _MOST_DOTS = 50
-_COLOURS = 8
+_MOST_MARKS = 50
+COLOURS = 8
 _AXIS_LABELS = {"rollout/step": "rollout", "train/step": "optimizer step", "eval/step": "rollouts done"}
 
 type _Placer = Callable[[float, float], str]
 
 
 def run_class(run: int) -> str:
-    return f"run{run % _COLOURS}"
+    return f"run{run % COLOURS}"
 
 
-def line_chart(title: str, metric: str, curves: Mapping[int, Curve], may_be_logarithmic: bool = False) -> str:
-    """`curves` is keyed by the position of the run."""
+def run_name(run: int, name: str) -> str:
+    return f'<span class="name {run_class(run)}">{escape(name)}</span>'
+
+
+def line_chart(
+    title: str, metric: str, curves: Mapping[int, Curve], may_be_logarithmic: bool = False, labels: Sequence[str] = ()
+) -> str:
+    """`curves` is keyed by the position of the run, or of their names in `labels`."""
     steps = [step for curve in curves.values() for step, _ in curve.points]
     values = [value for curve in curves.values() for value in curve.values] or [0.0]
     across, up = step_scale(min(steps), max(steps)), value_scale(min(values), max(values), may_be_logarithmic)
     axes = _axes(across, up, _AXIS_LABELS[next(iter(curves.values())).axis])
-    drawings = "".join(f'<g class="{run_class(run)}">{_curve(c.points, across, up)}</g>' for run, c in curves.items())
-    legend = "".join(f'<li class="{run_class(run)}">{_statistics(curve)}</li>' for run, curve in curves.items())
+    drawings = legend = ""
+    for run, curve in curves.items():
+        drawings += f'<g class="{run_class(run)}">{_marks(curve.marks, across)}{_curve(curve.points, across, up)}</g>'
+        legend += (
+            f'<li class="{run_class(run)}">{f"{escape(labels[run])}: " if labels else ""}{_statistics(curve)}</li>'
+        )
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{axes}{drawings}</svg>'
     return _figure(title, metric + (", log scale" if up.logarithmic else ""), f'{svg}<ul class="legend">{legend}</ul>')
+
+
+def stacked_chart(title: str, subtitle: str, columns: Mapping[float, Mapping[str, float]]) -> str:
+    """A column for each rollout, or for the mean of neighbouring ones. All have the same parts."""
+    parts = list(next(iter(columns.values())))
+    merged = [
+        (steps[0], steps[-1], [fmean(columns[step][part] for step in steps) for part in parts])
+        for steps in itertools.batched(columns, -(-len(columns) // _MOST_POINTS))
+    ]
+    across = step_scale(min(columns) - 0.5, max(columns) + 0.5)
+    up = value_scale(0, max(sum(values) for _, _, values in merged), False)
+    totals = [sum(column[part] for column in columns.values()) for part in parts]
+    drawings = legend = ""
+    for index in (index for index, total in enumerate(totals) if total):
+        outlines = "".join(
+            f"M{_x(across, first - 0.5)} {_y(up, sum(values[:index]))}V{_y(up, sum(values[: index + 1]))}"
+            f"H{_x(across, last + 0.5)}V{_y(up, sum(values[:index]))}Z"
+            for first, last, values in merged
+            if values[index]
+        )
+        drawings += f'<path class="part {run_class(index)}" d="{outlines}"/>'
+        legend += f'<li class="{run_class(index)}">{parts[index]} <b>{totals[index] / sum(totals):.0%}</b></li>'
+    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
+    svg += f"{_axes(across, up, 'rollout')}{drawings}</svg>"
+    return _figure(title, subtitle, f'{svg}<ul class="legend parts">{legend}</ul>')
 
 
 def bar_chart(title: str, subtitle: str, rows: Mapping[str, Mapping[int, float]]) -> str:
@@ -70,6 +106,17 @@ def _axes(across: Scale, up: Scale, label: str) -> str:
         parts.append(f'<text class="y" x="{_LEFT - 6}" y="{y}">{short(tick, 6)}</text>')
     parts += [f'<text class="x" x="{_x(across, t)}" y="{_BOTTOM + 16}">{t:,.0f}</text>' for t in across.ticks]
     return "".join(parts)
+
+
+def _marks(marks: Sequence[tuple[float, str]], across: Scale) -> str:
+    places: dict[str, list[str]] = {}
+    for step, text in marks[-_MOST_MARKS:]:
+        if across.low <= step <= across.high:
+            places.setdefault(_x(across, step), []).append(text)
+    return "".join(
+        f'<path class="mark" d="M{x} {_BOTTOM}V{_TOP}l-4 -7h8l-4 7Z"><title>{escape("\n".join(texts))}</title></path>'
+        for x, texts in places.items()
+    )
 
 
 def _curve(points: Sequence[Point], across: Scale, up: Scale) -> str:

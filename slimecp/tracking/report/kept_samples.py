@@ -25,8 +25,10 @@ class KeptSamples(Mapping[int, list[dict[str, Any]]]):
             self._offsets.popitem()
 
     def __getitem__(self, step: int) -> list[dict[str, Any]]:
-        _, record = next(read_records(self._path, SAMPLES_VERSION, self._offsets[step]))
-        return [sample for sample in record["samples"] if isinstance(sample, dict)]
+        return [sample for sample in self.line(step)["samples"] if isinstance(sample, dict)]
+
+    def line(self, step: int) -> dict[str, Any]:
+        return next(read_records(self._path, SAMPLES_VERSION, self._offsets[step]))[1]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._offsets)

@@ -1,5 +1,6 @@
 """Puts the page together. Whatever a model, a data file or a plugin wrote is escaped, and the page has no script."""
 
+import math
 from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
@@ -7,7 +8,9 @@ from pathlib import Path
 
 from slimecp import __version__
 from slimecp.errors import UsageError
-from slimecp.tracking.report.charts import run_class
+from slimecp.system.durable import write_durably
+from slimecp.tracking.report.charts import run_name
+from slimecp.tracking.report.history import flags, history
 from slimecp.tracking.report.runs import Run, read_runs
 from slimecp.tracking.report.samples import sample_groups
 from slimecp.tracking.report.scales import short
@@ -20,9 +23,9 @@ _HEAD = """<meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 
 
-def write_report(run_dirs: Sequence[Path | str], output: Path | str | None = None) -> Path:
+def write_report(run_dirs: Sequence[Path | str], output: Path | str | None = None, reload_seconds: float = 0) -> Path:
     """By default it writes `report.html` beside one run's metrics, or in the working directory for several."""
-    runs = read_runs([Path(folder) for folder in run_dirs])
+    runs = read_runs(run_dirs)
     path = Path(output or (runs[0].path.parent if len(runs) == 1 else Path.cwd()))
     if path.is_dir():
         path /= "report.html"
@@ -30,32 +33,41 @@ def write_report(run_dirs: Sequence[Path | str], output: Path | str | None = Non
         raise UsageError(f"{path} is neither a folder nor the name of an .html file")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(_page(runs), encoding="utf-8", errors="replace")  # a model can emit half a surrogate pair
+        page = _page(runs, reload_seconds).encode(errors="replace")  # a model can emit half a surrogate pair
+        write_durably(path, page)  # a browser may load it at any moment
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}; choose another place with --output") from None
     return path
 
 
-def _page(runs: Sequence[Run]) -> str:
+def _page(runs: Sequence[Run], reload_seconds: float) -> str:
     sections = Sections(runs)
     charts = {
         "Learning": sections.learning(),
+        "Training": sections.training(),
+        "Data sets": sections.data_sets(),
         "Stability": sections.stability(),
         "Critic and teacher": sections.critic_and_teacher(),
         "Generation": sections.generation(),
+        "Engines": sections.engines(),
         "Time and memory": sections.time_and_memory(),
         "Failures": sections.failures(),
     }
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     body = [f"<h1>{title}</h1>", _summary(runs)]
+    if table := history(runs):
+        body.append(f"<h2>Resumes and restarts <small>marked ▼ in the charts</small></h2>{table}")
     body += [f"<h2>{heading}</h2>{_grid(figures)}" for heading, figures in charts.items() if figures]
     if samples := [_samples(index, run) for index, run in enumerate(runs) if run.samples or run.eval_samples]:
         body += ["<h2>Samples</h2>", *samples]
+    if tables := flags(runs):
+        body.append(f"<h2>Flags</h2>{tables}")
     if others := sections.others():
         body.append(f"<h2>Other metrics</h2><details><summary>{len(others)} charts</summary>{_grid(others)}</details>")
     body.append(f"<footer>slimecp {__version__}</footer>")
     style = files(__package__).joinpath("style.css").read_text()
-    head = f"{_HEAD}\n<title>{title} · slimecp</title>\n<style>\n{style}</style>"
+    reload = f'<meta http-equiv="refresh" content="{math.ceil(reload_seconds)}">' if reload_seconds else ""
+    head = f"{_HEAD}{reload}\n<title>{title} · slimecp</title>\n<style>\n{style}</style>"
     return "\n".join(["<!doctype html>", '<html lang="en">', f"<head>{head}</head>", "<body>", *body, "</body></html>"])
 
 
@@ -75,7 +87,8 @@ def _summary(runs: Sequence[Run]) -> str:
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     headings = "".join(f"<th>{escape(heading)}</th>" for heading in ("Run", *columns))
     rows = (
-        f"<tr><td>{_run_name(index, run)}</td>{''.join(f'<td>{cells[index]}</td>' for cells in columns.values())}</tr>"
+        f"<tr><td>{run_name(index, run.name)}</td>"
+        f"{''.join(f'<td>{cells[index]}</td>' for cells in columns.values())}</tr>"
         for index, run in enumerate(runs)
     )
     return f'<div class="summary"><table><tr>{headings}</tr>{"".join(rows)}</table></div>'
@@ -90,14 +103,10 @@ def _duration(seconds: float) -> str:
     return f"{short(seconds / size)} {unit}" if seconds else ""
 
 
-def _run_name(index: int, run: Run) -> str:
-    return f'<span class="name {run_class(index)}">{escape(run.name)}</span>'
-
-
 def _samples(index: int, run: Run) -> str:
     evaluations = (
-        sample_groups(kept, _EVALUATIONS_SHOWN, f"Evaluation on {name}, rollouts done:", last_open=False)
+        sample_groups(kept, _EVALUATIONS_SHOWN, f"Evaluation on {name}, rollouts done:", is_training=False)
         for name, kept in run.eval_samples.items()
     )
-    rollouts = sample_groups(run.samples, _ROLLOUTS_SHOWN, "Rollout", last_open=True)
-    return f"<h3>{_run_name(index, run)}</h3>{rollouts}{''.join(evaluations)}"
+    rollouts = sample_groups(run.samples, _ROLLOUTS_SHOWN, "Rollout", is_training=True)
+    return f"<h3>{run_name(index, run.name)}</h3>{rollouts}{''.join(evaluations)}"

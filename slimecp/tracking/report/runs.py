@@ -1,15 +1,17 @@
 """Reads a run's metrics and samples, as a crashed, resumed or still running job leaves them."""
 
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from slimecp.errors import UsageError
+from slimecp.tracking.events_file import events_path
 from slimecp.tracking.metrics_file import FORMAT_VERSION
-from slimecp.tracking.report.kept_samples import index_samples
+from slimecp.tracking.report.events import Event, read_events
+from slimecp.tracking.report.kept_samples import KeptSamples, index_samples
 from slimecp.tracking.report.records import read_records
 from slimecp.tracking.samples_file import samples_path
 from slimecp.tracking.tracker import AXES
@@ -21,10 +23,15 @@ _LARGEST = 1e100  # anything beyond has diverged, and would overflow the charts'
 type Point = tuple[float, float | None]  # a step, and a value unless it was not finite
 
 
+class NoMetricsYet(UsageError):
+    """The job may still be starting."""
+
+
 @dataclass
 class Curve:
     axis: str = ROLLOUT_AXIS
     points: list[Point] = field(default_factory=list)
+    marks: Sequence[tuple[float, str]] = ()  # where the run was interrupted, and how
 
     @property
     def values(self) -> list[float]:
@@ -40,23 +47,42 @@ class Run:
     name: str
     path: Path  # of the metrics file
     curves: dict[str, Curve]
-    samples: Mapping[int, list[dict[str, Any]]]  # by rollout id
+    samples: KeptSamples  # by rollout id
     unreadable_lines: int
-    eval_samples: Mapping[str, Mapping[int, list[dict[str, Any]]]] = field(default_factory=dict)  # by rollouts done
+    eval_samples: Mapping[str, KeptSamples]  # by rollouts done
+    events: Sequence[Event]
 
     @property
     def rollout_steps(self) -> list[float]:
         curves = (curve for curve in self.curves.values() if curve.axis == ROLLOUT_AXIS)
         return sorted({step for curve in curves for step, _ in curve.points})
 
+    def marks(self, axis: str) -> list[tuple[float, str]]:
+        """Between the steps that came before and after each interruption, unless a later one undid it."""
+        standing: list[Event] = []
+        for event in (each for each in self.events if each.trains):
+            standing = [*(each for each in standing if each.first_rollout_id <= event.first_rollout_id), event]
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
+        def place(event: Event) -> float:
+            if axis == EVAL_AXIS:
+                return event.first_rollout_id
+            return (event.first_rollout_id if axis == ROLLOUT_AXIS else event.first_train_step) - 0.5
+
+        return [(place(each), "\n".join([each.summary, *each.notes])) for each in standing if each.first_rollout_id]
+
+
+def metrics_files(paths: Sequence[Path | str]) -> list[Path]:
     """Each path is a run's folder, or its metrics file."""
-    files = list(dict.fromkeys(Path(os.path.abspath(p / "metrics.jsonl" if p.is_dir() else p)) for p in paths))
+    files = (path / "metrics.jsonl" if path.is_dir() else path for path in map(Path, paths))
+    return list(dict.fromkeys(Path(os.path.abspath(file)) for file in files))
+
+
+def read_runs(paths: Sequence[Path | str]) -> list[Run]:
+    files = metrics_files(paths)
     try:
         return [_read_run(name, file) for name, file in zip(_names(files), files, strict=True)]
     except OSError as error:
-        raise UsageError(
+        raise (NoMetricsYet if isinstance(error, FileNotFoundError) else UsageError)(
             f"cannot read {error.filename}: {error.strerror}. Give a job's --save folder, or its --metrics-file"
         ) from None
 
@@ -70,13 +96,19 @@ def _names(files: Sequence[Path]) -> list[str]:
 
 def _read_run(name: str, path: Path) -> Run:
     curves: dict[str, Curve] = defaultdict(Curve)
-    unreadable, last_rollout = 0, None
-    for _, record in read_records(path, FORMAT_VERSION):
+    events = read_events(events_path(path))
+    unreadable, last_rollout, steps_per_rollout, upcoming = 0, None, 1, deque(events)
+    for offset, record in read_records(path, FORMAT_VERSION):
+        while upcoming and upcoming[0].metrics_bytes <= offset:
+            event = upcoming.popleft()
+            steps_per_rollout = event.axis_steps_per_rollout
+            if event.trains:
+                last_rollout = event.first_rollout_id - 1
         axis = next((axis for axis in AXES if _number(record.get(axis)) is not None), None)
         if axis is None:
             unreadable += 1
             continue
-        step = record[axis]
+        step = record[axis] // steps_per_rollout if axis in (ROLLOUT_AXIS, EVAL_AXIS) else record[axis]
         if axis == ROLLOUT_AXIS:
             last_rollout = step
         elif axis == EVAL_AXIS and (step or last_rollout == 0):
@@ -84,9 +116,9 @@ def _read_run(name: str, path: Path) -> Run:
         _add(curves, axis, step, record)
     kept = {metric: curve for metric, curve in curves.items() if curve.points}
     if not kept:
-        raise UsageError(f"{path} holds no metrics yet")
+        raise NoMetricsYet(f"{path} holds no metrics yet")
     samples, eval_samples = index_samples(samples_path(path))
-    return Run(name, path, kept, samples, unreadable, eval_samples)
+    return Run(name, path, kept, samples, unreadable, eval_samples, events)
 
 
 def _add(curves: dict[str, Curve], axis: str, step: float, record: dict[str, Any]) -> None:
