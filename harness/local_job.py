@@ -5,6 +5,7 @@ import functools
 import io
 import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from harness.ranks import run_ranks
@@ -15,6 +16,8 @@ from slimecp.cluster import Job, trainer_group
 from slimecp.data.tokenizer import checkpoint_tokenizer
 from slimecp.errors import TrainerLost
 from slimecp.generation import rollouts
+from slimecp.generation.samples import rewards
+from slimecp.graders.math import checker
 from slimecp.plugins.trainer_hooks import load_trainer_hooks
 from slimecp.system import event_loop
 from slimecp.trainer import Trainer
@@ -103,10 +106,12 @@ def run_locally(flags, *more, status=0, asynchronous=False, script=None):
             mock.patch.object(loop, "start_job", functools.partial(_start_job, script=script)),
             mock.patch.object(trainer_group, "Ranks", LocalRank),
             mock.patch.object(rollouts, "plugin_attributes", lambda config: {}),  # it would import SGLang
+            mock.patch.object(rewards, "_grading_threads", ThreadPoolExecutor(1)),  # the parent's are gone
         ):
             return run_command(lambda: train.main(words, asynchronous)), sys.stderr.getvalue()
 
     event_loop.shut_down()  # its thread would not survive the fork
+    checker.stop_workers()
     ((found, output),) = run_ranks(1, work)
     print(output)
     assert found == status
