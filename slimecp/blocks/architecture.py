@@ -44,7 +44,8 @@ class Architecture:
     norm_eps: float
     tied_embeddings: bool
     max_positions: int
-    rope: dict[str, Any]  # transformers' `rope_parameters`, with `rope_type`, `rope_theta` and `partial_rotary_factor`
+    # transformers' `rope_parameters`, with `rope_type`, `rope_theta` and `partial_rotary_factor`.
+    rope: dict[str, Any] = field(hash=False)
     zero_centered_norm: bool = False
     names: TensorNames = TensorNames()
     additions: tuple[Addition, ...] = _UNTRAINED  # a checkpoint may lack those that are not trained
@@ -52,7 +53,8 @@ class Architecture:
     vision: Tower | None = None  # the checkpoint's. Only a job with images holds it: see `tower`
     embedding_scale: float = 1.0
     initial_deviation: float = 0.02  # of an untrained model's matrices
-    buffers: dict[str, tuple[float, ...]] = field(default_factory=dict)  # constants that its own code stores on disk
+    # Constants that its own code stores on disk.
+    buffers: dict[str, tuple[float, ...]] = field(default_factory=dict, hash=False)
     engine_problem: str | None = None  # why it cannot generate
     stored_in_fp8: bool = field(default=False, compare=False)  # its checkpoint is, and so its engines are
 

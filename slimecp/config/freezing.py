@@ -1,7 +1,9 @@
 """Which parameters a job leaves as they are."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
+from slimecp.blocks import Architecture
 from slimecp.blocks.model_table import constant_parameters, draft_table, policy_table, weight_table
 from slimecp.blocks.patterns import ParameterKey, matching_parameters
 from slimecp.blocks.table import Entry
@@ -35,9 +37,14 @@ def _frozen_by_flags(config: Config) -> frozenset[ParameterKey]:
         return _keys(policy_table(config.architecture))
     if not (patterns := freeze or only_train):
         return frozenset()
-    table = weight_table(config.architecture)
+    return _frozen_by_patterns(config.architecture, tuple(patterns), bool(freeze))
+
+
+@functools.cache  # the planner asks for each job that it tries, and a model may have 100,000 tensors
+def _frozen_by_patterns(model: Architecture, patterns: tuple[str, ...], freeze: bool) -> frozenset[ParameterKey]:
+    table = weight_table(model)
     try:
-        matched = frozenset(matching_parameters(config.architecture, table, patterns))
+        matched = frozenset(matching_parameters(model, table, patterns))
     except UsageError as error:
         raise UsageError(f"{_FREEZE if freeze else _ONLY_TRAIN}: {error}") from None
     frozen = matched if freeze else _keys(table) - matched

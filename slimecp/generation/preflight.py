@@ -20,6 +20,7 @@ from slimecp.generation.samples.rewards import check_label, grader_name, rm_type
 from slimecp.generation.window import Window
 from slimecp.hooks.args import flat_args
 from slimecp.hooks.loading import check_hooks, configured_hook, load_hook
+from slimecp.planner.engine_changes import are_familiar
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,8 @@ def check_plan_flags(config: Config) -> None:
         if (args.dynamic_sampling_filter_path or "").startswith("slime."):
             _check_filter(args)
     passed = passthrough_attributes(config.engine.server_args + config.engine.router_args)
-    # SGLang's parser takes seconds to import, and the planner checks that one flag itself.
-    if passed.keys() - {"sglang_mem_fraction_static"} and not args.debug_train_only and find_spec("sglang"):
+    # SGLang's parser takes seconds to import, so it is spared what the planner would itself suggest.
+    if not are_familiar(config, passed) and not args.debug_train_only and find_spec("sglang"):
         plugin_attributes(config)
 
 

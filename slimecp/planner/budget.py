@@ -9,7 +9,7 @@ from slimecp.planner.recomputation import USABLE
 from slimecp.planner.workload import Workload, implied_context, token_budget
 
 _AMPLE_TOKENS = 16384  # for each CP rank. Larger micro-batches keep a card no busier
-_PER_WAITING_STAGE = 8  # micro-batches, with which a pipeline idles for a ninth of the step
+PER_WAITING_STAGE = 8  # micro-batches, with which a pipeline idles for a ninth of the step
 
 
 def packing_budget(config: Config, capacity: int | None = None) -> int | None:
@@ -46,4 +46,4 @@ def least_micro_batches(config: Config, tokens: int) -> int:
     stages = config.parallel.pipeline_model_parallel_size
     if stages == 1 or not config.chooses_budget:
         return 1
-    return max(stages, min(_PER_WAITING_STAGE * (stages - 1), tokens // host_bound_tokens(config)))
+    return max(stages, min(PER_WAITING_STAGE * (stages - 1), tokens // host_bound_tokens(config)))

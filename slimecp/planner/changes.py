@@ -1,15 +1,18 @@
 """The flag changes that the planner may propose: other layouts, and settings that save memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
 from slimecp.blocks import Mixer, Moe
+from slimecp.blocks.mtp import with_mtp
 from slimecp.config import Config
 from slimecp.config.flags import flags_of
 from slimecp.config.job import FLAGS, SECTIONS
+from slimecp.config.passthrough import SERVER_PREFIX, passthrough_tokens, split_passthrough
 from slimecp.planner.pieces import HEAD_TILES
 from slimecp.planner.workload import token_budget
 
@@ -20,6 +23,7 @@ _SIZES = tuple(f"{kind}_parallel_size" for kind in ("tensor_model", "pipeline_mo
 _FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _LEAN_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
 _SECTION_OF = {item.key: name for name, section in SECTIONS.items() for item in flags_of(section)}
+_OFFLOADS = ("offload_train", "offload_rollout")
 AUTO_RECOMPUTE = {"recompute_granularity": "auto"}
 
 
@@ -33,17 +37,30 @@ class Change:
         return cls(sum(each.cost for each in changes), {k: v for each in changes for k, v in each.values.items()})
 
     def applied_to(self, config: Config) -> Config:
-        by_section: dict[str, dict[str, Any]] = {}
-        for key, value in self.values.items():
-            by_section.setdefault(_SECTION_OF[key], {})[key] = value
-        return replace(config, **{name: replace(getattr(config, name), **new) for name, new in by_section.items()})
+        """As if the flags were appended, but unchecked, and many times as fast as parsing."""
+        values, by_section = self.values, defaultdict[str, dict[str, Any]](dict)
+        if "colocate" in values:
+            values = {key: values["colocate"] for key in _OFFLOADS if key not in config.given} | values
+        for key in values.keys() & FLAGS.keys():
+            by_section[_SECTION_OF[key]][key] = values[key]
+        if passed := [word for key in values if key not in FLAGS for word in _words(key, values[key])]:
+            merged = split_passthrough([*config.engine.server_args, *passed], ())[1]
+            by_section["engine"]["server_args"] = passthrough_tokens(merged, SERVER_PREFIX)
+        changed = {name: replace(getattr(config, name), **new) for name, new in by_section.items()}
+        if values.get("mtp_num_layers"):
+            changed["known_architecture"] = with_mtp(config.architecture)
+        return replace(config, given=config.given | (self.values.keys() & FLAGS.keys()), **changed)
 
     @property
     def flags(self) -> str:
-        words = []
-        for key, value in self.values.items():
-            words += [FLAGS[key].name, *(() if value is True else value if isinstance(value, tuple) else (value,))]
-        return " ".join(map(str, words))
+        return " ".join(word for key, value in self.values.items() for word in _words(key, value))
+
+
+def _words(key: str, value: Any) -> list[str]:
+    name = FLAGS[key].name if key in FLAGS else "--" + key.replace("_", "-")
+    if isinstance(value, bool):
+        return [name if value else "--no-" + name[2:]]
+    return [name, *map(str, value if isinstance(value, tuple) else (value,))]
 
 
 def levers(config: Config, context_len: int) -> Iterator[list[Change]]:
@@ -64,12 +81,12 @@ def levers(config: Config, context_len: int) -> Iterator[list[Change]]:
         if "fp32" in (optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype):
             yield [Change(8, _LEAN_MOMENTS)]
     if cluster.colocate:
-        for key in ("offload_train", "offload_rollout"):
+        for key in _OFFLOADS:
             if not getattr(cluster, key):
                 yield [Change(6, {key: True})]
         size = cluster.rollout_num_gpus_per_engine
         wider = [n for n in (2, 4, 8) if size < n <= cluster.num_gpus_per_node and cluster.rollout_num_gpus % n == 0]
-        wider = [n for n in wider if _splits_heads(config, n)]
+        wider = [n for n in wider if splits_heads(config, n)]
         yield [Change(5 * math.log2(n / size), {"rollout_num_gpus_per_engine": n}) for n in wider]
     if cluster.update_weight_buffer_size > (usual := FLAGS["update_weight_buffer_size"].default):
         yield [Change(0.3, {"update_weight_buffer_size": usual})]
@@ -81,7 +98,7 @@ def wider_engines(config: Config) -> Iterator[Change]:
     cluster = config.cluster
     for size in (2, 4, 8, 16, 32):
         whole_nodes = size <= cluster.num_gpus_per_node or size % cluster.num_gpus_per_node == 0
-        if size <= cluster.rollout_num_gpus_per_engine or not _splits_heads(config, size) or not whole_nodes:
+        if size <= cluster.rollout_num_gpus_per_engine or not splits_heads(config, size) or not whole_nodes:
             continue
         values: dict[str, Any] = {"rollout_num_gpus_per_engine": size}
         if missing := -cluster.rollout_num_gpus % size:
@@ -90,7 +107,7 @@ def wider_engines(config: Config) -> Iterator[Change]:
             yield Change(0, values)
 
 
-def _splits_heads(config: Config, engine_gpus: int) -> bool:
+def splits_heads(config: Config, engine_gpus: int) -> bool:
     mixers = (spec for spec in config.architecture.specs if isinstance(spec, Mixer))
     return not any(problem for mixer in mixers for problem in mixer.split_problems(engine_gpus, 1))
 

@@ -1,7 +1,7 @@
 """An estimate of one optimizer step's time on GPUs, from FLOPs, bytes on each link and the pipeline's schedule.
 
-Every sample is taken to be as long as the planned context. The shares of rated speeds below are assumptions:
-`benchmarks.one_rank` measures them on a card.
+By default every sample is taken to be as long as the planned context. The shares of rated speeds below are
+assumptions: `benchmarks.one_rank` measures them on a card.
 """
 
 from collections import Counter
@@ -33,6 +33,7 @@ _ADAPTER_PASSES = 2  # times as many under LoRA, which adds to each output and t
 _ADAMW_BYTES = 38  # moved for each parameter: its gradient twice, three states in and out, the weight, and zeroing
 
 Cover = Callable[[Exchange], float]  # the FLOPs that run while an exchange is under way
+Load = Callable[[Config, int, int], tuple[int, Workload]]  # as `Workload.of_step`
 
 
 @dataclass(frozen=True)
@@ -84,21 +85,27 @@ def batch_is_given(config: Config) -> bool:
     return bool(config.given & {"global_batch_size", "num_steps_per_rollout", "rollout_batch_size"})
 
 
+def product_speed(config: Config, gpu: Gpu) -> float:
+    return gpu.flops * PRODUCT_EFFICIENCY / (1 if config.model.bf16 else 16)  # no tensor cores
+
+
 class Clock:
     """For steps of one size with one model on one kind of card, under any layout."""
 
-    def __init__(self, config: Config, gpu: Gpu, cover: Cover = lambda exchange: exchange.cover) -> None:
-        self._gpu, self._cover = gpu, cover
+    def __init__(
+        self, config: Config, gpu: Gpu, cover: Cover = lambda exchange: exchange.cover, load: Load = Workload.of_step
+    ) -> None:
+        self._gpu, self._cover, self._load = gpu, cover, load
         self._samples = max(config.rollout.global_batch_size, 1 if batch_is_given(config) else ASSUMED_BATCH)
         self._counts = ParameterCounts.of(config)
-        self._product_speed = gpu.flops * PRODUCT_EFFICIENCY / (1 if config.model.bf16 else 16)  # no tensor cores
+        self._product_speed = product_speed(config, gpu)
         self._attention_speed = self._product_speed * ATTENTION_EFFICIENCY / PRODUCT_EFFICIENCY
         self._memory_speed = gpu.memory_speed * MEMORY_EFFICIENCY
 
     def step(self, config: Config, context_len: int, plans: Sequence[StagePlan] | None = None) -> StepTime:
         """Without `plans` nothing is recomputed, which gives a lower bound."""
         own_samples = -(-self._samples // config.data_parallel_size)
-        count, work = Workload.of_step(config, context_len, own_samples)
+        count, work = self._load(config, context_len, own_samples)
         rank = RankShape(config, work)
         links, stacks = Links(config, self._gpu), stage_stacks(config)
 
@@ -238,10 +245,10 @@ def _changes_of_turn(rank: RankShape, links: Links, held: StageParameters, train
         return 0.0
     owned = trained.dense / links.ranks("dp") + trained.experts / links.ranks("expert_dp")
     size = rank.width * held.total + 12 * owned * (not config.optimizer.optimizer_cpu_offload)
-    return links.host_seconds(4 * size) / _steps_per_rollout(config)
+    return links.host_seconds(4 * size) / steps_per_rollout(config)
 
 
-def _steps_per_rollout(config: Config) -> int:
+def steps_per_rollout(config: Config) -> int:
     return config.rollout.num_steps_per_rollout if "rollout_batch_size" in config.given else 1
 
 
@@ -256,6 +263,6 @@ def _log_prob_passes(config: Config) -> int:
     algorithm = config.algorithm
     if not algorithm.compute_advantages_and_returns:
         return 0
-    needs_old_policy = _steps_per_rollout(config) > 1 or bool(algorithm.kl_coef) or config.distillation.use_opd
+    needs_old_policy = steps_per_rollout(config) > 1 or bool(algorithm.kl_coef) or config.distillation.use_opd
     frozen_models = algorithm.needs_reference + config.distillation.trainer_runs_teacher
     return frozen_models + (needs_old_policy and not algorithm.use_rollout_logprobs)

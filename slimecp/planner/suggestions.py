@@ -1,7 +1,7 @@
 """Searches for the fastest flags that keep a job's peak under a limit. None of them shortens the context."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import Any
 
@@ -29,6 +29,7 @@ class Suggestion:
     peak: int
     seconds: float = 0  # of a step, by the time model
     caveat: str = ""
+    layout: Change = field(default_factory=Change, compare=False)  # the part of the flags that the search chose
 
     @property
     def aside(self) -> str:
@@ -77,9 +78,14 @@ def suggest_lora(config: Config, context_len: int, capacity: int) -> list[Sugges
     return [replace(each, flags=f"{_LORA.flags} {each.flags}".strip(), caveat=caveat) for each in found]
 
 
-def fastest_layout(config: Config, context_len: int, estimator: Estimator) -> Suggestion | None:
-    """On the job's own GPUs. Its flags are empty if the job is that already; None if nothing fits."""
-    parallel, search = config.parallel, _Search(config, context_len, estimator, estimator.capacity)
+def fastest_layout(
+    config: Config, context_len: int, estimator: Estimator, clock: Clock | None = None, kept: Collection[str] = ()
+) -> Suggestion | None:
+    """On the job's own GPUs, with the `kept` settings left alone.
+
+    Its flags are empty if the job is that already. None if nothing fits.
+    """
+    parallel, search = config.parallel, _Search(config, context_len, estimator, estimator.capacity, clock, kept)
 
     def at_its_best(layout: Change) -> Change:
         split = layout.values.get("tensor_model_parallel_size", parallel.tensor_model_parallel_size) > 1
@@ -88,14 +94,22 @@ def fastest_layout(config: Config, context_len: int, estimator: Estimator) -> Su
         return Change.joined([layout, Change(0, values)])
 
     best = next(iter(search.fastest(map(at_its_best, layouts(config, 0)), 1)), None)
-    given = next(search.enough(Change()), None)
+    given = next(search.enough(Change()), None) if _legal(config) else None
     return given if given and (not best or given.seconds <= (1 + _NOISE) * best.seconds) else best
 
 
 class _Search:
-    def __init__(self, config: Config, context_len: int, estimator: Estimator, limit: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        context_len: int,
+        estimator: Estimator,
+        limit: int,
+        clock: Clock | None = None,
+        kept: Collection[str] = (),
+    ) -> None:
         self._config, self._context_len, self._estimator, self._limit = config, context_len, estimator, limit
-        self._clock = Clock(config, gpu_of(config))
+        self._clock, self._kept = clock or Clock(config, gpu_of(config)), kept
 
     def fastest(self, candidates: Iterable[Change], count: int) -> list[Suggestion]:
         """Layouts are tried in the order of their time without recomputation, until that alone rules out the rest."""
@@ -112,6 +126,7 @@ class _Search:
         """The layout with each least set of other settings that is enough, the mildest first."""
         arranged = layout.applied_to(self._config)
         ladders = [[Change(), *steps] for steps in levers(arranged, self._context_len) if steps]
+        ladders = [steps for steps in ladders if steps[-1].values.keys().isdisjoint(self._kept)]
         utmost = [steps[-1] for steps in ladders]
 
         def fits(changes: list[Change]) -> bool:
@@ -139,7 +154,8 @@ class _Search:
         if (stages := self._fitting(config)) is None:
             return None
         seconds = self._clock.step(config, self._context_len, stages).seconds
-        return Suggestion(keeping_the_batch(self._config, change).flags, max(each.peak for each in stages), seconds)
+        flags = keeping_the_batch(self._config, change).flags
+        return Suggestion(flags, max(each.peak for each in stages), seconds, layout=change)
 
     def _fitting(self, config: Config) -> list[StagePlan] | None:
         stages = self._estimator.stages(config, Workload.of(config, self._context_len))

@@ -1,8 +1,9 @@
 """The sizes of a weight sync: its buckets, the memory that it needs, and an estimate of its time."""
 
+import functools
 import math
 
-from slimecp.blocks import Moe
+from slimecp.blocks import Architecture, Moe
 from slimecp.blocks.model_table import weight_table
 from slimecp.blocks.table import Split
 from slimecp.config import Config
@@ -69,14 +70,16 @@ def sync_seconds(config: Config, gpu: Gpu, free: int) -> float:
         + total * (team - 1) / team / within_team
         + 4 * total / gpu.memory_speed  # read and written once into tensors, and once into buckets
     )
+    loading = _loading_seconds(config.architecture, sends_fused_experts(config))
     travel = 0 if cluster.colocate else total / gpu.network
     requests = math.ceil(total / bucket_bytes(config, free)) * _SECONDS_PER_BUCKET
-    return max(gathering / _LINK_EFFICIENCY, travel / _LINK_EFFICIENCY + requests + _loading_seconds(config))
+    return max(gathering / _LINK_EFFICIENCY, travel / _LINK_EFFICIENCY + requests + loading)
 
 
-def _loading_seconds(config: Config) -> float:
-    per_expert = _SECONDS_PER_EXPERT if sends_fused_experts(config) else _SECONDS_PER_TENSOR
+@functools.cache
+def _loading_seconds(model: Architecture, fused: bool) -> float:
+    per_expert = _SECONDS_PER_EXPERT if fused else _SECONDS_PER_TENSOR
     return sum(
         len(entry.tensors) * (per_expert if entry.split is Split.EXPERTS else _SECONDS_PER_TENSOR)
-        for entry in weight_table(config.architecture)
+        for entry in weight_table(model)
     )

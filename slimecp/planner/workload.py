@@ -7,7 +7,7 @@ from slimecp.config import Config
 from slimecp.config.sharing import may_share, worth_sharing
 from slimecp.planner.flops import causal_pairs, forward_flops
 
-_ASSUMED_PROMPT = 2048
+ASSUMED_PROMPT = 2048
 _HOW_TO_SAY = "give --rollout-max-context-len if you know better"
 
 
@@ -110,8 +110,8 @@ def implied_context(config: Config) -> Context:
     if prompt and response:
         return Context(prompt + response, "--rollout-max-prompt-len + --rollout-max-response-len")
     if response:
-        source = f"--rollout-max-response-len + an assumed prompt of {_ASSUMED_PROMPT:,}; {_HOW_TO_SAY}"
-        return Context(response + _ASSUMED_PROMPT, source)
+        source = f"--rollout-max-response-len + an assumed prompt of {ASSUMED_PROMPT:,}; {_HOW_TO_SAY}"
+        return Context(response + ASSUMED_PROMPT, source)
     if budget := token_budget(config):
         return Context(budget, f"assumed from --max-tokens-per-gpu x CP, which limits no sample; {_HOW_TO_SAY}")
     if "seq_length" in config.given and config.no_effect.seq_length > 0:

@@ -108,7 +108,9 @@ class RolloutConfig:
     sample_timeout_secs: float | None = flag(
         None, "A generator, sample hook or reward that takes longer for one sample fails its group.", above=0
     )
-    fully_async: bool = flag(False, "Keep generating across steps and weight syncs. Needs engines on their own GPUs.")
+    fully_async: bool = flag(
+        False, "Keep generating across steps and weight syncs. Needs engines on their own GPUs.", negatable=True
+    )
     max_weight_staleness: int | None = flag(
         None, "Most weight versions between sampling a token and training on it.", derived="no limit", at_least=0
     )

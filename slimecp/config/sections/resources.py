@@ -17,7 +17,7 @@ class ClusterConfig:
     )
     actor_num_nodes: int = flag(1, "Nodes that train.", at_least=1)
     actor_num_gpus_per_node: int = flag(8, "Training GPUs on each of them.", at_least=1)
-    colocate: bool = flag(False, "Engines share the trainer's GPUs.")
+    colocate: bool = flag(False, "Engines share the trainer's GPUs.", negatable=True)
     rollout_num_gpus: int = flag(
         None,
         "GPUs for engines, besides the trainer's unless colocated.",
