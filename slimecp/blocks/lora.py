@@ -11,7 +11,7 @@ from itertools import cycle
 
 from slimecp.blocks.architecture import Architecture
 from slimecp.blocks.model_table import megatron_name, weight_table
-from slimecp.blocks.table import Entry, HfTensor, Split
+from slimecp.blocks.table import Entry, HfTensor, Part, Split
 from slimecp.errors import UsageError
 
 ALL_LINEAR = "all-linear"
@@ -98,7 +98,7 @@ def adapter_table(adapters: Sequence[Adapter]) -> list[Entry]:
 def _is_projection(entry: Entry) -> bool:
     """A matrix of a layer that ranks split, or that says so. That leaves out routers, gates and convolutions."""
     is_split_matrix = entry.split is not Split.NONE and len(entry.parts[0][0].tensor.shape) == 2
-    return entry.layer is not None and (is_split_matrix or entry.adaptable)
+    return entry.part in (Part.LAYERS, Part.TOWER) and (is_split_matrix or entry.adaptable)
 
 
 def _module(tensor: HfTensor) -> str:
@@ -108,6 +108,8 @@ def _module(tensor: HfTensor) -> str:
 def _names(model: Architecture, entry: Entry) -> dict[str, list[str]]:
     """The entry's modules, each with all the paths that name it."""
     parameter = entry.parameter.removesuffix(".weight")
+    if entry.part is Part.TOWER:
+        return {parameter: [parameter]}
     megatron = f"decoder.layers.{entry.layer}.{megatron_name(model, entry).name}".removesuffix(".weight")
     if entry.split is Split.EXPERTS:
         module = model.names.layer.format(entry.layer) + parameter
@@ -127,7 +129,7 @@ def _adapter(entry: Entry, modules: tuple[str, ...], lora: Lora) -> Adapter:
 
     def factor(name: str, split: Split, *tensors: HfTensor) -> Entry:
         parameter = f"{entry.parameter}.{name}"
-        return replace(Entry.stacking(parameter, split, *tensors, float32=True), layer=entry.layer)
+        return replace(Entry.stacking(parameter, split, *tensors, float32=True), layer=entry.layer, part=entry.part)
 
     if entry.split is Split.EXPERTS:
         experts = len({rows.tensor.name.rsplit(".", 2)[0] for rows in entry.parts[0]})

@@ -58,7 +58,8 @@ class Tower:
         for module, shape in modules.items():
             shapes |= {f"{module}.weight": shape, f"{module}.bias": shape[:1]}
         entries = (same_name("", PREFIX + name, Split.NONE, *shape) for name, shape in shapes.items())
-        return [replace(entry, part=Part.TOWER) for entry in entries]
+        projections = {f"{PREFIX}{module}.weight" for module, shape in modules.items() if len(shape) == 2}
+        return [replace(entry, part=Part.TOWER, adaptable=entry.parameter in projections) for entry in entries]
 
     def flops(self, tokens: int) -> int:
         """Of a forward pass over one image."""

@@ -14,6 +14,7 @@ from slimecp.weights.checkpoint_folder import MASTERS, read_manifest
 from slimecp.weights.dcp_folder import read_metadata
 from slimecp.weights.draft import holds_draft
 from slimecp.weights.start import Format, WeightSource, find_source
+from slimecp.weights.tower import holds_tower
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ def main(argv: list[str]) -> int:
     shape = read_architecture(origin, Override(manifest.rope, {}) if manifest and manifest.rope else None)
     if shape.mtp_layer and holds_draft(source, shape):
         shape = with_mtp(shape)
+    if manifest.adapters.get("with_tower") if manifest and manifest.adapters else holds_tower(source):
+        shape = shape.with_tower()
     if args.fp8 and shape.engine_problem:
         raise UsageError(f"--fp8 is for models that engines serve: {shape.engine_problem}")
     if args.fp32 and _has_only_rounded_weights(source.folder):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slimecp.blocks.lora import plan_adapters
+from slimecp.blocks.table import Part
 from slimecp.config.freezing import frozen_parameters
 from slimecp.config.job import Config
 from slimecp.errors import UsageError
@@ -34,6 +36,8 @@ def trains_tower(config: Config) -> bool:
     """Whether an image's features change as the job trains."""
     if (tower := config.architecture.tower) is None:
         return False
+    if lora := config.lora.settings:
+        return any(adapter.base.part is Part.TOWER for adapter in plan_adapters(config.architecture, lora))
     frozen = frozen_parameters(config)
     return any((None, entry.parameter) not in frozen for entry in tower.entries())
 

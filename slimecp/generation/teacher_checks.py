@@ -16,7 +16,7 @@ from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
 from slimecp.errors import UsageError
 from slimecp.generation import http
 from slimecp.generation.distillation import scoring_request, teacher_urls
-from slimecp.weights.check import check_source
+from slimecp.weights.check import check_model
 from slimecp.weights.teacher import check_same_architecture, find_teacher, model_folder
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ def check_teachers(config: Config, args: Namespace) -> None:
         folder = model_folder(source)
         _check_tokenizer_files(folder, args)
         if folder:
-            check_same_architecture(folder, config.model_dir)
-        check_source(source, config.architecture, policy_table(config.architecture))
+            check_same_architecture(folder, config.model_dir, config.architecture.tower is not None)
+        check_model(config, source, policy_table(config.architecture))
     asks_servers = args.custom_rm_path in TEACHER_REWARD or args.custom_reward_post_process_path in TEACHER_POST_PROCESS
     if asks_servers and not config.debug.load_debug_rollout_data:
         for name, url in teacher_urls(args).items():

@@ -41,7 +41,7 @@ class Adapters:
         assert lora is not None and start.base is not None
         self._config, self._lora, self._planned = config, lora, plan_adapters(config.architecture, lora, table)
         held = {(shard.entry.layer, shard.entry.parameter): shard for shard in base}
-        layers: dict[int | None, DecoderLayer] = {
+        layers: dict[int | None, nn.Module] = {None: model} | {
             layer.layer_number - 1: layer for layer in model.modules() if isinstance(layer, DecoderLayer)
         }
         self._modules: dict[ParameterKey, LowRank] = {}  # by the weight that each adapts

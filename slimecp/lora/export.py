@@ -24,6 +24,7 @@ from slimecp.weights.hf_export import export_hf
 from slimecp.weights.hf_folder import locate_tensors
 from slimecp.weights.hf_load import mapped_matrix
 from slimecp.weights.start import Format, WeightSource, find_source
+from slimecp.weights.tower import by_source
 
 
 def export_adapters(
@@ -43,9 +44,11 @@ def export_adapters(
     check_base(source.folder, record["base_fingerprint"], base, fingerprint, record["base"])
     adapters, table = plan_adapters(shape, lora), policy_table(shape)
     locate_tensors(origin, shape, table_tensors(weight_table(shape)))
-    read_base, read_factor = _reader(base, shape, table), _reader(source, shape, adapter_table(adapters))
+    read_factor = _reader(source, shape, adapter_table(adapters))
+    parts = [(_reader(place, shape, entries), entries) for place, entries in by_source(base, shape, table, origin)]
+    frozen = ((name, read(name)) for read, entries in parts for name in table_tensors(entries))
     factors = {name: read_factor(name) for name in table_tensors(adapter_table(adapters))}
-    tensors = with_updates(((name, read_base(name)) for name in table_tensors(table)), adapters, factors, lora.scale)
+    tensors = with_updates(frozen, adapters, factors, lora.scale)
     if draft := draft_table(shape):  # which is trained whole, and saved beside the adapters
         read_draft = _reader(source, shape, draft)
         tensors = chain(tensors, ((name, read_draft(name)) for name in table_tensors(draft)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from slimecp.blocks import Architecture
 from slimecp.blocks.lora import A_SUFFIX, Adapter
 from slimecp.blocks.model_table import policy_table
-from slimecp.blocks.table import Entry, HfTensor, Split, matrix_shape
+from slimecp.blocks.table import Entry, HfTensor, Part, Split, matrix_shape
 from slimecp.weights.load import load_weights
 from slimecp.weights.shards import Shard
 from slimecp.weights.start import WeightSource
@@ -61,7 +61,7 @@ def merged(adapter: Adapter, weight: Tensor, a: Tensor, b: Tensor, scale: float,
 
 def base_fingerprint(source: WeightSource, shape: Architecture) -> str:
     """Of some rows of the first and the last layer, in bf16. A copy in another format or a wider dtype has the same."""
-    table = policy_table(shape)
+    table = [entry for entry in policy_table(shape) if entry.part is not Part.TOWER]
     samples = [
         Shard(Entry("", Split.NONE, ((tensor.rows(0, 1),),)), 0, 1, torch.empty(1, tensor.shape[1], device="cpu"))
         for entry in table

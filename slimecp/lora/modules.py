@@ -13,7 +13,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from slimecp.blocks.lora import Adapter
-from slimecp.blocks.table import Entry, Split
+from slimecp.blocks.table import Entry, Part, Split
 from slimecp.lora.factors import factor_shape, spread
 from slimecp.models.common import marked, new_parameter
 from slimecp.models.experts import grouped_product
@@ -47,6 +47,9 @@ class LowRank(nn.Module):
         module = layer.get_submodule(path)
         if self.adapter.base.split is Split.EXPERTS:
             module.get_submodule("adapters").add_module(name, self)
+        elif self.adapter.base.part is Part.TOWER:
+            module.adapter = self
+            module.register_forward_hook(lambda _, inputs, out: self(inputs[0], out))
         else:
             module.adapter = self
             module.register_forward_hook(self._after_projection)  # a module that is never called asks for `narrowed`
@@ -92,6 +95,8 @@ class LowRank(nn.Module):
         factor = new_parameter(*factor_shape(entry, self.base.ranks), dtype=torch.float32)
         if entry.split is Split.EXPERTS:
             return marked(factor, allreduce=False)
+        if entry.part is Part.TOWER:  # it meets only this rank's images
+            return marked(factor, sum_gradients_across_tp_domain=True)
         if entry.split is Split.NONE:  # under sequence parallelism it meets only this rank's tokens
             return marked(factor, sum_gradients_across_tp_domain=self._sequence_parallel)
         return marked(factor, tensor_model_parallel=True)

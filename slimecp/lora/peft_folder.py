@@ -16,6 +16,7 @@ from torch import Tensor
 from slimecp.blocks import Architecture
 from slimecp.blocks.lora import A_SUFFIX, ALL_LINEAR, B_SUFFIX, Adapter, Lora, plan_adapters
 from slimecp.blocks.table import HfTensor, Split
+from slimecp.blocks.tower import PREFIX
 from slimecp.errors import UsageError
 from slimecp.weights.hf_folder import read_headers, refuse_mismatches
 
@@ -47,7 +48,7 @@ def write_peft(
     stored = {
         _WRAPPER + key.replace("model.", prefix, 1): _as_stored(tensor, tensors[tensor.name].view(tensor.shape))
         for key, tensor in _keys(adapters)
-        for prefix in prefixes
+        for prefix in (prefixes[:1] if key.startswith(PREFIX) else prefixes)
     }
     config = {
         "peft_type": "LORA",

@@ -24,7 +24,7 @@ def adapter_record(config: Config, base: WeightSource) -> dict[str, Any]:
         "base": str(base.folder),
         "base_name": (base.format is Format.HUGGING_FACE and options.ref_load) or options.hf_checkpoint,
         "base_fingerprint": base_fingerprint(base, config.architecture),
-    }
+    } | ({"with_tower": True} if config.architecture.tower else {})
 
 
 def check_adapters(config: Config, start: StartPoint) -> None:
@@ -35,6 +35,12 @@ def check_adapters(config: Config, start: StartPoint) -> None:
     if start.resumed and (record := start.resumed.adapters):
         folder, stored = start.actor.folder, Lora(**record["settings"])
         check_base(folder, record["base_fingerprint"], start.base, base_fingerprint(start.base, shape), record["base"])
+        if bool(record.get("with_tower")) != bool(shape.tower):
+            had = "with" if record.get("with_tower") else "without"
+            raise UsageError(
+                f"the adapters in {folder} were trained {had} images (--multimodal-keys), and resume only so. To start "
+                "from them, give their export as --lora-adapter-path"
+            )
         same_modules = [each.modules for each in plan_adapters(shape, stored)] == [each.modules for each in adapters]
         if not same_modules or (stored.rank, stored.alpha, stored.fused) != (lora.rank, lora.alpha, lora.fused):
             raise UsageError(f"the adapters in {folder} are not those of these flags. They need {_flags(stored)}")

@@ -27,12 +27,18 @@ class Mtp(nn.Module):
         self.layers = nn.ModuleList([DecoderLayer(config, groups, shape.layers + 1, spec=shape.mtp_layer)])
         self.norm = RMSNorm(config, shape.hidden_size, shape.norm_eps)
 
-    def forward(self, embeddings: Tensor, hidden: Tensor, layout: SequenceLayout) -> Tensor:
-        """All three are [T, 1, H], or a share of T under sequence parallelism. A sample's first row means nothing."""
+    def forward(
+        self, embeddings: Tensor, hidden: Tensor, layout: SequenceLayout, positions: Tensor | None = None
+    ) -> Tensor:
+        """Input and output are [T, 1, H], or a share of T under sequence parallelism.
+
+        A sample's first row means nothing. Among images, each row's `positions` are those of the token before it.
+        """
         earlier = self._one_row_earlier(hidden, layout)
         joined = torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(earlier)], -1)
         # A new pack: the head's router is never replayed, and its backward follows at once, so nothing is recomputed.
         pack = Pack(layout=layout.with_first_tokens_apart())
+        pack.layout.grid_positions = positions
         return self.norm(self.layers[0](F.linear(joined, self.fc["weight"]), packed_seq_params=pack))
 
     @torch.no_grad()

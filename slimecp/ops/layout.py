@@ -36,6 +36,7 @@ class SequenceLayout(LocalBlocks):
     """
 
     span_limit: int | None = None  # a back end that splits long pieces splits those past it, and does not choose
+    grid_positions: Tensor | None = None  # [local tokens, 3]: time, row and column, for rotary embeddings among images
 
     def __init__(
         self,

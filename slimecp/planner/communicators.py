@@ -27,12 +27,15 @@ def group_traffic(config: Config, stage: int) -> dict[str, Traffic]:
     whitens = last and algorithm.normalize_advantages and algorithm.compute_advantages_and_returns
     log_probs = Traffic.SUMS if last else Traffic(0)
     replays = Traffic.SUMS if config.routing.use_routing_replay else Traffic(0)
+    images = model.tower is not None and stage == 0
+    dp_traffic = (Traffic.STATISTICS if whitens else Traffic(0)) | (Traffic.GATHERS if images else Traffic(0))
     sizes_and_traffic = {
         "world": (config.world_size, Traffic.STATISTICS),
         "tp": (tp, Traffic.SUMS | Traffic.GATHERS),
         "cp": (cp, Traffic.GATHERS | log_probs),
         "dp_cp": (dp * cp, Traffic.GATHERS),
-        "dp": (dp * whitens, Traffic.STATISTICS),
+        "dp": (dp * bool(dp_traffic), dp_traffic),
+        "tp_dp_cp": (tp * dp * cp * images, Traffic.ALL_TO_ALL),
         "pp": (stages, Traffic.NEIGHBOURS | replays),
         "embd": (min(stages, 2) * (model.tied_embeddings and (last or stage == 0)), Traffic.SUMS),
         "ep": (ep, Traffic.ALL_TO_ALL),
@@ -46,7 +49,7 @@ def communicator_count(config: Config) -> int:
     world, stages = config.world_size, len(config.stage_layers)
     # The gatherer's are within a stage and between stages. Neither is made for one rank, or for the whole world.
     gathering = 2 * (world > stages) if stages > 1 else world > config.cluster.actor_num_gpus_per_node
-    return len(group_traffic(config, stages - 1)) + gathering + broadcasts_weights(config)
+    return max(len(group_traffic(config, stage)) for stage in {0, stages - 1}) + gathering + broadcasts_weights(config)
 
 
 def broadcasts_weights(config: Config) -> bool:

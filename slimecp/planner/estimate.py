@@ -17,6 +17,7 @@ from slimecp.planner.parameters import ParameterCounts, StageParameters
 from slimecp.planner.pieces import OPTIMIZER_PIECE
 from slimecp.planner.recomputation import USABLE, chosen_runs, flagged_runs
 from slimecp.planner.shapes import RankShape
+from slimecp.planner.tower import PHASE, tower_peak
 from slimecp.planner.weight_sync import sync_peak
 from slimecp.planner.workload import Workload
 
@@ -77,6 +78,7 @@ class _State:
     gradients: int = 0
     optimizer: int = 0
     offloaded: int = 0  # optimizer state that never leaves the host
+    trains_tower: bool = False
 
     @property
     def parked(self) -> int:
@@ -106,7 +108,8 @@ class Estimator:
             others = _state(other, self._others_counts, index) if other else _State()
             plan = self._stage(rank, own, others, *place)
             if other and not config.critic.actor:
-                critics = self._stage(other, others, own, *place).phases["backward"]
+                phases = self._stage(other, others, own, *place).phases
+                critics = max(phases["backward"], phases.get(PHASE, Usage()), key=lambda usage: usage.total)
                 plan = replace(plan, phases=plan.phases | {"critic": critics})
             plans.append(plan)
         return plans
@@ -144,6 +147,9 @@ class Estimator:
             phases["log_probs"] = usage(max(forward, rank.width * held.largest * bool(frozen_models)))
         may_save = self._may_save(config, stage, in_flight, backward)
         phases["backward"] = backward(runs := chosen_runs(config, stage, may_save))
+        if first and config.architecture.tower:
+            spare = self._room(config, usage(0))
+            phases[PHASE] = usage(tower_peak(config, rank.context_len, own.trains_tower, spare))
         widths = _state_widths(rank)
         widened = len(widths) if config.optimizer.optimizer_cpu_offload else widths.count(2)
         piece = min(OPTIMIZER_PIECE, held.largest)
@@ -169,14 +175,17 @@ class Estimator:
         """What the largest micro-batch must save, and an equal part of the room that is left."""
 
         def room(runs: Sequence[Run]) -> float:
-            usage, limit = backward(runs), USABLE * self.capacity
-            return (limit - usage.total) / (1 + FRAGMENTATION) if config.device == "cuda" else limit - usage.tensors
+            return self._room(config, backward(runs))
 
         runs = plain_runs(len(stage.layers), None, None)
         if config.parallel.recompute_granularity == "auto" and room(runs) >= 0:
             return stage.saved_bytes(runs)
         runs = flagged_runs(config, len(stage.layers))
         return stage.saved_bytes(runs) + int(max(room(runs), 0)) // in_flight
+
+    def _room(self, config: Config, usage: Usage) -> float:
+        limit = USABLE * self.capacity
+        return (limit - usage.total) / (1 + FRAGMENTATION) if config.device == "cuda" else limit - usage.tensors
 
     def _engine(self, rank: RankShape) -> tuple[int, int, int]:
         """What a colocated engine holds while it generates, while it takes weights, and while the trainer works."""
@@ -203,7 +212,7 @@ def _state(rank: RankShape, counts: ParameterCounts, index: int) -> _State:
         weights += 4 * (trained.total - whole.total)
         state += 4 * owned(whole) * (rank.width < 4)
     offloaded = state * config.optimizer.optimizer_cpu_offload
-    return _State(weights, 4 * trained.total, state - offloaded, offloaded)
+    return _State(weights, 4 * trained.total, state - offloaded, offloaded, counts.trains_tower)
 
 
 def _state_widths(rank: RankShape) -> list[int]:

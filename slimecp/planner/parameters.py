@@ -48,6 +48,8 @@ class ParameterCounts:
         self._adapter_sizes: defaultdict[int | None, Counter[Split]] = defaultdict(Counter)  # by layer
         for entry in adapters:
             self._adapter_sizes[entry.layer][entry.split] += math.prod(entry.local_shape(1))
+        trained = (*adapters, *(each for each in self._added if (None, each.parameter) not in frozen))
+        self.trains_tower = any(entry.part is Part.TOWER for entry in trained)
         self.largest_experts = self._largest[Split.EXPERTS]  # one projection of all the experts of a layer
         self.embedding = model.vocab_size * model.hidden_size
         layers = sum(self._sizes[layer].total() for layer in model.stack)
@@ -81,7 +83,7 @@ class ParameterCounts:
         """Those with a gradient and optimizer state. They include LoRA's adapters, which `of_stage` leaves out."""
         if self._adapter_sizes:
             sizes: Counter[Split] = Counter()
-            for number in layers:
+            for number in (*layers, *[None] * first):  # the tower's have no layer
                 sizes.update({split: n // _ranks(rank)[split] for split, n in self._adapter_sizes[number].items()})
             experts, whole = sizes.pop(Split.EXPERTS, 0), self.trained_additions(rank, first, last)
             return StageParameters(sizes.total() + whole.dense, experts + whole.experts, 0)

@@ -16,6 +16,7 @@ class RankShape:
         self.tp, self.cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
         self.ep = parallel.expert_model_parallel_size
         self.width = 2 if config.model.bf16 else 4  # bytes per weight and per activation
+        self.context_len = work.context_len
         self.blocks = 2 if self.cp > 1 else 1
         unit = math.lcm(token_multiple(config), self.blocks)
         self.tokens = unit * -(-work.micro_batch_tokens // (unit * self.cp))

@@ -52,7 +52,9 @@ def _with_stored_rope(config: Config, start: StartPoint) -> Config:
     passed = split_passthrough(config.engine.server_args, ())[1] | {FLAG: [json.dumps(given.others | rope)]}
     engine = replace(config.engine, server_args=passthrough_tokens(passed, SERVER_PREFIX))
     architecture = read_architecture(config.model_dir, Override(rope, given.others))
-    return replace(config, engine=engine, known_architecture=architecture)
+    return replace(
+        config, engine=engine, known_architecture=replace(architecture, additions=config.architecture.additions)
+    )
 
 
 def _with_wandb_run(config: Config, start: StartPoint) -> Config:

@@ -13,12 +13,14 @@ from slimecp.blocks.table import Entry
 from slimecp.config import Config
 from slimecp.config.fp8 import LEAST_CAPABILITY, OLD_CARD
 from slimecp.config.freezing import frozen_parameters
+from slimecp.config.tower import PixelScale
 from slimecp.errors import JobError, UsageError
 from slimecp.lora.adapters import Adapters
 from slimecp.losses.head import check_head_kernels
 from slimecp.models.build import build_model, local_shards
 from slimecp.models.common import RMSNorm
 from slimecp.models.layer import MODULES
+from slimecp.models.tower import Tower
 from slimecp.ops import KernelCheck
 from slimecp.planner.pieces import head_tile
 from slimecp.trainer.heads import ModelHead
@@ -30,6 +32,7 @@ from slimecp.weights.load import load_weights
 from slimecp.weights.shards import Shard
 from slimecp.weights.start import StartPoint, WeightSource
 from slimecp.weights.teacher import find_teacher
+from slimecp.weights.tower import by_source
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,15 @@ class Assembly:
 def assemble(config: Config, groups: ProcessGroupCollection, head: ModelHead[Any], start: StartPoint) -> Assembly:
     model = build_model(config, groups)
     head.attach(model)
+    if (spec := config.architecture.tower) and model.pre_process:
+        tower = Tower(spec, PixelScale.of(config.model_dir), model.config.params_dtype, torch.cuda.current_device())
+        model.model = nn.ModuleDict({"visual": tower})  # its path in the checkpoint
     shards = _freezing(config, local_shards(model, head.table, groups))
 
     def load(source: WeightSource) -> None:
-        stored = head.stored_table(source)
-        entries = set(stored)
-        load_weights(source, config.architecture, stored, [each for each in shards if each.entry in entries])
+        for place, stored in by_source(source, config.architecture, head.stored_table(source), config.model_dir):
+            entries = set(stored)
+            load_weights(place, config.architecture, stored, [each for each in shards if each.entry in entries])
 
     def kept_on_host(source: WeightSource | None) -> ReferenceWeights | None:
         if source is None:

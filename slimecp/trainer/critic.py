@@ -86,7 +86,7 @@ class ValueObjective:
                 response.values = values
 
         with self._meter.phase("values"):
-            self._passes.forward(micro_batches, store)
+            self._passes.forward(micro_batches, store, before_step=True)
         return [VALUES]
 
     def prepare(self, rollout_id: int, micro_batches: MicroBatches, steps: int) -> dict[str, float]:

@@ -12,6 +12,7 @@ from slimecp.losses.responses import Response
 from slimecp.models.common import Pack
 from slimecp.models.mtp import Mtp
 from slimecp.trainer.heads import LanguageHead
+from slimecp.trainer.image_rows import local_positions
 from slimecp.trainer.inputs import local_inputs
 
 
@@ -29,7 +30,9 @@ class MtpHead:
         self, policy: nn.Module, responses: Sequence[Response], hidden: Tensor, pack: Pack
     ) -> dict[str, Tensor]:
         inputs = local_inputs(responses, pack.layout, hidden.device, first_row=1)
-        output = self._language.output(policy, responses, self._module(pack.embeddings, hidden, pack.layout), inputs)
+        positions = local_positions(responses, pack.layout, hidden.device, lag=1)
+        drafted = self._module(pack.embeddings, hidden, pack.layout, positions)
+        output = self._language.output(policy, responses, drafted, inputs)
         head = replace(output.head, weight=output.head.weight.detach(), temperature=1.0)
         log_probs, is_best = head.score_and_rank(output.hidden[inputs.rows], inputs.targets)
         if inputs.picks is not None:

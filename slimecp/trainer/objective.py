@@ -154,7 +154,8 @@ class Objective:
 
         if self._hooks.before_scoring:
             self._hooks.before_scoring(self._passes.model, _PREFIXES.get(field, ""))
-        return [entropy for entropies in self._passes.forward(micro_batches, store) for entropy in entropies]
+        scored = self._passes.forward(micro_batches, store, before_step=field not in _PREFIXES)
+        return [entropy for entropies in scored for entropy in entropies]
 
     def _assign_advantages(self, responses: Sequence[Response]) -> None:
         if self._hooks.advantages:

@@ -1,6 +1,7 @@
 """Runs micro-batches through the model under Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +18,10 @@ from slimecp.ops import SequenceLayout
 from slimecp.planner.pieces import token_multiple
 from slimecp.planner.workload import Workload
 from slimecp.trainer.heads import ModelHead
+from slimecp.trainer.image_features import ImageFeatures
+from slimecp.trainer.image_rows import local_positions
 from slimecp.trainer.inputs import local_inputs
+from slimecp.trainer.ranks import from_all_ranks
 from slimecp.trainer.recomputation import Recomputation
 from slimecp.trainer.side_head import SideTraining
 
@@ -41,15 +45,24 @@ class Passes[Out]:
         self._on_micro_batch, self._score_masked = on_micro_batch, score_masked
         self._head, self._side = head, side
         self.recomputation = Recomputation(config, groups)
+        self._images: ImageFeatures | None = None
+        if config.architecture.tower and groups.pp.rank() == 0:
+            tower = model.module.model.visual
+            self._images = ImageFeatures(config, tower, groups, self.layout, self.recomputation.capacity)
 
     @property
     def model(self) -> nn.Module:
         return self._model
 
-    def forward(self, micro_batches: Sequence[Sequence[Response]], read: Callable[[Out], Result]) -> list[Result]:
-        """Returns what `read` made of each micro-batch that has samples. Only the last stage has results."""
+    def forward(
+        self, micro_batches: Sequence[Sequence[Response]], read: Callable[[Out], Result], before_step: bool = False
+    ) -> list[Result]:
+        """Returns what `read` made of each micro-batch that has samples. Only the last stage has results.
+
+        `before_step` says that the next step starts from the present weights, and so can use the images' features.
+        """
         self._model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), self._with_images(micro_batches, trains=False, own_weights=before_step):
             return self._run(micro_batches, lambda output: (torch.zeros((), device=self._device), read(output)), True)
 
     def forward_backward(
@@ -57,12 +70,30 @@ class Passes[Out]:
     ) -> list[Result]:
         """Adds the gradients of the losses to this rank's buffers."""
         self._model.train()
-        return self._run(micro_batches, loss, False)
+        with self._with_images(micro_batches, trains=True, own_weights=True):
+            return self._run(micro_batches, loss, False)
+
+    def forget_images(self) -> None:
+        if self._images:
+            self._images.forget()
+
+    def take_image_metrics(self) -> dict[str, float]:
+        """Collective. How many images went through the tower, over all ranks."""
+        if not self._config.architecture.tower:
+            return {}
+        self.forget_images()
+        forwards, backwards = zip(*from_all_ranks(self._images.take_counts() if self._images else (0, 0)), strict=True)
+        return {"perf/tower_forwards": sum(forwards), "perf/tower_backwards": sum(backwards)}
 
     def layout(self, responses: Sequence[Response]) -> SequenceLayout:
         lengths, shared = _sizes(responses)
         multiple = token_multiple(self._config)
         return SequenceLayout(lengths, self._groups.cp, multiple=multiple, balanced=True, shared=shared)
+
+    def _with_images(
+        self, micro_batches: Sequence[Sequence[Response]], trains: bool, own_weights: bool
+    ) -> AbstractContextManager[None]:
+        return self._images.provided(micro_batches, trains, own_weights) if self._images else nullcontext()
 
     def _run(
         self,
@@ -80,7 +111,11 @@ class Passes[Out]:
             self._on_micro_batch(layout.stream_tokens)
             inputs = local_inputs(responses, layout, self._device, self._score_masked)
             pack = Pack(layout=layout, runs=next(plans), carries_embeddings=side is not None)
-            hidden = model(inputs.tokens[None], None, None, packed_seq_params=pack, output_processor=_keep_hidden)
+            layout.grid_positions = local_positions(responses, layout, self._device)
+            tokens, embeddings = inputs.tokens[None], None  # without any, the model looks them up itself
+            if self._images:
+                embeddings = self._images.place(responses, layout, self._model.module.embedding(tokens, None))
+            hidden = model(tokens, None, None, embeddings, packed_seq_params=pack, output_processor=_keep_hidden)
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Result | None]:
                 if side:  # before the policy's head, so that the two never hold memory together

@@ -172,6 +172,7 @@ class Trainer:
             for number, (step, batch) in enumerate(zip(steps, batches, strict=True)):
                 if self._hooks.before_step:
                     self._hooks.before_step(rollout_id, number, self._model, *self._optimizer.as_megatron_has_it)
+                    self._passes.forget_images()  # it may have changed the tower
                 step_metrics.append(self._step(step, batch))
         scored = sum(int(each.sequence.loss_mask.sum()) for micro_batch in micro_batches for each in micro_batch)
         flops = self._passes.recomputation.flop_count.take_metrics(scored if self._role is ACTOR else 0)
@@ -182,6 +183,7 @@ class Trainer:
         samples = sum(step.global_batch_size for step in steps)
         metrics = {f"rollout/{name}": total / samples for name, total in totals.items()} | flops
         imbalance = max(self._passes.layout(micro_batch).attention_imbalance() for micro_batch in micro_batches)
+        metrics |= self._passes.take_image_metrics()
         metrics["perf/micro_batches"] = len(micro_batches) / len(steps)
         metrics["perf/attention_imbalance"] = max(from_all_ranks(imbalance))
         metrics |= reading_metrics(from_all_ranks(self._meter.take_readings()))

@@ -10,6 +10,7 @@ from slimecp.blocks.model_table import draft_table, policy_table
 from slimecp.blocks.table import Entry, HfTensor, matrix_shape, table_tensors
 from slimecp.config import Architecture, Config
 from slimecp.config.freezing import frozen_parameters
+from slimecp.config.tower import PixelScale
 from slimecp.errors import UsageError
 from slimecp.weights.checkpoint_folder import MASTERS, OPTIMIZER, WEIGHTS
 from slimecp.weights.dcp_folder import Tile, check_files, read_metadata
@@ -17,16 +18,41 @@ from slimecp.weights.draft import draft_source, holds_draft
 from slimecp.weights.hf_folder import locate_tensors, refuse_mismatches
 from slimecp.weights.slime_folder import locate_slime_tensors
 from slimecp.weights.start import Format, StartPoint, WeightSource
+from slimecp.weights.tower import by_source, holds_tower
 
 logger = logging.getLogger(__name__)
 
 
 def check_start(config: Config, start: StartPoint) -> None:
     """Everything that the trainers will read, but for adapters: see `lora.check`."""
+    _check_tower(config, start)
     for source in {start.base or start.actor, start.reference or start.base or start.actor}:
-        check_source(source, config.architecture, policy_table(config.architecture))
+        check_model(config, source, policy_table(config.architecture))
     check_optimizer_state(config, start)
     _check_draft(config, start)
+
+
+def check_model(config: Config, source: WeightSource, table: Sequence[Entry]) -> None:
+    for place, entries in by_source(source, config.architecture, table, config.model_dir):
+        check_source(place, config.architecture, entries)
+        if place != source:
+            logger.info("%s has no vision tower, so it gets that of %s", source.folder, place.folder)
+
+
+def _check_tower(config: Config, start: StartPoint) -> None:
+    """--hf-checkpoint must have it too, since exports take their layout from there."""
+    shape, origin = config.architecture, WeightSource(Format.HUGGING_FACE, config.model_dir)
+    if shape.tower:
+        if not holds_tower(origin):
+            raise UsageError(f"the job has images, but --hf-checkpoint {origin.folder} has no tensors model.visual.*")
+        check_source(origin, shape, shape.tower.entries())
+        PixelScale.of(origin.folder)
+    elif start.resumed and holds_tower(start.actor):
+        logger.warning(
+            "%s has a vision tower of its own. Without --multimodal-keys, this job's engines and exports get that of "
+            "--hf-checkpoint, and its checkpoints have none",
+            start.actor.folder,
+        )
 
 
 def _check_draft(config: Config, start: StartPoint) -> None:
@@ -68,9 +94,10 @@ def check_optimizer_state(config: Config, start: StartPoint) -> None:
     for entry in policy_table(config.architecture):
         name = entry.parts[0][0].tensor.name
         if (entry.layer, entry.parameter) not in frozen and f"{OPTIMIZER}exp_avg/{name}" not in stored:
+            was, remedy = ("frozen", "freeze it again") if WEIGHTS + name in stored else ("not trained", "freeze it")
             raise UsageError(
-                f"{name} was frozen when {start.actor.folder} was saved, so it has no optimizer state there; "
-                "freeze it again, or add --no-load-optim"
+                f"{name} was {was} when {start.actor.folder} was saved, so it has no optimizer state there; "
+                f"{remedy}, or add --no-load-optim"
             )
 
 

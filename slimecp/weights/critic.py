@@ -15,7 +15,7 @@ from slimecp.config import Config
 from slimecp.config.critic import critic_config
 from slimecp.config.sections.critic import default_critic_folder
 from slimecp.errors import UsageError
-from slimecp.weights.check import check_source
+from slimecp.weights.check import check_model
 from slimecp.weights.checkpoint_folder import (
     MANIFEST_FILE,
     Manifest,
@@ -75,7 +75,7 @@ def find_critic_start(config: Config, actor: StartPoint) -> StartPoint:
 def check_critic_start(config: Config, actor: StartPoint) -> str:
     """Raises UsageError if the critic cannot start, and otherwise says how it will."""
     start = find_critic_start(config, actor)
-    check_source(start.actor, config.architecture, stored_table(start.actor, config.architecture))
+    check_model(config, start.actor, stored_table(start.actor, config.architecture))
     if start.resumed:
         return f"The critic resumes from {start.actor.folder}"
     head = "and a new optimizer" if _has_value_head(start.actor) else "and a new value head"

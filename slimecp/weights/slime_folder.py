@@ -13,7 +13,7 @@ from pathlib import Path
 from slimecp.blocks import Architecture
 from slimecp.blocks.megatron_names import WRAPPER, MegatronName
 from slimecp.blocks.model_table import megatron_name, weight_table
-from slimecp.blocks.table import Entry, HfTensor
+from slimecp.blocks.table import Entry, HfTensor, matrix_shape
 from slimecp.weights.dcp_folder import ChunkedTensor, Tile, read_metadata
 from slimecp.weights.hf_folder import EMBEDDING, OUTPUT, refuse_mismatches
 
@@ -50,7 +50,7 @@ def locate_slime_tensors(folder: Path, shape: Architecture, wanted: Mapping[str,
         if mismatch := source.mismatch(_with_padding(place, source) if name in (EMBEDDING, OUTPUT) else place.shape):
             problems.append(f"{place.key} {mismatch}")
             continue
-        count = tensor.shape[0] // len(place.starts)
+        count = matrix_shape(tensor.shape)[0] // len(place.starts)
         runs = (source.tiles(count, start, run * count, place.leading) for run, start in enumerate(place.starts))
         found[name] = [tile for run in runs for tile in run]
     refuse_mismatches(folder, problems, unknown=[key for key in stored if key not in used])

@@ -30,10 +30,11 @@ def model_folder(source: WeightSource) -> Path | None:
     return folder if (folder / "config.json").exists() else None
 
 
-def check_same_architecture(teacher: Path, student: Path) -> None:
+def check_same_architecture(teacher: Path, student: Path, with_images: bool = False) -> None:
     """Equal tensor shapes are not enough: the teacher would run with the student's rotary base and norms."""
     theirs, ours = read_architecture(teacher), read_architecture(student)
     names = [item.name for item in fields(ours) if item.name not in _FREE_TO_DIFFER]
+    names += ["vision"] * with_images
     if differing := [name.replace("stack", "layers") for name in names if getattr(theirs, name) != getattr(ours, name)]:
         raise UsageError(
             f"--opd-teacher-load: the teacher in {teacher} differs from the student in {', '.join(differing)}. "

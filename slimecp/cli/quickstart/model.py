@@ -90,6 +90,7 @@ def _hybrid_keys(model_type: str, shapes: dict[str, Any]) -> dict[str, Any]:
 
 def _with_vision_tower(model_type: str, text: dict[str, Any], tokenizer: Any) -> Any:
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 16}
+    vision |= text.pop("vision_config", {})
     config = transformers.AutoConfig.for_model(
         model_type,
         text_config=dict(text),

@@ -112,6 +112,7 @@ class RefusedFlags:
         "layers are built from config.json, and custom layer specs are not run",
         also=(
             ("slime_plugins.models.qwen3_5", "get_qwen3_5_spec"),
+            ("slime_plugins.models.qwen3_5_vl", "get_qwen3_5_vl_model_provider"),
             ("slime_plugins.models.qwen3_next", "get_qwen3_next_spec"),
             ("slime_plugins.models.glm4", "get_glm_spec"),
             ("slime_plugins.models.minimax_m2", "get_minimax_m2_layer_spec"),

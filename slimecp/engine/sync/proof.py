@@ -11,7 +11,7 @@ from safetensors import safe_open
 from slimecp.blocks import Architecture
 from slimecp.blocks.fp8 import SCALE_SUFFIX
 from slimecp.blocks.model_table import weight_table
-from slimecp.blocks.table import table_tensors
+from slimecp.blocks.table import Part, table_tensors
 from slimecp.engine.client import EngineClient
 from slimecp.engine.sync.transport import selector
 from slimecp.errors import JobError
@@ -68,8 +68,9 @@ def check_fp8(engine: EngineClient, model: Architecture, checksums: Checksums) -
     """Raises `JobError` if the engine has no scales for a matrix. It would take our codes for the weights."""
     # Whatever it is told to skip, SGLang reports each tensor that has scales.
     scaled = set(_check(engine, model, "checksum", skip_tensor_list=[""])["ranks"][0]["checksums"])
+    sent = (name for name in checksums[0] if not model.leaves_untrained(name))
     plain = {
-        name for name in checksums[0] if _USUALLY_FP8.fullmatch(name) and not model.leaves_untrained(name)
+        name for name in sent if _USUALLY_FP8.fullmatch(name) and model.addition_of(name) is not Part.TOWER
     } - scaled
     if plain and not (model.stored_in_fp8 and scaled):  # such a checkpoint may leave some layers out
         raise JobError(f"the weight sync sends FP8, but {engine} does not have these in block FP8: {_listed(plain)}")
