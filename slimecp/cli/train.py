@@ -18,6 +18,11 @@ def main(argv: Sequence[str], asynchronous: bool = False) -> int:
     asynchronous = asynchronous or config.rollout.fully_async
     if asynchronous and config.cluster.colocate:
         raise UsageError("train_async.py generates while it trains, so it cannot share GPUs: remove --colocate")
+    if asynchronous and config.cluster.offload_rollout:
+        raise UsageError(
+            "train_async.py generates while it trains, so the engines must keep their memory: "
+            "remove --offload and --offload-rollout"
+        )
     for notice in config.notices:
         logger.info(notice)
     if not asynchronous and config.cluster.update_weights_interval != 1:

@@ -72,6 +72,8 @@ def _outputs(flags: SimpleNamespace) -> None:
         _fill(flags, "start_rollout_id", 0)
     if flags.num_rollout == 0 and flags.load:  # it only evaluates
         flags.no_load_optim = True
+    if flags.num_rollout == 0 and (flags.eval_prompt_data or flags.eval_config or flags.val_data or flags.val_size):
+        _fill(flags, "eval_interval", 1)
     if flags.save:
         _fill(flags, "metrics_file", f"{flags.save}/metrics.jsonl")
     if flags.dump_details:

@@ -8,7 +8,7 @@ from slimecp.blocks import Moe
 from slimecp.config.fp8 import engines_use_fp8
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.distillation import TEACHER_REWARD
-from slimecp.config.sections.generation import BUILT_IN_ROLLOUT
+from slimecp.config.sections.generation import BUILT_IN_ROLLOUT, SFT_ROLLOUT
 from slimecp.config.sharing import sharing_obstacle
 
 _UNCENTRED = ("reinforce_plus_plus", "ppo")  # they take rewards as they are, and discount them
@@ -70,6 +70,8 @@ def _without_effect(config: Config, given: dict[str, Any]) -> Iterator[tuple[str
         options = FLAGS[key].options
         if key == "use_fault_tolerance" and config.self_checks.ci_test:  # which then ends an engine on purpose
             continue
+        if options.needs == "eval_interval" and config.eval.eval_interval:  # --num-rollout 0 implies it
+            continue
         if options.no_effect:
             yield key, options.help
         elif options.needs and not given.get(options.needs):
@@ -94,10 +96,24 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
         "max_weight_staleness async_max_concurrent_samples rollout_submission_granularity pause_generation_mode "
         "async_data_buffer_capacity_factor async_unused_samples_handler custom_async_data_buffer_path"
     )
+    sampling = (
+        "rm_type group_rm custom_rm_path custom_generate_function_path rollout_sample_hook_path partial_rollout "
+        "over_sampling_batch_size dynamic_sampling_filter_path rollout_sample_filter_path "
+        "rollout_all_samples_process_path"
+    )
+    evaluates = config.eval.datasets and config.hooks.eval_function_path != SFT_ROLLOUT and not debug.debug_train_only
+    policy_terms = "entropy_coef kl_loss_coef eps_clip eps_clip_high eps_clip_c use_opsm"
     obstacle = None if split.share_prefixes == "off" else sharing_obstacle(config)
     streams = config.rollout.fully_async
     return [
         (config.hooks.rollout_function_path != BUILT_IN_ROLLOUT, "with another rollout function", "skip_solved_after"),
+        (config.hooks.rollout_function_path == SFT_ROLLOUT and not evaluates, "SFT samples nothing", sampling),
+        (
+            config.hooks.eval_function_path == SFT_ROLLOUT and not debug.debug_train_only,
+            f"the SFT function cannot evaluate; give --eval-function-path {BUILT_IN_ROLLOUT}",
+            "eval_prompt_data eval_config",
+        ),
+        (algorithm.loss_type == "sft_loss", "the SFT loss has no such term", policy_terms),
         (not streams, "without --fully-async", streaming),
         (streams, "--fully-async never aborts a sample", "partial_rollout mask_offpolicy_in_partial_rollout"),
         (config.rollout.num_epoch is None, "--num-rollout wins", "num_epoch"),

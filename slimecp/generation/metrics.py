@@ -33,9 +33,10 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
         "avg_cached_tokens_per_sample": cached / len(samples),
     }
     metrics |= prefixed("reward/", _reward_components(samples))
-    if any(sample.spec_info.spec_verify_ct for sample in samples):
-        metrics["spec_accept_rate"] = statistics.fmean(sample.spec_info.spec_accept_rate for sample in samples)
-        metrics["spec_accept_length"] = statistics.fmean(sample.spec_info.spec_accept_length for sample in samples)
+    # One sibling holds an agent's counts, and a sample that ended at its first token has none.
+    if drafted := [sample.spec_info for sample in samples if sample.spec_info.spec_verify_ct]:
+        metrics["spec_accept_rate"] = statistics.fmean(each.spec_accept_rate for each in drafted)
+        metrics["spec_accept_length"] = statistics.fmean(each.spec_accept_length for each in drafted)
     return metrics
 
 

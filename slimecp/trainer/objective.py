@@ -115,6 +115,7 @@ class Objective:
         if self._algorithm.use_rollout_logprobs:
             records_routing = routing is not None and not routing.from_engine
             field, needed = "trainer_log_probs", (self._algorithm.get_mismatch_metrics or records_routing) and steps > 1
+            needed = needed or self._config.tracking.use_rollout_entropy
             for response in chain.from_iterable(micro_batches):
                 response.old_log_probs = response.rollout_log_probs
         if not needed:

@@ -81,8 +81,8 @@ def test_interruptions_are_marked_with_what_changed(run):
     for title in ("Reward", "Loss"):
         resume, restart = re.findall(r'class="mark".*?<title>(.*?)</title>', page.figure(title), re.DOTALL)
         assert resume.startswith("Resumed after rollout 2\n") and "--lr: 0.001 -&gt; 0.002" in resume
-        assert restart == "Trainer restarted after rollout 3\nrank 0 &lt;died&gt;"
-    assert "Trainer restarted after rollout 3\nrank 0 <died>\n" in page.text
+        assert restart == "Trainer restarted, and went on after rollout 3\nrank 0 &lt;died&gt;"
+    assert "Trainer restarted, and went on after rollout 3\nrank 0 <died>\n" in page.text
     titles = re.findall("<figcaption>([^<]*)", page.source)
     assert titles[titles.index("Loss") + 1] == "Learning rate"
     assert [value for _, value in dots(page.figure("Learning rate"))] == ["0.001"] * 4 + ["0.002"] * 6

@@ -9,7 +9,12 @@ from slimecp.tracking.events_file import EVENTS_VERSION
 from slimecp.tracking.report.records import read_records
 
 _COUNTS = ("first_rollout_id", "first_train_step", "axis_steps_per_rollout", "metrics_bytes")
-_VERBS = {"start": "Started", "resume": "Resumed", "restart": "Trainer restarted", "evaluation": "Evaluated"}
+_VERBS = {
+    "start": "Started",
+    "resume": "Resumed",
+    "restart": "Trainer restarted, and went on",
+    "evaluation": "Evaluated",
+}
 
 
 @dataclass(frozen=True)
