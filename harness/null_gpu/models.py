@@ -13,6 +13,8 @@ from slimecp.weights.hf_folder import stored_size
 def add_hollow_weights(folder):
     """To a folder that has only config.json. As in a released model, an MTP head is among them."""
     header, end, model = {}, 0, read_architecture(folder)
+    if (folder / "preprocessor_config.json").exists():  # else exports would copy a tower that no job reads
+        model = model.with_tower()
     for name, tensor in table_tensors(weight_table(with_mtp(model) if model.mtp_layer else model)).items():
         start, end = end, end + stored_size("BF16", tensor.shape)
         header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": (start, end)}

@@ -3,10 +3,11 @@
 import base64
 import io
 import logging
+import math
 import pickle
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from logging.handlers import BufferingHandler
 from unittest import mock
 
@@ -22,9 +23,11 @@ from slimecp.batch import ROLLOUT_LOG_PROBS, ROUTED_EXPERTS, TEACHER_LOG_PROBS, 
 from slimecp.engine.sync.buckets import Bucket
 from slimecp.engine.sync.protocol import SyncSource
 from slimecp.engine.sync.transport import Receiver
+from slimecp.image_spans import Image, ImageSpan
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.planner.communicators import communicator_count
 from slimecp.planner.estimate import FRAGMENTATION, GIB, Estimator
+from slimecp.planner.tower import LARGEST_IMAGE
 from slimecp.planner.weight_sync import _BUCKETS_OF_ROOM, bucket_bytes
 from slimecp.planner.workload import Workload, implied_context
 from slimecp.routed_experts import RoutingShape, id_type
@@ -201,7 +204,21 @@ def _rollout(config, rollout_id):
             columns[ROUTED_EXPERTS] = np.zeros((length, moe.layers, moe.top_k), id_type(moe.experts))
         mask = np.ones(response, bool)
         sequences.append(TrainSequence(tokens, mask, response, index % 2 - 0.5, index=index, columns=columns))
+    if tower := config.architecture.tower:
+        return [replace(each, image_spans=_images(tower, each, group, rollout_id)) for each in sequences]
     return sequences
+
+
+def _images(tower, sequence, group, rollout_id):
+    """A group's own images of a megapixel, 100 in 128K tokens. The second sample starts with the largest there is."""
+    side = math.isqrt(min(LARGEST_IMAGE, len(sequence.tokens) // 2)) if sequence.index == 1 else 32
+    spans, start = [], 16
+    while start + side**2 < len(sequence.tokens):
+        pixels = np.broadcast_to(np.uint8(0), (side * tower.token_side, side * tower.token_side, 3))
+        digest = f"{rollout_id} {sequence.index // group} {start}".encode() + bytes([side])
+        spans.append(ImageSpan(start, side, side, Image(digest, pixels)))
+        start, side = spans[-1].stop + 286, 32
+    return tuple(spans)
 
 
 class _Engine:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from slimecp import blocks
@@ -17,6 +18,8 @@ from slimecp.models.common import marked
 from slimecp.ops.local_blocks import upload
 
 _NORM_EPS = 1e-6
+# cuDNN's would plan again for every size of image, and the plain one holds patches x patches scores.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class Tower(nn.Module):
@@ -108,7 +111,8 @@ class _Block(nn.Module):
         runs = (each.split(lengths) for each in (_rotated(q, cos, sin), _rotated(k, cos, sin), v))
         outputs = []
         for size, *operands in zip(sizes, *runs, strict=True):
-            mixed = F.scaled_dot_product_attention(*(each.unflatten(0, size).transpose(1, 2) for each in operands))
+            with sdpa_kernel(_ATTENTION_KERNELS):
+                mixed = F.scaled_dot_product_attention(*(each.unflatten(0, size).transpose(1, 2) for each in operands))
             outputs.append(mixed.transpose(1, 2).flatten(0, 1).flatten(1))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 

@@ -12,6 +12,7 @@ from slimecp.planner.estimate import GIB, StagePlan, Usage
 from slimecp.planner.plan import Plan
 from slimecp.planner.recomputation import USABLE
 from slimecp.planner.time_report import fastest_lines, time_json, time_lines
+from slimecp.planner.tower import tower_assumption
 from slimecp.planner.workload import samples_on_one_prompt, shared_prompt, token_budget
 
 _FORMAT_VERSION = 1
@@ -126,6 +127,8 @@ def _assumptions(plan: Plan) -> list[str]:
     if config.algorithm.use_critic:
         turns = "Each waits on the host while the other works" if config.roles_take_turns else "Both stay on the GPU"
         lines.append(f"The critic is taken to be as large as the actor. {turns}.")
+    if config.architecture.tower:
+        lines.append(tower_assumption(config))
     if config.critic.megatron_config_path:
         lines.append("`slimecp plan` does not read --megatron-config-path, so it misses the roles' overrides.")
     if config.parallel.expert_model_parallel_size > 1:
