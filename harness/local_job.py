@@ -13,6 +13,7 @@ from harness.scripted_engine import ScriptedEngine
 from slimecp import loop
 from slimecp.cli import run_command, train
 from slimecp.cluster import Job, trainer_group
+from slimecp.config.engine_groups import evaluation_group
 from slimecp.data.tokenizer import checkpoint_tokenizer
 from slimecp.errors import TrainerLost
 from slimecp.generation import rollouts
@@ -86,13 +87,19 @@ class LocalEngines(ScriptedEngine):
         return {}
 
 
+class LocalEvaluators(LocalEngines):
+    def load(self, folder, version):
+        self.folder, self.weight_version = folder, version
+
+
 @contextlib.contextmanager
 def _start_job(config, script):
     trainer = LocalTrainer(config, None)
     trainer.start()
     if config.cluster.offload_train:
         trainer.offload()
-    yield Job(config, None if config.debug.debug_train_only else LocalEngines(config, trainer, script), trainer)
+    engines = None if config.debug.debug_train_only else LocalEngines(config, trainer, script)
+    yield Job(config, engines, trainer, LocalEvaluators(config, None, script) if evaluation_group(config) else None)
 
 
 def run_locally(flags, *more, status=0, asynchronous=False, script=None):

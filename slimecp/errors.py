@@ -37,3 +37,7 @@ class Terminated(KeyboardInterrupt):
 
     def __init__(self, number: int = signal.SIGTERM) -> None:
         self.number = signal.Signals(number)
+
+
+class Cancelled(JobError):
+    """Generation was ended from outside, usually because of another error."""

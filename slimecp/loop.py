@@ -1,7 +1,7 @@
 """The whole algorithm: generate, train, save, sync the weights, evaluate."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 
 from slimecp.batch import Shares
 from slimecp.cluster import Job, start_job
@@ -13,6 +13,7 @@ from slimecp.lora.check import check_stored_adapters
 from slimecp.packing import pack_rollout, pack_validation
 from slimecp.planner.plan import log_plan_summary
 from slimecp.recovery import (
+    Evaluations,
     FolderLock,
     Restarts,
     Saves,
@@ -45,7 +46,7 @@ def run(config: Config, asynchronous: bool = False) -> None:
         rollouts.load(-1 if config.only_evaluates else start.data_rollout_id)
         log_plan_summary(config)
         with Tracker(config) as tracker, start_job(config) as job:
-            rollouts.connect(job.engines)
+            rollouts.connect(job.engines, job.evaluators, job.model_routers)
             progress = Progress(config, tracker, asynchronous)
             saves = Saves(config, job, rollouts, progress, lock.announce_end)
             after_job.callback(saves.remove_unfinished)
@@ -71,9 +72,10 @@ class _Loop:
         self, config: Config, rollouts: Rollouts, job: Job, progress: Progress, saves: Saves, asynchronous: bool
     ) -> None:
         self._config, self._rollouts, self._job, self._progress, self._saves = config, rollouts, job, progress, saves
-        self._asynchronous = asynchronous
+        self._asynchronous, self._ends_early = asynchronous, False
         self._capacity: int | None = None  # of the trainer's cards, which the driver's node need not have
         self._evaluation_owed: int | None = None  # the rollouts that the weights to evaluate have been trained on
+        self._evaluations = Evaluations(job, rollouts, progress, saves) if job.evaluators else None
         one_step_ahead = asynchronous and not config.rollout.fully_async  # as in slime, it starts with no evaluation
         if config.eval.eval_interval and not (config.eval.skip_eval_before_train or one_step_ahead):
             self._evaluation_owed = 0
@@ -87,6 +89,16 @@ class _Loop:
         if self._config.only_evaluates:
             self._evaluation_owed = start.first_rollout_id
         self._saves.begin(start)
+        with self._evaluations.running(start) if self._evaluations else nullcontext():
+            self._run_rollouts(start)
+            self._saves.finish()
+            if self._evaluations and not self._ends_early:
+                self._evaluations.finish()
+
+    def _run_rollouts(self, start: StartPoint) -> None:
+        if self._evaluations and self._evaluation_owed == start.first_rollout_id:
+            with self._job.training_turn():
+                self._evaluations.export(start.first_rollout_id)
         self._job.sync_weights()
         self._evaluate_if_owed(start.first_rollout_id)
         with Producer(self._rollouts, self._asynchronous) as producer:
@@ -94,14 +106,15 @@ class _Loop:
                 self._progress.start(rollout_id)
                 self._saves.before_rollout(rollout_id)
                 self._train(rollout_id, self._pack(producer.take(rollout_id)))
-                if producer.is_sync_due(rollout_id):
+                # A sync is what gives exported weights their version.
+                if producer.is_sync_due(rollout_id) or (self._evaluations and self._evaluation_owed == rollout_id + 1):
                     self._sync_weights(rollout_id, producer)
                 self._progress.finish()
                 self._evaluate_if_owed(rollout_id + 1)
                 if self._saves.time_is_up:
                     logger.info("Ending after this rollout, because of --exit-duration-in-mins")
+                    self._ends_early = rollout_id + 1 < self._config.rollout.num_rollout
                     break
-        self._saves.finish()
 
     def _pack(self, rollout: RolloutResult) -> Shares:
         """The samples, several times the size of what is packed, are freed on return."""
@@ -113,10 +126,17 @@ class _Loop:
         return shares
 
     def _train(self, rollout_id: int, shares: Shares) -> None:
+        evaluations = None
         if is_due(self._config, rollout_id, self._config.eval.eval_interval):
-            self._evaluation_owed = rollout_id + 1
-        with self._saves.training(rollout_id), self._progress.timed("train"):
-            self._update(rollout_id, shares)
+            self._evaluation_owed, evaluations = rollout_id + 1, self._evaluations
+        if evaluations:
+            evaluations.make_room()
+        with self._saves.training(rollout_id):
+            with self._progress.timed("train"):
+                self._update(rollout_id, shares)
+            if evaluations:  # before the checkpoint, which would otherwise lose its score to a stop
+                with self._progress.timed("save_model"):
+                    evaluations.export(rollout_id + 1)
 
     def _update(self, rollout_id: int, shares: Shares) -> None:
         actor, critic = self._job.trainer, self._job.critic
@@ -137,6 +157,9 @@ class _Loop:
             self._job.sync_weights(pause)
 
     def _evaluate_if_owed(self, rollouts_trained: int) -> None:
+        if self._evaluations:
+            self._evaluation_owed = None
+            self._evaluations.advance()
         if self._evaluation_owed != rollouts_trained:
             return
         rollout_id = max(rollouts_trained - 1, 0)

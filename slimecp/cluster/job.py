@@ -5,8 +5,8 @@ import logging
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from slimecp.cluster.critic import Critic
@@ -14,7 +14,9 @@ from slimecp.cluster.placement import Placement, bundle_sizes, place
 from slimecp.cluster.session import ray_session
 from slimecp.cluster.trainer_group import TrainerGroup
 from slimecp.config import Config
+from slimecp.config.engine_groups import engine_groups
 from slimecp.engine import EngineFleet, plugin_attributes
+from slimecp.engine.other_fleets import EvaluationFleet, FrozenFleet, PolicyFleet
 from slimecp.engine.router.handle import Router
 from slimecp.engine.server import Engine, ExternalEngine, ManagedEngine, PauseMode
 from slimecp.engine.sync.protocol import SyncSource
@@ -31,6 +33,8 @@ class Job:
     config: Config
     engines: EngineFleet | None  # None under --debug-train-only
     trainer: TrainerGroup | None  # None under --debug-rollout-only
+    evaluators: EvaluationFleet | None = None  # under --eval-num-gpus
+    model_routers: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # by the names in --sglang-config
 
     @property
     def critic(self) -> Critic | None:
@@ -78,7 +82,9 @@ class Job:
     def restart_counts(self) -> dict[str, int]:
         """Since the launch, by what was restarted."""
         counts = {"trainer": self.trainer.restarts.total} if self.trainer else {}
-        return counts | (self.engines.restart_counts() if self.engines else {})
+        for fleet in filter(None, (self.engines, self.evaluators)):
+            counts |= {name: counts.get(name, 0) + count for name, count in fleet.restart_counts().items()}
+        return counts
 
 
 @contextlib.contextmanager
@@ -91,36 +97,57 @@ def start_job(config: Config) -> Iterator[Job]:
     with contextlib.ExitStack() as stack:
         private = stack.enter_context(ray_session())
         placement = stack.enter_context(place(config, private))
-        trainer = engines = None
+        trainer = None
         if placement.trainer:
             trainer = TrainerGroup(config, placement)
             stack.callback(trainer.stop)
+        job = Job(config, None, trainer)
         if not config.debug.debug_train_only:
-            engines = _engine_fleet(config, placement, trainer)
-            stack.callback(engines.stop)
-        job = Job(config, engines, trainer)
+            job = with_engines(job, placement, stack)
         _start_workers(job)
         yield job
 
 
-def _engine_fleet(config: Config, placement: Placement, trainer: TrainerGroup | None) -> EngineFleet:
-    save = config.checkpoint.save
+def with_engines(job: Job, placement: Placement, stack: contextlib.ExitStack) -> Job:
+    """The engines are yet to be started, and `stack` ends them."""
+    config, save = job.config, job.config.checkpoint.save
     logs = Path(save, "logs") if save else Path(tempfile.gettempdir(), f"slimecp-logs-{secrets.token_hex(4)}")
     logger.info("Engine logs are in %s", logs)
     key = None if placement.on_one_node else secrets.token_urlsafe(32)
-    engines: list[Engine] = [
-        *(ManagedEngine(index, config, nodes, logs, key) for index, nodes in enumerate(placement.engines)),
-        *(ExternalEngine(i, config, url) for i, url in enumerate(config.cluster.rollout_external_engine_addrs or ())),
+    external = [
+        ExternalEngine(i, config, url) for i, url in enumerate(config.cluster.rollout_external_engine_addrs or ())
     ]
-    source = SyncSource.of(config, trainer) if trainer else None
-    return EngineFleet(config, engines, Router(config, logs), source)
+    parts: dict[tuple[str, str], tuple[Config, list[Engine]]] = {("policy", ""): (config, [*external])}
+    for index, each in enumerate(placement.engines, len(external)):
+        _, engines = parts.setdefault((each.config.fleets.role, each.config.fleets.name), (each.config, []))
+        engines.append(ManagedEngine(index, each.config, each.nodes, logs, key, each.first_gpu))
+
+    def of(role: str, name: str) -> tuple[Config, list[Engine], Router]:
+        router = Router(parts[role, name][0], logs)
+        stack.callback(router.stop)
+        return *parts[role, name], router
+
+    frozen = {name: FrozenFleet(*of("frozen", name)) for name in config.fleets.frozen}
+    source = SyncSource.of(config, job.trainer) if job.trainer else None
+    policy, evaluators = PolicyFleet(*of("policy", ""), source, [*frozen.values()]), None
+    stack.callback(policy.stop)
+    if ("evaluation", "evaluation") in parts:
+        evaluators = EvaluationFleet(*of("evaluation", "evaluation"), [*frozen.values()])
+        stack.callback(evaluators.stop)
+    fleets: list[EngineFleet] = [policy, *frozen.values()]
+    routers = {
+        model.name: (at.router_ip, at.router_port) for model, at in zip(config.fleets.models, fleets, strict=False)
+    }
+    return Job(config, policy, job.trainer, evaluators, routers)
 
 
 def _start_workers(job: Job) -> None:
     config = job.config
     steps = [_trainer_start(job, config)] if job.trainer else []
     if job.engines:
-        steps.append(_announced(_counted(job.engines.engine_count, "engine"), job.engines.start))
+        starts = [fleet.start for fleet in (job.engines, job.evaluators) if fleet]
+        others = sum(each.cluster.engine_count for each in engine_groups(config) if each.fleets.role != "policy")
+        steps.append(_announced(_counted(job.engines.engine_count + others, "engine"), lambda: concurrently(*starts)))
     if config.cluster.colocate and config.device == "cuda":
         # An engine sizes its caches by the memory it finds free, so the trainer must have settled first.
         for step in steps:
@@ -144,7 +171,7 @@ def _trainer_start(job: Job, config: Config) -> Callable[[], None]:
     return _announced(_counted(config.world_size, "trainer rank"), start)
 
 
-def _announced(what: str, start: Callable[[], None]) -> Callable[[], None]:
+def _announced(what: str, start: Callable[[], object]) -> Callable[[], None]:
     def step() -> None:
         logger.info("Starting %s", what)
         began = time.monotonic()

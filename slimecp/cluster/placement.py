@@ -13,6 +13,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from slimecp.cluster.actors import HostActor, NodeFacts
 from slimecp.cluster.remote import RemoteObject, start_actor
 from slimecp.config import Config
+from slimecp.config.engine_groups import evaluation_group, rollout_groups
 from slimecp.engine.server import EngineNode
 from slimecp.errors import JobError, UsageError
 from slimecp.system.network import LOOPBACK
@@ -46,10 +47,17 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class PlacedEngine:
+    config: Config  # of its group
+    nodes: list[EngineNode]
+    first_gpu: int  # counted over all groups. When colocated, it is the trainer rank on that GPU
+
+
+@dataclass(frozen=True)
 class Placement:
     group: PlacementGroup
     trainer: list[Slot]  # by rank; neighbouring ranks share a node, which keeps tensor parallelism inside it
-    engines: list[list[EngineNode]]
+    engines: list[PlacedEngine]
     on_one_node: bool
 
 
@@ -57,17 +65,35 @@ def bundle_sizes(config: Config) -> tuple[list[int], list[int]]:
     """GPU counts of the trainer's bundles, one per node, and of the engines' own, one per engine and node."""
     cluster = config.cluster
     trainer = [] if config.debug.debug_rollout_only else [cluster.actor_num_gpus_per_node] * cluster.actor_num_nodes
-    per_engine = cluster.rollout_num_gpus_per_engine
-    if not cluster.colocate:
-        width = min(per_engine, cluster.num_gpus_per_node)
-        return trainer, [width] * (cluster.rollout_num_gpus // width)
-    width = cluster.actor_num_gpus_per_node
-    if cluster.rollout_num_gpus > width and width % per_engine and per_engine % width:
-        raise UsageError(
-            f"colocated engines of --rollout-num-gpus-per-engine {per_engine} would be split unevenly over nodes of "
-            f"--actor-num-gpus-per-node {width}"
-        )
-    return trainer, []
+    node = cluster.actor_num_gpus_per_node
+    for group, first, size in _engine_gpus(config):
+        if group.cluster.colocate and first % node + size > node and (first % node or size % node):
+            flag = "--sglang-config's size" if config.fleets.models else "--rollout-num-gpus-per-engine"
+            raise UsageError(
+                f"colocated engines of {flag} {size} would be split unevenly over nodes of "
+                f"--actor-num-gpus-per-node {node}: one would begin at GPU {first}"
+            )
+    return trainer, [size for group in _groups(config) for size in _own_bundles(group)]
+
+
+def _groups(config: Config) -> list[Config]:
+    return [*rollout_groups(config), *filter(None, [evaluation_group(config)])]
+
+
+def _engine_gpus(config: Config) -> Iterator[tuple[Config, int, int]]:
+    """Each engine's group, its first GPU and how many it has."""
+    offset = 0
+    for group in _groups(config):
+        gpus, size = group.cluster.rollout_num_gpus, group.cluster.rollout_num_gpus_per_engine
+        if group.fleets.role != "placeholder":
+            yield from ((group, first, size) for first in range(offset, offset + gpus, size))
+        offset += gpus
+
+
+def _own_bundles(group: Config) -> list[int]:
+    cluster = group.cluster
+    width = min(cluster.rollout_num_gpus_per_engine, cluster.num_gpus_per_node)
+    return [] if cluster.colocate else [width] * (cluster.rollout_num_gpus // width)
 
 
 @contextlib.contextmanager
@@ -83,10 +109,7 @@ def place(config: Config, private: bool) -> Iterator[Placement]:
         _wait_for(group, sizes)
         bundles = _start_hosts(group, sizes, on_gpu, may_use_loopback=_engines_are_local(config))
         trainer = _slots(bundles[: len(trainer_sizes)])
-        pool = trainer if config.cluster.colocate else _slots(bundles[len(trainer_sizes) :])
-        pool = pool[: config.cluster.rollout_num_gpus]
-        shares = itertools.batched(pool, config.cluster.rollout_num_gpus_per_engine)
-        engines = [_engine_nodes(share, pool) for share in shares]
+        engines = list(_place_engines(config, trainer, iter(bundles[len(trainer_sizes) :])))
         yield Placement(group, trainer, engines, all(bundle.address == LOOPBACK for bundle in bundles))
     finally:
         remove_placement_group(group)  # which also ends every actor in it
@@ -103,7 +126,8 @@ def _check_devices(config: Config, needed: int, private: bool) -> None:
     if config.device == "cuda" and private and found < needed:
         raise UsageError(
             f"the job needs {needed} GPUs (--actor-num-nodes x --actor-num-gpus-per-node, plus --rollout-num-gpus "
-            f"without --colocate), but this machine has {found}; for several nodes, use `ray job submit`"
+            f"without --colocate, plus --eval-num-gpus), but this machine has {found}; for several nodes, use "
+            "`ray job submit`"
         )
     # Declared GPUs have no accelerator type unless Ray has seen a real one.
     real = any(name.startswith("accelerator_type:") for name in ray.cluster_resources())
@@ -146,6 +170,14 @@ def _start_hosts(group: PlacementGroup, sizes: list[int], on_gpu: bool, may_use_
 def _slots(bundles: list[Bundle]) -> list[Slot]:
     ordered = sorted(bundles, key=lambda bundle: (bundle.node.ip, bundle.node.gpus))
     return [Slot(bundle, local_rank) for bundle in ordered for local_rank in range(bundle.size)]
+
+
+def _place_engines(config: Config, trainer: list[Slot], bundles: Iterator[Bundle]) -> Iterator[PlacedEngine]:
+    pool = trainer[: config.cluster.rollout_num_gpus] if config.cluster.colocate else []
+    for group in _groups(config):
+        pool += _slots([next(bundles) for _ in _own_bundles(group)])
+    for group, first, size in _engine_gpus(config):
+        yield PlacedEngine(group, _engine_nodes(pool[first : first + size], pool), first)
 
 
 def _engine_nodes(share: Sequence[Slot], pool: Sequence[Slot]) -> list[EngineNode]:

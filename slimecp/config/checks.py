@@ -10,6 +10,7 @@ from typing import Any
 
 from slimecp.blocks import Moe
 from slimecp.config.distillation_checks import distillation_problems, teacher_problems
+from slimecp.config.engine_groups import evaluation_group
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.saving_checks import saving_problems
 from slimecp.config.sections.generation import BUILT_IN_DATA_SOURCE, BUILT_IN_ROLLOUT, SFT_ROLLOUT
@@ -208,6 +209,8 @@ def _eval_problems(config: Config) -> Iterator[str]:
         yield from _missing_file("--val-data", settings.val_data)
     if settings.eval_interval is None:
         return
+    if evaluation_group(config) and not config.checkpoint.save:
+        yield "--eval-num-gpus needs --save, where the weights wait for their evaluation"
     if not (validates or config.given & {"eval_prompt_data", "eval_config", "eval_function_path"}):
         yield "--eval-interval needs --eval-prompt-data, --eval-config, --val-data or --val-size"
     for dataset in settings.datasets:

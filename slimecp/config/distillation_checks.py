@@ -19,8 +19,10 @@ def distillation_problems(config: Config) -> Iterator[str]:
     if options.opd_teacher_urls and options.trainer_runs_teacher:
         yield "--opd-teacher-urls needs --opd-type sglang"
     pairs = [each.partition("=") for each in options.opd_teacher_urls or ()]
-    if not all(name and url.startswith(("http://", "https://")) for name, _, url in pairs):
-        yield "--opd-teacher-urls takes pairs such as maths=http://HOST:PORT/generate"
+    frozen = config.fleets.frozen
+    if not all(name and (url.startswith(("http://", "https://")) or url in frozen) for name, _, url in pairs):
+        models = f", or maths=MODEL with a frozen model of --sglang-config: {', '.join(frozen)}" * bool(frozen)
+        yield f"--opd-teacher-urls takes pairs such as maths=http://HOST:PORT/generate{models}"
     elif len({name for name, _, _ in pairs}) < len(pairs):
         yield "--opd-teacher-urls gives a name twice"
 

@@ -41,7 +41,8 @@ def has_fp8_cache(config: Config) -> bool:
 
 
 def engines_quantise_at_start(config: Config) -> bool:
-    return has_fp8_weights(config) and not config.architecture.stored_in_fp8
+    """In the form that a sync sends. SGLang quantises a frozen model in its own way."""
+    return config.fleets.role != "frozen" and has_fp8_weights(config) and not config.architecture.stored_in_fp8
 
 
 @dataclass(frozen=True)

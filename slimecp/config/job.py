@@ -12,6 +12,7 @@ from slimecp.config.passthrough import passthrough_attributes
 from slimecp.config.redaction import is_secret_name, redacted
 from slimecp.config.sections.critic import CriticConfig
 from slimecp.config.sections.distillation import DistillationConfig
+from slimecp.config.sections.fleets import FleetsConfig
 from slimecp.config.sections.generation import DataConfig, EvalConfig, HooksConfig, RewardConfig, RolloutConfig
 from slimecp.config.sections.logs import DebugConfig, TrackingConfig
 from slimecp.config.sections.lora import LoraConfig
@@ -49,6 +50,7 @@ class Config:
     debug: DebugConfig
     self_checks: SelfCheckConfig = field(default_factory=SelfCheckConfig, kw_only=True)
     engine: EngineConfig
+    fleets: FleetsConfig = field(default_factory=FleetsConfig, kw_only=True)
     no_effect: NoEffectFlags
     refused: RefusedFlags
 

@@ -81,6 +81,8 @@ def engine_problems(config: Config) -> Iterator[str]:
     if cluster.rollout_external_engine_addrs:
         if cluster.colocate:
             yield "--colocate cannot be combined with --rollout-external-engine-addrs"
+    elif config.fleets.models:
+        pass  # each of their groups is checked by itself
     elif gpus == 0 or gpus % per_engine:
         yield f"--rollout-num-gpus {gpus} is not a positive multiple of --rollout-num-gpus-per-engine {per_engine}"
     elif per_engine > cluster.num_gpus_per_node and per_engine % cluster.num_gpus_per_node:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from slimecp.blocks import Moe
+from slimecp.config.engine_groups import why_evaluation_needs_no_gpus
 from slimecp.config.fp8 import engines_use_fp8
 from slimecp.config.job import FLAGS, Config
 from slimecp.config.sections.distillation import TEACHER_REWARD
@@ -104,7 +105,7 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
     evaluates = config.eval.datasets and config.hooks.eval_function_path != SFT_ROLLOUT and not debug.debug_train_only
     policy_terms = "entropy_coef kl_loss_coef eps_clip eps_clip_high eps_clip_c use_opsm"
     obstacle = None if split.share_prefixes == "off" else sharing_obstacle(config)
-    streams = config.rollout.fully_async
+    streams, no_eval_gpus = config.rollout.fully_async, why_evaluation_needs_no_gpus(config)
     return [
         (config.hooks.rollout_function_path != BUILT_IN_ROLLOUT, "with another rollout function", "skip_solved_after"),
         (config.hooks.rollout_function_path == SFT_ROLLOUT and not evaluates, "SFT samples nothing", sampling),
@@ -137,4 +138,6 @@ def _circumstances(config: Config) -> list[tuple[bool, str, str]]:
         (debug.debug_train_only, "there are no engines", f"{sharing} rollout_num_gpus eval_prompt_data eval_config"),
         (bool(config.cluster.rollout_external_engine_addrs), "the engines are external", "rollout_num_gpus"),
         (debug.debug_rollout_only, "there is no trainer", sharing),
+        (debug.debug_train_only, "there are no engines", "sglang_config"),
+        (bool(no_eval_gpus), no_eval_gpus or "", "eval_num_gpus eval_num_gpus_per_engine eval_max_in_flight"),
     ]

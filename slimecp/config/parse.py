@@ -20,6 +20,7 @@ from slimecp.config.checks import (
 from slimecp.config.critic import apply_roles, critic_problems, with_critic
 from slimecp.config.defaults import with_defaults
 from slimecp.config.device import detect_device
+from slimecp.config.engine_groups import group_problems
 from slimecp.config.eval_sets import resolve_eval_sets
 from slimecp.config.flags import flags_of
 from slimecp.config.fp8 import engines_use_fp8
@@ -34,6 +35,8 @@ from slimecp.config.passthrough import ROUTER_PREFIX, SERVER_PREFIX, passthrough
 from slimecp.config.prompt_sets import with_prompt_sets
 from slimecp.config.role_file import read_roles
 from slimecp.config.rope_override import Override
+from slimecp.config.sections.fleets import ServedModel
+from slimecp.config.served_models import read_served_models, with_frozen_weights
 from slimecp.config.shapes import shape_problems
 from slimecp.config.tower import asks_for_images, tower_problems
 from slimecp.config.yaml_files import apply_custom_config
@@ -56,6 +59,10 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train", asynchronous: 
         with _collecting(problems):
             roles = read_roles(arguments)
     given_for_critic = apply_roles(arguments, roles)
+    models: tuple[ServedModel, ...] = ()
+    if purpose != "data" and "hf_checkpoint" in arguments.values:
+        with _collecting(problems):
+            models = read_served_models(arguments.values)
     unreadable = bool(problems)
     if purpose != "data":
         problems += refusals(arguments.values)
@@ -72,7 +79,7 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train", asynchronous: 
         with _collecting(problems):
             problems += shape_problems(arguments.values, architecture)
     config = _assemble(arguments, _device(arguments, purpose), architecture, asynchronous)
-    config = with_critic(config, given_for_critic)
+    config = with_critic(replace(config, fleets=replace(config.fleets, models=models)), given_for_critic)
     if purpose != "plan":
         with _collecting(problems):
             config = with_prompt_sets(config, _prompt_files(arguments))
@@ -83,6 +90,7 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train", asynchronous: 
             *layout_problems(config),
             *training_problems(config),
             *engine_problems(config),
+            *group_problems(config),
             *flag_problems(config),
             *freezing_problems(config),
             *lora_problems(config),
@@ -185,4 +193,4 @@ def _with_local_models(config: Config, purpose: Purpose) -> Config:
     if (teacher := config.distillation.opd_teacher_load) and purpose == "train":
         teacher_dir = hub.local_folder(teacher, "--opd-teacher-load", files)
         config = replace(config, distillation=replace(config.distillation, teacher_dir=teacher_dir))
-    return replace(config, checkpoint=checkpoint)
+    return replace(with_frozen_weights(config) if purpose == "train" else config, checkpoint=checkpoint)

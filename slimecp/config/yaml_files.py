@@ -118,7 +118,7 @@ def apply_custom_config(arguments: Arguments) -> None:
         elif name[2:].replace("-", "_") in FLAGS:
             arguments.problems.append(f"{path}: write {key} with underscores to override {name}")
         elif name.startswith(SERVER_PREFIX) or (name.startswith(ROUTER_PREFIX) and name in arguments.passed):
-            _override_passthrough(arguments.passed, name, raw)
+            override_passthrough(arguments.passed, name, raw)
             overridden.append(key)
         else:
             arguments.custom[key] = raw
@@ -127,7 +127,7 @@ def apply_custom_config(arguments: Arguments) -> None:
         arguments.notices.append(f"{path} overrides the command line: {', '.join(overridden)}")
 
 
-def _override_passthrough(passed: dict[str, list[str]], name: str, value: Any) -> None:
+def override_passthrough(passed: dict[str, list[str]], name: str, value: Any) -> None:
     if value is None or value is False:
         passed.pop(name, None)
     elif value is True:

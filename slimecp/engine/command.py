@@ -17,6 +17,7 @@ QUANTISER_VARIABLE = "SLIMECP_ENGINE_QUANTISER"  # the back end with which an en
 
 _CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
 _CPU_MAX_TOKENS = 1 << 18
+_CPU_TOKENS_OF_UNKNOWN_SIZE = 1 << 14
 _CPU_MAX_REQUESTS = 256
 _STATES_PER_REQUEST = 4  # SGLang keeps spare recurrent states for its prefix cache
 
@@ -60,6 +61,8 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
         if config.cluster.offload_rollout:
             # The trainer never sends a speculative draft's weights, so they must survive each release.
             switches += ["--enable-memory-saver", "--enable-draft-weights-cpu-backup"]
+            if config.fleets.role == "frozen":
+                switches.append("--enable-weights-cpu-backup")
             # The memory saver can release decoding's graphs, but prefill's default kind refuses to run under it.
             switches.append("--disable-prefill-cuda-graph")
             # Else each scheduler spins on a core while the trainer runs. Under DP attention one asleep stalls all.
@@ -96,7 +99,7 @@ def flag_list(flags: Mapping[str, object]) -> list[str]:
 
 def _gpu_sizes(config: Config) -> dict[str, object]:
     given, sizes = server_options(config).values, dict[str, object]()
-    if ratio := EngineCache.of(config).derived_ratio():
+    if config.known_architecture and (ratio := EngineCache.of(config).derived_ratio()):
         sizes["--mamba-full-memory-ratio"] = ratio  # else recurrent states get 47% of the cache, whatever the length
     # Left unsaid it is 48. The cache's size still bounds it, except without a prefix cache, where it sets that size.
     if given.get("sglang_speculative_algorithm") and not given["sglang_disable_radix_cache"]:
@@ -106,6 +109,9 @@ def _gpu_sizes(config: Config) -> dict[str, object]:
 
 def _cpu_sizes(config: Config) -> dict[str, object]:
     """Left alone, SGLang fills most of the machine's memory with its caches."""
+    if config.known_architecture is None:  # a frozen model of a family that only SGLang knows
+        tokens = max(_CPU_TOKENS_OF_UNKNOWN_SIZE, (config.rollout.rollout_max_context_len or 0) + 16)
+        return {"--max-total-tokens": tokens, "--max-running-requests": _CPU_MAX_REQUESTS}
     layers = config.architecture.engine_caches(Serving(ranks=1, width=4, kv_width=4, state_width=4))
     token_bytes, state_bytes = sum(layer.token for layer in layers), sum(layer.request for layer in layers)
     tokens = min(_CPU_CACHE_BYTES // max(1, token_bytes), _CPU_MAX_TOKENS)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from slimecp.blocks.fp8 import UNQUANTISED_MODULES, quantization_config
 from slimecp.config import Config
 from slimecp.config.architecture import read_config_json
+from slimecp.config.engine_groups import engine_groups
 from slimecp.config.fp8 import engines_quantise_at_start, has_fp8_weights
 from slimecp.config.passthrough import split_passthrough
 from slimecp.config.rope_override import Override
@@ -87,6 +88,8 @@ def router_options(config: Config) -> Options:
 
 def model_override(config: Config) -> list[str]:
     """Arguments that follow the user's and replace its override by the complete one, which the trainer has too."""
+    if config.fleets.role == "frozen":
+        return []
     override = Override.among(config.engine.server_args)
     entries = override.for_engines(read_config_json(config.model_dir), config.architecture)
     if engines_quantise_at_start(config):
@@ -128,6 +131,11 @@ def plugin_attributes(config: Config) -> dict[str, Any]:
     """The `args.sglang_x` and `args.router_x` that plugins see. Raises `UsageError` for a bad flag."""
     engine_keys(config)
     values = {**server_options(config).values, **router_options(config).values}
+    for group in engine_groups(config):
+        try:
+            server_options(group)
+        except UsageError as error:
+            raise UsageError(f"the options of the engines of {group.fleets.name or 'the policy'}: {error}") from None
     return {name: value for name, value in values.items() if not name.endswith("api_key")}
 
 

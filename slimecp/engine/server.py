@@ -50,10 +50,11 @@ class EngineNode:
 class Engine(ABC):
     client: EngineClient
     gpu_count: int
+    first_gpu = 0  # its place among the GPUs of all engines
 
     def __init__(self, index: int, config: Config) -> None:
         self.index = index
-        self.name = f"engine {index}"
+        self.name = f"engine {index}" + f" of {config.fleets.name}" * bool(config.fleets.name)
         self._config = config
         self._paused: PauseMode | None = None
         self._released: set[str] = set()
@@ -130,6 +131,11 @@ class Engine(ABC):
             self._release_memory(*_CACHES)  # an engine that has just started still has them, and buckets need the room
         self._resume_memory("weights")
 
+    def wake(self) -> None:
+        """For one that is sent no weights, and has kept its own on the host."""
+        self._resume_memory("weights")
+        self.resume()
+
     def resume(self) -> None:
         self._resume_memory(*_CACHES)
         if self._paused == "retract":
@@ -199,9 +205,11 @@ class ExternalEngine(Engine):
 
 
 class ManagedEngine(Engine):
-    def __init__(self, index: int, config: Config, nodes: list[EngineNode], logs: Path, job_key: str | None) -> None:
+    def __init__(
+        self, index: int, config: Config, nodes: list[EngineNode], logs: Path, job_key: str | None, first_gpu: int = 0
+    ) -> None:
         super().__init__(index, config)
-        self.gpu_count = config.cluster.rollout_num_gpus_per_engine
+        self.gpu_count, self.first_gpu = config.cluster.rollout_num_gpus_per_engine, first_gpu
         self._nodes = nodes
         self._logs = logs
         given = server_options(config).values

@@ -68,7 +68,8 @@ def _teacher_url(args: Namespace, sample: Sample) -> str:
     name = "default" if chosen is None else str(chosen)
     if name not in urls:
         raise JobError(f"sample {sample.index} needs the teacher {name!r}, but the teachers are {list(urls)}")
-    return urls[name]
+    router = (args.sglang_model_routers or {}).get(urls[name])  # a frozen model's name may stand for its address
+    return http.router_url(*router) if router else urls[name]
 
 
 def _scored_response(reply: Any, sample: Sample) -> tuple[np.ndarray, list[int]]:

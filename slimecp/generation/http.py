@@ -13,7 +13,7 @@ import resource
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -35,6 +35,10 @@ _LONGEST_BACKOFF = 30  # in units of that
 _PERMANENT_STATUSES = (400, 401, 403, 405, 413, 422)  # the same request would be refused again
 _JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _SECONDS_BETWEEN_WARNINGS = 30
+KEPT_ADDRESS = (
+    "Under --eval-num-gpus, evaluation has a router of its own: a plugin must take the address from the `args` of "
+    "each call, or keep one for each GenerateState(args)"
+)
 
 
 class RequestError(JobError):
@@ -43,6 +47,12 @@ class RequestError(JobError):
 
 class RequestRefused(RequestError):
     """The fault is the request's, and not the server's."""
+
+
+class EvaluationRouter(Protocol):
+    url: str  # of its /generate
+    window: Window | None
+    is_running: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,7 @@ class RequestPolicy:
     engines_recovering: Callable[[], bool]  # failures meanwhile use up no attempts
     key_for: Callable[[str], str | None]  # by address; only the job's own servers have one
     note_reply: Callable[[Any], None]  # of the job's router
+    evaluation: EvaluationRouter | None = None  # under --eval-num-gpus
 
 
 WITHOUT_ENGINES = RequestPolicy(
@@ -108,6 +119,10 @@ async def get(url: str) -> Any:
 
 def fitted(url: str, payload: Any) -> Any | None:
     """The request as the job's engines can take it, or None if they have no room for a reply."""
+    if payload and (evaluation := policy.evaluation) and url == evaluation.url:
+        if not evaluation.is_running:  # training would go on with old weights
+            raise RequestRefused(f"a request went to the engines that evaluate, outside an evaluation. {KEPT_ADDRESS}")
+        return evaluation.window.fit(payload) if evaluation.window else payload
     if url != policy.generate_url or not payload:
         return payload
     if policy.through_stock_router and isinstance(payload, dict) and (dropped := dropped_fields(payload)):

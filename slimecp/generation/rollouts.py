@@ -4,13 +4,14 @@ import logging
 import threading
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from slimecp.batch import TrainSequence
 from slimecp.config import Config
+from slimecp.config.engine_groups import evaluation_group
 from slimecp.data.checkpoints import DataCheckpoints
 from slimecp.data.launch_prompts import LaunchPrompts
 from slimecp.data.mixture import MixedStream
@@ -25,6 +26,8 @@ from slimecp.generation import conversion, dumps, http, preflight, reports, sft
 from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.groups.stream import GroupStream
 from slimecp.generation.metrics import Metrics
+from slimecp.generation.rollout_function import RolloutFnEvalOutput
+from slimecp.generation.separate_evaluation import SeparateEvaluation
 from slimecp.generation.sources import RolloutResult, evaluation_source, training_source
 from slimecp.generation.state import GenerateState
 from slimecp.generation.teacher_checks import check_teachers
@@ -55,11 +58,14 @@ class Rollouts:
         self._state = GenerateState(args)
         self._turn = threading.Lock()  # an abort at the end of a rollout would hit a concurrent evaluation
         self._watchdog: Watchdog | None = None
+        self._separate: SeparateEvaluation | None = None
         self._closed = self._stopping = False
         self._last_batch_at = 0.0
 
         check_hooks(args)
         self._training, self._evaluation = training_source(args), evaluation_source(args)
+        if self._evaluation is None and evaluation_group(config):
+            raise UsageError("--eval-num-gpus needs an --eval-function-path that generates")
         self._training.check_flags()
         self._launch_prompts = LaunchPrompts(args.prompt_data if args.rollout_global_dataset else None)
         self._source = self._open_data_source()
@@ -87,28 +93,40 @@ class Rollouts:
         stream = self._state.stream
         return stream if stream and stream.has_started else None
 
-    def connect(self, engines: Engines | None) -> None:
+    def connect(
+        self,
+        engines: Engines | None,
+        evaluators: Engines | None = None,
+        routers: Mapping[str, tuple[str, int]] | None = None,
+    ) -> None:
+        """`routers` are those of the models in --sglang-config."""
         args, url, window = self._args, None, None
+        args.sglang_model_routers = {**(args.sglang_model_routers or {}), **(routers or {})}
         if engines:
             self._state.connect(engines)
             self._watchdog = Watchdog(engines)
             url, tokens = http.router_url(engines.router_ip, engines.router_port), engines.window
             window = Window(tokens, lambda: self._state.tokenizer) if tokens else None
+        separate = self._separate = SeparateEvaluation(self._state, evaluators) if evaluators else None
+        watchdogs = [each for each in (self._watchdog, separate and separate.watchdog) if each]
+        fleets = [each for each in (engines, evaluators) if each]
         http.policy = http.RequestPolicy(
             deadline_seconds=args.sglang_router_request_timeout_secs,
             generate_url=url,
             window=window,
             through_stock_router=uses_stock_router(self.config),
             routing=RoutingShape.of(self.config.architecture) if args.use_rollout_routing_replay else None,
-            engines_recovering=self._watchdog.is_recovering if self._watchdog else lambda: False,
-            key_for=engines.key_for if engines else http.WITHOUT_ENGINES.key_for,
+            engines_recovering=lambda: any(each.is_recovering() for each in watchdogs),
+            key_for=lambda url: next(filter(None, (each.key_for(url) for each in fleets)), None),
+            evaluation=separate,
             note_reply=self._state.activity.note_reply,
         )
         if window:
             for own, prompts in self._known_prompts:
                 self._training.check_window(own, prompts, window)
+        if eval_window := separate.window if separate else window:
             for eval_set in self._known_eval_sets:
-                preflight.check_eval_window(args, eval_set, window)
+                preflight.check_eval_window(args, eval_set, eval_window)
 
     def generate(self, rollout_id: int) -> RolloutResult:
         """Blocks. It may run on a worker thread while the main thread trains or saves."""
@@ -137,11 +155,25 @@ class Rollouts:
         with self._watched_turn(rollout_id), self._holding_stream(), self._followed("Evaluating"):
             output = self._evaluation.evaluate(rollout_id, self._source)
             metrics = reports.eval_metrics(self._args, rollout_id, output)
+        self._keep_evaluated(rollout_id, output)
+        return metrics
+
+    def evaluate_separately(self, rollouts_trained: int, is_stopping: Callable[[], bool]) -> Metrics:
+        """On the engines of --eval-num-gpus, with the weights that they have. Rollouts go on meanwhile."""
+        assert self._separate
+        rollout_id = max(rollouts_trained - 1, 0)
+        output = self._separate.run(rollout_id, self._source, is_stopping)
+        metrics = reports.eval_metrics(self._separate.args, rollout_id, output)
+        self._keep_evaluated(rollout_id, output, rollouts_trained)
+        return metrics
+
+    def _keep_evaluated(
+        self, rollout_id: int, output: RolloutFnEvalOutput, rollouts_trained: int | None = None
+    ) -> None:
         samples = {str(name): result.get("samples") or () for name, result in output.data.items()}
         for name, of_set in samples.items():
-            append_samples(self.config, rollout_id, of_set, eval_set=name)
+            append_samples(self.config, rollout_id, of_set, eval_set=name, rollouts_trained=rollouts_trained)
         self._dump(rollout_id, [each for of_set in samples.values() for each in of_set], evaluation=True)
-        return metrics
 
     def to_sequences(self, samples: list[Sample]) -> list[TrainSequence]:
         return conversion.to_sequences(samples, self._args, self.config)

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
@@ -17,6 +18,8 @@ from slimecp.generation.samples.sampler import Sampler
 from slimecp.sample import Group
 from slimecp.tracking.samples_file import DroppedGroup
 
+_stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)
+
 
 class SingletonMeta(type):
     """Calling the class again returns its first instance."""
@@ -24,6 +27,8 @@ class SingletonMeta(type):
     _instances: ClassVar[dict[type, Any]] = {}
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if type(stand_in := _stand_in.get()) is cls:
+            return stand_in
         if cls not in cls._instances:
             cls._instances[cls] = super().__call__(*args, **kwargs)
         return cls._instances[cls]
@@ -50,7 +55,22 @@ class GenerateState(Sampler, metaclass=SingletonMeta):
     @classmethod
     def current(cls) -> Self | None:
         """For code that is not given `args`. None outside a job."""
-        return SingletonMeta._instances.get(cls)
+        return _stand_in.get() or SingletonMeta._instances.get(cls)
+
+    def twin(self, args: Namespace) -> Self:
+        """Another instance, for other engines. It shares what this one has loaded."""
+        twin = type.__call__(type(self), args)
+        vars(twin).update({name: vars(self)[name] for name in vars(self).keys() & {"tokenizer", "eval_sets"}})
+        return twin
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Makes this the instance that the present thread gets, and the tasks that it starts."""
+        token = _stand_in.set(self)
+        try:
+            yield
+        finally:
+            _stand_in.reset(token)
 
     @cached_property
     def eval_sets(self) -> list[EvalSet]:

@@ -29,7 +29,7 @@ _SHARED_TOKENIZER = "Distillation compares the two token by token, so they must 
 def check_teachers(config: Config, args: Namespace) -> None:
     if source := find_teacher(config):
         folder = model_folder(source)
-        _check_tokenizer_files(folder, args)
+        _check_tokenizer_files("--opd-teacher-load", args.opd_teacher_load, folder, args)
         if folder:
             check_same_architecture(folder, config.model_dir, config.architecture.tower is not None)
         check_model(config, source, policy_table(config.architecture))
@@ -37,17 +37,20 @@ def check_teachers(config: Config, args: Namespace) -> None:
     if asks_servers and not config.debug.load_debug_rollout_data:
         for name, url in teacher_urls(args).items():
             flag = "--rm-url" if url == args.rm_url else f"--opd-teacher-urls {name}"
-            _check_server(flag, url, tokenizer_of(args))
+            if model := config.fleets.frozen.get(url):
+                _check_tokenizer_files(flag, url, model.folder, args)
+            else:
+                _check_server(flag, url, tokenizer_of(args))
 
 
-def _check_tokenizer_files(folder: Path | None, args: Namespace) -> None:
+def _check_tokenizer_files(flag: str, name: str, folder: Path | None, args: Namespace) -> None:
     if folder is None or not any(folder.glob("tokenizer*")):
-        logger.warning("--opd-teacher-load comes without a tokenizer; it is taken to be the student's")
+        logger.warning("%s comes without a tokenizer; it is taken to be the student's", flag)
         return
     try:
         teacher = checkpoint_tokenizer(str(folder), args.trust_remote_code).get_vocab()
     except UsageError as error:
-        raise UsageError(str(error).replace("--hf-checkpoint", "--opd-teacher-load", 1)) from None
+        raise UsageError(str(error).replace("--hf-checkpoint", flag, 1)) from None
     student = tokenizer_of(args)
     # One of a base model and its chat model may have added tokens at ids that the other leaves unused.
     spare = student.added_tokens_decoder.keys() - teacher.values()
@@ -55,7 +58,7 @@ def _check_tokenizer_files(folder: Path | None, args: Namespace) -> None:
         if teacher.get(token, number if number in spare else None) != number:
             theirs = f"token {teacher[token]}" if token in teacher else "no token"
             raise UsageError(
-                f"--opd-teacher-load {args.opd_teacher_load} has another tokenizer: {token!r} is token {number} for "
+                f"{flag} {name} has another tokenizer: {token!r} is token {number} for "
                 f"the student, and {theirs} for the teacher. {_SHARED_TOKENIZER}"
             )
 

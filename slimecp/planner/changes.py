@@ -86,7 +86,7 @@ def levers(config: Config, context_len: int) -> Iterator[list[Change]]:
                 yield [Change(6, {key: True})]
         size = cluster.rollout_num_gpus_per_engine
         wider = [n for n in (2, 4, 8) if size < n <= cluster.num_gpus_per_node and cluster.rollout_num_gpus % n == 0]
-        wider = [n for n in wider if splits_heads(config, n)]
+        wider = [n for n in wider if not config.fleets.models and splits_heads(config, n)]
         yield [Change(5 * math.log2(n / size), {"rollout_num_gpus_per_engine": n}) for n in wider]
     if cluster.update_weight_buffer_size > (usual := FLAGS["update_weight_buffer_size"].default):
         yield [Change(0.3, {"update_weight_buffer_size": usual})]
@@ -96,7 +96,7 @@ def wider_engines(config: Config) -> Iterator[Change]:
     """The engines as they are, and then on ever more GPUs each. Separate engines get the GPUs that one needs."""
     yield Change()
     cluster = config.cluster
-    for size in (2, 4, 8, 16, 32):
+    for size in () if config.fleets.models else (2, 4, 8, 16, 32):
         whole_nodes = size <= cluster.num_gpus_per_node or size % cluster.num_gpus_per_node == 0
         if size <= cluster.rollout_num_gpus_per_engine or not splits_heads(config, size) or not whole_nodes:
             continue

@@ -9,6 +9,7 @@ from typing import Any
 
 from slimecp.blocks import CacheBytes, Moe, Serving
 from slimecp.config import Config
+from slimecp.config.engine_groups import engine_groups
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.planner.engine_weights import engine_weight_bytes
 from slimecp.planner.estimate import engine_share
@@ -17,7 +18,7 @@ from slimecp.planner.workload import implied_context
 _SGLANG_RATIO = 0.9
 _LEAST_RATIO, _MOST_RATIO = 0.05, 4.0  # either part keeps room for a sample, whatever was expected
 _DEFAULT_DRAFT_TOKENS = 4
-_ENGINE_FLAGS = {"colocate", "rollout_num_gpus", "rollout_num_gpus_per_engine"}
+_ENGINE_FLAGS = {"colocate", "rollout_num_gpus", "rollout_num_gpus_per_engine", "eval_num_gpus"}
 
 
 @dataclass(frozen=True)
@@ -132,4 +133,5 @@ def describes_engines(config: Config) -> bool:
 def engines_hold_a_sample(config: Config, length: int, card: int) -> bool:
     """True also if the job starts no engines, or if its flags leave them out, as those of a plan may."""
     described = describes_engines(config)
-    return not (config.cluster.rollout_num_gpus and described) or EngineCache.of(config).samples(length, card) > 0
+    groups = (group for group in engine_groups(config) if group.known_architecture)
+    return not described or all(EngineCache.of(group).samples(length, card) > 0 for group in groups)

@@ -56,7 +56,8 @@ def are_familiar(config: Config, passed: dict[str, Any]) -> bool:
 
 
 def starts_engines(config: Config) -> bool:
-    return config.cluster.rollout_num_gpus > 0 and not config.architecture.engine_problem
+    """And flags alone describe them: a suggestion cannot edit --sglang-config."""
+    return config.cluster.rollout_num_gpus > 0 and not (config.architecture.engine_problem or config.fleets.models)
 
 
 def total_gpus(config: Config) -> int:
@@ -127,7 +128,7 @@ def widths(config: Config, placement: Placement) -> Iterator[Change]:
     if not starts_engines(config):
         yield Change()
         return
-    others = [] if engine_flags(config).keys() & _TIED_TO_WIDTH else [1, 2, 4, 8]
+    others = [] if engine_flags(config).keys() & _TIED_TO_WIDTH or config.fleets.eval_num_gpus else [1, 2, 4, 8]
     node = math.gcd(cluster.num_gpus_per_node, _node(config))
     others = [size for size in others if node % size == 0 and splits_heads(config, size)]
     for size in dict.fromkeys([own, *others]):

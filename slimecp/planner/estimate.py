@@ -8,6 +8,7 @@ from slimecp.blocks import Cost, Layer
 from slimecp.blocks.recomputation import Run, StageShare, by_run, plain_runs
 from slimecp.config import Config
 from slimecp.config.critic import other_role
+from slimecp.config.engine_groups import rollout_groups
 from slimecp.config.passthrough import passthrough_attributes
 from slimecp.errors import UsageError
 from slimecp.planner.communicators import communicator_count
@@ -192,8 +193,11 @@ class Estimator:
         cluster = rank.config.cluster
         if not cluster.colocate:
             return 0, 0, 0
-        weights = rank.width * self._counts.total // cluster.rollout_num_gpus_per_engine
-        serving = RESTING_ENGINE + max(weights, int(engine_share(rank.config) * self.capacity))
+        groups = rollout_groups(rank.config) or [rank.config]  # the fullest GPU counts
+        narrowest = min(each.cluster.rollout_num_gpus_per_engine for each in groups if each.fleets.role == "policy")
+        weights = rank.width * self._counts.total // narrowest
+        share = max(map(engine_share, groups))
+        serving = RESTING_ENGINE + max(weights, int(share * self.capacity))
         return (serving, RESTING_ENGINE + weights, RESTING_ENGINE) if cluster.offload_rollout else (serving,) * 3
 
 

@@ -8,6 +8,7 @@ from itertools import count
 from statistics import fmean
 
 from slimecp.config import Config
+from slimecp.config.engine_groups import policy_engine_count
 from slimecp.planner.decoding import Decoder
 from slimecp.planner.lengths import MOST_DRAWN, Demand
 
@@ -170,7 +171,7 @@ class _Batches:
 
 def batch_generation(config: Config, decoder: Decoder, demand: Demand) -> Generation:
     """Of a large job, only some engines are simulated, and of a very long queue only the first part."""
-    engines, samples = config.cluster.engine_count, demand.started * demand.group_size
+    engines, samples = policy_engine_count(config), demand.started * demand.group_size
     most = MOST_DRAWN * (1 - demand.lengths.dropped)
     simulated = max(min(engines, samples, int(engines * most / samples)), 1)
     share = simulated / min(engines, samples)
@@ -183,7 +184,7 @@ def batch_generation(config: Config, decoder: Decoder, demand: Demand) -> Genera
 
 def stream_generation(config: Config, decoder: Decoder, demand: Demand) -> Generation:
     """No engine waits for the tail and no surplus is aborted, but each sync costs the running samples their caches."""
-    rollout, engines, size = config.rollout, config.cluster.engine_count, demand.group_size
+    rollout, engines, size = config.rollout, policy_engine_count(config), demand.group_size
     mean, grown, batch = demand.moments[0], demand.running_response, demand.kept * size
     given = "async_max_concurrent_samples" in config.given
     in_flight: float = (

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from slimecp.config.engine_groups import policy_engine_count
 from slimecp.planner.engine_changes import total_gpus
 from slimecp.planner.fastest_job import FastJob
 from slimecp.planner.iteration import Iteration, generates, streams
@@ -78,7 +79,7 @@ def _basis(whole: IterationPlan, own: Iteration) -> str:
     )
     if not own.generation:
         return text
-    text += f" Each of {config.cluster.engine_count:,} engine(s) runs {own.running:,.1f} samples on average."
+    text += f" Each of {policy_engine_count(config):,} engine(s) runs {own.running:,.1f} samples on average."
     if whole.accept_length > 1:
         text += f" The draft is taken to give {whole.accept_length:.1f} tokens a pass."
     if lengths.dropped or config.hooks.dynamic_sampling_filter_path:

@@ -1,5 +1,6 @@
 """What stands around the training loop so that no training is lost: saves, signals, resumes and restarts."""
 
+from slimecp.recovery.evaluations import Evaluations
 from slimecp.recovery.exports import check_export_folder
 from slimecp.recovery.folder_lock import FolderLock
 from slimecp.recovery.restarts import Restarts
@@ -8,6 +9,7 @@ from slimecp.recovery.saves import Saves, is_due
 from slimecp.recovery.signals import stop_deferred
 
 __all__ = [
+    "Evaluations",
     "FolderLock",
     "Restarts",
     "Saves",

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any
 
-from slimecp.errors import JobError
+from slimecp.errors import Cancelled, JobError
 
 _SHUTDOWN_SECONDS = 5.0
 
@@ -50,7 +50,7 @@ def run[Result](coroutine: Coroutine[Any, Any, Result]) -> Result:
     try:
         return future.result()
     except concurrent.futures.CancelledError:
-        raise current.failure or JobError("the rollout was cancelled") from None
+        raise current.failure or Cancelled("the rollout was cancelled") from None
     finally:
         future.cancel()  # after Ctrl-C
         current.awaited.discard(future)

@@ -118,7 +118,12 @@ class Progress:
             return
         self._tracker.log({**metrics, **seconds, "eval/step": rollout_id})
         names = [f"eval/{dataset.name}" for dataset in self._config.eval.datasets] + ["eval/val_loss"]
-        logger.info(" | ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics) or "evaluated")
+        line = " | ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics) or "evaluated"
+        if "eval/weight_version" in metrics:
+            line += (
+                f" | weight version {metrics['eval/weight_version']}, after {metrics['eval/rollouts_trained']} rollouts"
+            )
+        logger.info(line)
 
     def launched(self, first_rollout_id: int, resumes: bool, changes: Sequence[str]) -> None:
         append_event(self._config, "resume" if resumes else "start", first_rollout_id, changes)

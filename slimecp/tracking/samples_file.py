@@ -46,6 +46,7 @@ def append_samples(
     eval_set: str | None = None,
     sequences: Sequence[TrainSequence] = (),
     dropped: Sequence[DroppedGroup] = (),
+    rollouts_trained: int | None = None,  # for an evaluation that ends after later rollouts
 ) -> None:
     """Keeps samples from the lowest reward to the highest, and one group. A failure to write never ends the job."""
     if not samples or not (metrics_file := regular_metrics_file(config)):
@@ -54,6 +55,7 @@ def append_samples(
     folder = config.checkpoint.hf_dir
     line: dict[str, Any] = {"format_version": SAMPLES_VERSION}
     line |= {"rollout_id": rollout_id} if eval_set is None else {"eval_step": rollout_id, "eval_set": eval_set}
+    line |= {} if rollouts_trained is None else {"rollouts_trained": rollouts_trained}
     try:
         ranked = sorted(samples, key=lambda sample: _reward(sample, key) or 0.0)
         line["samples"] = [_record(sample, key, folder) for sample in evenly_picked(ranked, _SAMPLES_KEPT)]

@@ -116,7 +116,7 @@ def test_a_slow_rank_is_waited_for_and_one_that_hangs_is_replaced(head, configur
 def test_a_colocated_engine_sits_on_the_gpus_of_consecutive_ranks_across_nodes(head, configured):
     flags = "--actor-num-nodes 2 --actor-num-gpus-per-node 4 --colocate --rollout-num-gpus-per-engine 8"
     with place(configured(flags, "cuda"), private=False) as placed:
-        (engine,) = placed.engines
+        (engine,) = (each.nodes for each in placed.engines)
         assert [node.gpus for node in engine] == [("0", "1", "2", "3")] * 2
         ranks = [(slot.bundle.host, slot.bundle.node.gpus[slot.local_rank]) for slot in placed.trainer]
         assert [(node.host, gpu) for node in engine for gpu in node.gpus] == ranks

@@ -219,9 +219,7 @@ def test_a_users_buffer_chooses_the_groups_and_the_bound_still_holds(job):
     assert (job.calls, taken[0].metrics["rollout/fully_async/mine"]) == ([None], 7)
 
 
-@pytest.mark.parametrize(
-    "flags", ["--colocate", "--pause-generation-mode abort", "--async-max-concurrent-samples 1", "--eval-num-gpus 2"]
-)
+@pytest.mark.parametrize("flags", ["--colocate", "--pause-generation-mode abort", "--async-max-concurrent-samples 1"])
 def test_flags_that_a_stream_cannot_honour_are_refused(job, flags):
     with pytest.raises(UsageError, match=flags):
         job.open(f"--fully-async {flags}")

@@ -32,6 +32,8 @@ JOBS = [
 ]
 # Metrics that none of these jobs can give, as the manual spells them, and the test of a job that does.
 ELSEWHERE = {
+    "eval/weight_version": "tests/recovery/test_evaluations.py",
+    "eval/rollouts_trained": "tests/recovery/test_evaluations.py",
     "health/engine_restarts": "tests/end_to_end/test_quickstart.py",
     "health/router_restarts": "tests/end_to_end/test_quickstart.py",
 }

@@ -21,7 +21,6 @@ _ACTORS_GPUS = "the critic runs on the actor's GPUs"
 _NO_FP8 = "FP8 training is not implemented"
 _NO_DROPOUT = "dropout is always 0, so that the trainer's log-probs match the engine's"
 _NO_AUX_LOSS = "no auxiliary router loss is added"
-_ONE_KIND_OF_ENGINE = "all engines are alike and do both prefill and decode"
 _NO_VIRTUAL_STAGES = "interleaved pipeline stages are not implemented"
 _WHOLE_WEIGHTS = "whole weights are always sent"
 _PROFILING = "memory is logged for each phase, and --profile-dir traces a step"
@@ -139,9 +138,7 @@ class RefusedFlags:
     megatron_deepgemm_moe_forward_layers: tuple[int, ...] | None = _refused(None, _NO_FP8)
     megatron_deepgemm_forward_modules: tuple[str, ...] | None = _refused(None, _NO_FP8)
     megatron_deepgemm_moe_forward_modules: tuple[str, ...] | None = _refused(None, _NO_FP8)
-    sglang_config: str | None = _refused(None, _ONE_KIND_OF_ENGINE)
-    eval_num_gpus: int = _refused(0, "evaluation runs on the engines that generate, between two weight syncs")
-    prefill_num_servers: int | None = _refused(None, _ONE_KIND_OF_ENGINE)
+    prefill_num_servers: int | None = _refused(None, "every engine does both prefill and decode")
     num_layers_per_virtual_pipeline_stage: int | None = _refused(None, _NO_VIRTUAL_STAGES)
     num_virtual_stages_per_pipeline_rank: int | None = _refused(None, _NO_VIRTUAL_STAGES)
 

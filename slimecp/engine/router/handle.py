@@ -39,14 +39,17 @@ class Router:
         self._stopped = self._has_answered = False
         self._key: str | None = None  # for its control routes
         self._is_own = not uses_stock_router(config)
+        suffix = f"-{config.fleets.name}" * bool(config.fleets.name)
         if config.engine.sglang_router_ip and config.engine.sglang_router_port:
             if router_options(config).arguments:
                 raise UsageError("--router-* flags cannot reach the running router that --sglang-router-ip names")
             self.ip, self.port = config.engine.sglang_router_ip, config.engine.sglang_router_port
         else:
-            self._launch(config, logs / "router.log")
+            self._launch(config, logs / f"router{suffix}.log")
         url = f"http://{host_and_port(self.ip, self.port)}"
-        self.endpoint = Endpoint("the router", url, _DEADLINE_SECONDS, admin_key=self._key)
+        self.endpoint = Endpoint(
+            f"the router{suffix.replace('-', ' of ', 1)}", url, _DEADLINE_SECONDS, admin_key=self._key
+        )
         if not self._is_own:
             logger.info("These flags put sglang-router in place of the job's own, and it drops some request fields")
 

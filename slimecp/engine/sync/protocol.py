@@ -64,7 +64,7 @@ class WeightSync:
         """After a failure the engines stay paused, and the update can be repeated."""
         after_release = any(engine.weights_released for engine in engines)
         for_each(engines, lambda engine: engine.prepare_for_weights())
-        receivers = [Receiver(engine.client, engine.gpu_count, engine.index * engine.gpu_count) for engine in engines]
+        receivers = [Receiver(engine.client, engine.gpu_count, engine.first_gpu) for engine in engines]
         if not self._first_checksums or (after_release and not self._proven_after_release):
             self._send_with_proof(engines, receivers, version)
             self._proven_after_release |= after_release

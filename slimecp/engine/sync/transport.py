@@ -73,6 +73,10 @@ class DiskTransport:
             self._export(path)
             self.forget_versions()
             self._newest = path
-        fields = {"model_path": str(path), "weight_version": str(version), "flush_cache": False}
-        for_each(receivers, lambda receiver: receiver.client.post("/update_weights_from_disk", **fields))
+        load_from_disk(receivers, path, version)
         return []
+
+
+def load_from_disk(receivers: Sequence[Receiver], folder: Path, version: int) -> None:
+    fields = {"model_path": str(folder), "weight_version": str(version), "flush_cache": False}
+    for_each(receivers, lambda receiver: receiver.client.post("/update_weights_from_disk", **fields))

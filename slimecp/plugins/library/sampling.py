@@ -1,7 +1,9 @@
 """The parts from which a plugin builds its own rollout function."""
 
 import contextlib
+import functools
 import inspect
+import logging
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +22,8 @@ from slimecp.generation.state import GenerateState
 from slimecp.hooks.args import complete_args
 from slimecp.hooks.loading import load_hook
 from slimecp.sample import Group, Sample
+
+logger = logging.getLogger(__name__)
 
 
 def call_rollout_fn(
@@ -83,10 +87,17 @@ async def eval_rollout_single_dataset(
 
 
 def get_model_url(args: Namespace, model_name: str, endpoint: str = "/generate") -> str:
-    """A job serves one model; a plugin may put others' (host, port) in `args.sglang_model_routers`."""
+    """As in slime, a name that `args.sglang_model_routers` lacks stands for the policy."""
     args = complete_args(args)
+    if args.sglang_config and model_name not in ("", "policy", "default", *(args.sglang_model_routers or ())):
+        _warn_of_unknown_model(model_name)
     host, port = (args.sglang_model_routers or {}).get(model_name) or (args.sglang_router_ip, args.sglang_router_port)
     return http.router_url(host, port, endpoint)
+
+
+@functools.cache
+def _warn_of_unknown_model(name: str) -> None:
+    logger.warning("--sglang-config has no model %r, so get_model_url gives the policy's address", name)
 
 
 async def generate_streaming(args: Namespace, sample: Sample, sampling_params: dict[str, Any]) -> Sample:

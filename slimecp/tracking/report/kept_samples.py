@@ -49,5 +49,6 @@ def index_samples(path: Path) -> tuple[KeptSamples, dict[str, KeptSamples]]:
                 kept.forget_from(rollout_id + 1)
         elif isinstance(step := record.get("eval_step"), int):
             done = step + 1 if step or list(training) == [0] else 0  # before and after the first rollout are both 0
+            done = given if isinstance(given := record.get("rollouts_trained"), int) else done
             evaluations.setdefault(str(record.get("eval_set")), KeptSamples(path)).add(done, offset)
     return training, evaluations

@@ -18,6 +18,7 @@ from slimecp.tracking.tracker import AXES
 
 ROLLOUT_AXIS, EVAL_AXIS = "rollout/step", "eval/step"
 _NOT_METRICS = {"format_version", "time", *AXES}
+_EVALUATED_AFTER = "eval/rollouts_trained"  # of a score that may come after later rollouts
 _LARGEST = 1e100  # anything beyond has diverged, and would overflow the charts' arithmetic
 
 type Point = tuple[float, float | None]  # a step, and a value unless it was not finite
@@ -111,6 +112,8 @@ def _read_run(name: str, path: Path) -> Run:
         step = record[axis] // steps_per_rollout if axis in (ROLLOUT_AXIS, EVAL_AXIS) else record[axis]
         if axis == ROLLOUT_AXIS:
             last_rollout = step
+        elif axis == EVAL_AXIS and _number(record.get(_EVALUATED_AFTER)) is not None:
+            step = record[_EVALUATED_AFTER]
         elif axis == EVAL_AXIS and (step or last_rollout == 0):
             step += 1  # counted in rollouts done: the evaluations before and after the first one are both step 0
         _add(curves, axis, step, record)
