@@ -46,6 +46,7 @@ _DEEPSEEK = _DENSE | SIGMOID_EXPERTS | LATENT | {"q_lora_rank": 40, "head_dim": 
 _DEEPSEEK |= {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 128}
 _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+_MINIMAX = {"rotary_dim": 8, "scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True}
 _GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 # transformers has no class for these. It writes and runs them as another family, under which their config.json goes.
 WRITTEN_AS = {"kimi_k2": ("deepseek_v3", "DeepseekV3ForCausalLM")}
@@ -62,6 +63,8 @@ SHAPES = {
     "deepseek_v3": _DEEPSEEK | _GROUPS | {"rope_parameters": _YARN},
     "kimi_k2": _DEEPSEEK | {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0}},
     "glm4_moe_lite": _DEEPSEEK | {"v_head_dim": 24},
+    "minimax_m2": _DENSE | {"intermediate_size": 16, "num_local_experts": 8, "num_experts_per_tok": 2} | _MINIMAX,
+    "glm4": _DENSE | {"pad_token_id": None},
     "glm4_moe": _DENSE | SIGMOID_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
 }
 

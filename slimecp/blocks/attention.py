@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from slimecp.blocks.megatron_names import NORM, MegatronName
 from slimecp.blocks.share import Share
 from slimecp.blocks.spec import CacheBytes, Cost, Exchange, Keepable, Mixer, Serving, undivided
-from slimecp.blocks.table import Entry, HfTensor, Split, same_name
+from slimecp.blocks.table import Entry, HfTensor, Split
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,13 @@ class Attention(Mixer):
     qk_norm: bool = False
     qkv_bias: bool = False
     gated: bool = False  # each head's output is scaled by a sigmoid, projected beside its query
+    spanning_norms: bool = False  # in place of `qk_norm`'s for each head: one of all queries, and one of all keys
+    pairs: Literal["halves", "neighbours"] | None = "halves"  # the columns that turn together; None turns none
+    stored_as: str = "self_attn"  # its module's name on disk
+
+    def __post_init__(self) -> None:
+        if self.qk_norm and not self.pairs:
+            raise ValueError("each head's norm is fused with its rotation, and is not implemented without one")
 
     @property
     def mixed_size(self) -> int:
@@ -40,30 +47,37 @@ class Attention(Mixer):
         return 4 * self.mixed_size  # once for the score and once for the value
 
     def entries(self, prefix: str) -> list[Entry]:
+        prefix += self.stored_as
+
         def fused(kind: str, *columns: int) -> Entry:
             sizes = zip("qkv", self.qkv_sizes, strict=True)
-            tensors = (HfTensor(f"{prefix}self_attn.{name}_proj.{kind}", (size, *columns)) for name, size in sizes)
+            tensors = (HfTensor(f"{prefix}.{name}_proj.{kind}", (size, *columns)) for name, size in sizes)
             return Entry.stacking(f"self_attn.qkv_proj.{kind}", Split.ROWS, *tensors)
+
+        def weight(name: str, split: Split, *shape: int) -> Entry:
+            return Entry.stacking(f"self_attn.{name}.weight", split, HfTensor(f"{prefix}.{name}.weight", shape))
 
         entries = [
             fused("weight", self.hidden_size),
-            same_name(prefix, "self_attn.o_proj.weight", Split.COLUMNS, self.hidden_size, self.mixed_size),
+            weight("o_proj", Split.COLUMNS, self.hidden_size, self.mixed_size),
         ]
         if self.qkv_bias:
             entries.append(fused("bias"))
         if self.qk_norm:
-            entries += [same_name(prefix, f"self_attn.{name}_norm.weight", Split.NONE, self.head_dim) for name in "qk"]
+            entries += [weight(f"{name}_norm", Split.NONE, self.head_dim) for name in "qk"]
+        if self.spanning_norms:
+            entries += [weight("q_norm", Split.ROWS, self.mixed_size), weight("k_norm", Split.ROWS, self.qkv_sizes[1])]
         return entries
 
     def megatron_names(self) -> dict[str, MegatronName]:
-        rows = self._megatron_rows()
+        rows, norm = self._megatron_rows(), "norm" if self.spanning_norms else "layernorm"
         return {
             NORM: MegatronName("self_attention.linear_qkv.layer_norm_weight"),
             "self_attn.qkv_proj.weight": MegatronName("self_attention.linear_qkv.weight", row_starts=rows),
             "self_attn.qkv_proj.bias": MegatronName("self_attention.linear_qkv.bias", row_starts=rows),
             "self_attn.o_proj.weight": MegatronName("self_attention.linear_proj.weight"),
-            "self_attn.q_norm.weight": MegatronName("self_attention.q_layernorm.weight"),
-            "self_attn.k_norm.weight": MegatronName("self_attention.k_layernorm.weight"),
+            "self_attn.q_norm.weight": MegatronName(f"self_attention.q_{norm}.weight"),
+            "self_attn.k_norm.weight": MegatronName(f"self_attention.k_{norm}.weight"),
         }
 
     def shape_flags(self) -> dict[str, Any]:
@@ -72,7 +86,8 @@ class Attention(Mixer):
             "num_query_groups": self.kv_heads,
             "kv_channels": self.head_dim,
             "add_qkv_bias": self.qkv_bias,
-            "qk_layernorm": self.qk_norm,
+            "qk_layernorm": self.qk_norm or self.spanning_norms,
+            "rotary_interleaved": self.pairs == "neighbours",
             "attention_output_gate": self.gated,
         }
 
@@ -84,6 +99,9 @@ class Attention(Mixer):
         queries, keys = share.columns(query_size), share.columns(kv_size)
         gate = queries if self.gated else 0  # the gated output; in backward, the gate's gradient
         inputs = queries + keys * (3 if share.tp > self.kv_heads else 1)  # rotated; k and v of a head that ranks share
+        if not (self.pairs or self.qk_norm):  # the kernel reads the projection itself
+            inputs -= queries + keys
+        inputs += 2 * keys * self.spanning_norms  # v, which is copied to lie beside the normed k
         whole_stream = 2 * keys * share.cp if share.cp > 1 else 0
         # FlashAttention sums dQ in float32, and under grouped queries holds dK and dV for every query head.
         visible = 2 * share.width * share.visible_keys * (kv_size + (query_size if query_size > kv_size else 0))

@@ -12,7 +12,8 @@ SCALE_SUFFIX = "_scale_inv"  # after its matrix's name. Despite that, a scale mu
 
 _QUANTISED = re.compile(
     r"(?!(.*\.)?visual\.)(.*\.)?"
-    r"((q|k|v|o|out|gate|up|down)_proj\.weight|in_proj_(qkv|z|qkvz)\.weight|experts\.(gate_up|down)_proj)"
+    r"((q|k|v|o|out|gate|up|gate_up|down|q_a|q_b|kv_b)_proj\.weight|kv_a_proj_with_mqa\.weight"
+    r"|in_proj_(qkv|z|qkvz)\.weight|experts\.(gate_up|down)_proj|experts\.\d+\.w[123]\.weight)"
 )
 # The other matrices, as SGLang finds them in a module's path.
 UNQUANTISED_MODULES = (
@@ -43,6 +44,8 @@ def runs_of(entry: Entry, quantises: Callable[[str], bool] = is_usually_quantise
 def is_cut_in_whole_blocks(entry: Entry, ranks: int) -> bool:
     """Whether each rank can quantise its cut of the entry alone."""
     sizes = [entry.local_shape(ranks)[1]]
+    if entry.split is Split.NONE and entry.parts == ((entry.parts[0][0].tensor.rows(),),):
+        return not sizes[0] % BLOCK  # a whole matrix may end within a block
     for part in entry.parts:
         sizes += [size for rows in part for size in (rows.start, rows.count, rows.tensor.shape[-2])]
         sizes.append(sum(rows.count for rows in part) // (1 if entry.split is Split.COLUMNS else ranks))

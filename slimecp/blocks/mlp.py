@@ -31,8 +31,12 @@ class Mlp(FeedForward):
     def entries(self, prefix: str, module: str = "mlp.") -> list[Entry]:
         gate, up = (HfTensor(f"{prefix}{name}.weight", (self.size, self.hidden_size)) for name in self.tensors[:2])
         down = HfTensor(f"{prefix}{self.tensors[2]}.weight", (self.hidden_size, self.size))
+        parts = (gate.rows(),), (up.rows(),)
+        if gate == up:  # one tensor holds both, in that order
+            both = HfTensor(gate.name, (2 * self.size, self.hidden_size))
+            parts = (both.rows(0, self.size),), (both.rows(self.size, self.size),)
         return [
-            Entry.stacking(f"{module}linear_fc1.weight", Split.ROWS, gate, up),
+            Entry(f"{module}linear_fc1.weight", Split.ROWS, parts),
             Entry.stacking(f"{module}linear_fc2.weight", Split.COLUMNS, down),
         ]
 

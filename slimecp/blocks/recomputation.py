@@ -103,12 +103,12 @@ class StageShare:
         for run, layers in by_run(runs, self.layers):
             if run.recomputed:
                 repeated += sum(self.share.flops(layer.token_flops, layer.pair_flops) for layer in layers)
-                repeated -= self.share.flops(layers[-1].blocks[-1].unread_flops)
+                repeated -= self.share.flops(layers[-1].unread_flops)
         return repeated
 
     def repeated_exchanges(self, runs: Sequence[Run]) -> Iterator[Exchange]:
         for run, layers in by_run(runs, self.layers):
-            spared = [*run.kept[:-1], run.kept[-1] | {layers[-1].blocks[-1].unread}]
+            spared = [*run.kept[:-1], run.kept[-1] | layers[-1].unread]
             for layer, names in zip(layers, spared, strict=True) if run.recomputed else ():
                 yield from (each for each in layer.exchanges(self.share) if not (each.backward or each.serves in names))
 

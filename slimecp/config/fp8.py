@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from slimecp.blocks import Architecture, Attention, GatedDeltaNet, Mlp, Moe
+from slimecp.blocks import Architecture, Attention, GatedDeltaNet, Mlp, Moe, Spec
 from slimecp.blocks.fp8 import BLOCK, is_cut_in_whole_blocks, runs_of
 from slimecp.blocks.table import Split
 from slimecp.config.device import ask_driver
@@ -72,11 +72,9 @@ class EngineSplit:
         """Between how many ranks the columns of that quantised matrix are cut."""
         if tensor.endswith((".o_proj.weight", ".out_proj.weight")):
             return self.mixers
-        if ".down_proj" not in tensor:
+        if ".down_proj" not in tensor and ".w2." not in tensor:
             return 1
-        return (
-            self.experts if ".experts." in tensor else self.shared_expert if ".shared_expert." in tensor else self.mlp
-        )
+        return self.experts if ".experts." in tensor else self.shared_expert if ".shared_expert" in tensor else self.mlp
 
 
 def _size(flags: dict[str, Any], *names: str) -> int | None:
@@ -136,7 +134,19 @@ def _ragged_slices(config: Config, gpus: int) -> Iterator[str]:
         elif isinstance(spec, Moe):
             slices.append(("the shared expert's width", spec.shape.shared_expert_size / split.shared_expert))
             slices.append(("an expert's width", spec.shape.expert_size / split.experts))
+        else:
+            slices += _slices_of_entries(spec, split.mixers)
     return (f"{what} is {size:g}" for what, size in slices if size % BLOCK)
+
+
+def _slices_of_entries(spec: Spec, ranks: int) -> Iterator[tuple[str, float]]:
+    """For a block that engines cut as the trainer does."""
+    runs = (run for entry in spec.entries("") for run, quantised in runs_of(entry) if quantised)
+    for split, part in ((run.split, part) for run in runs for part in run.parts):
+        name, width = part[0].tensor.name.removesuffix(".weight"), part[0].tensor.shape[-1]
+        yield f"the input of {name}", width / (ranks if split is Split.COLUMNS else 1)
+        if split is Split.ROWS:
+            yield f"the output of {name}", sum(rows.count for rows in part) / ranks
 
 
 def trainer_cuts(config: Config) -> dict[Split, int]:

@@ -18,12 +18,12 @@ from torch import Tensor
 
 from slimecp.cpu import sglang_kernels
 from slimecp.cpu.sglang_attention import cached_attention
+from slimecp.cpu.sglang_families import MODEL_FILES, SHIMS
 from slimecp.cpu.sglang_fp8 import serve_block_fp8
-from slimecp.families import READERS
 
 
-def install() -> None:
-    """Call before anything imports SGLang, and after `hide_megatron`."""
+def install(model_type: str = "") -> None:
+    """Call before anything imports SGLang, and after `hide_megatron`. The process can then serve that family."""
     # Selects SGLang's CPU code paths. Its GPU paths are the default.
     os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
     # A few small functions go through torch.compile, which needs a C++ compiler and tens of seconds. A GPU
@@ -38,10 +38,12 @@ def install() -> None:
     # On a GPU that is the right answer.
     torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]
     _replace_compiled_kernels()
-    _skip_other_models()
+    _skip_other_models(model_type)
     _replace_triton_kernels()
     _allow_expert_parallelism()
     serve_block_fp8()
+    for shim in SHIMS.get(model_type, ()):
+        shim()
     _unpin_routed_experts()
     _batch_attention()
     _speed_up_sampling()
@@ -76,13 +78,14 @@ def _replace_compiled_kernels() -> None:
             setattr(namespace, kernel.__name__, kernel)
 
 
-def _skip_other_models() -> None:
+def _skip_other_models(model_type: str) -> None:
     # SGLang imports every model it knows, several hundred modules, which would dominate a small job's start.
     # A GPU job's start is long anyway, and its draft model may be of any kind.
     spec = importlib.util.find_spec("sglang")
     assert spec is not None and spec.submodule_search_locations
     folder = os.path.join(spec.submodule_search_locations[0], "srt", "models")
-    others = {module.name for module in pkgutil.iter_modules([folder])} - set(READERS)  # named after model types
+    own, modules = MODEL_FILES.get(model_type, model_type), (module.name for module in pkgutil.iter_modules([folder]))
+    others = {name for name in modules if not own.startswith(name.removesuffix("_mtp").removesuffix("_nextn"))}
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(sorted(others))
 
     from sglang.srt.managers import multimodal_processor
@@ -101,6 +104,9 @@ def _replace_triton_kernels() -> None:
     from sglang.kernels.ops.elementwise import elementwise
 
     def gated_norm(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+        sglang_kernels.require("the gated norm's activation", self.activation, *sglang_kernels.SILU)
+        sglang_kernels.require("the gated norm's norm_before_gate", vars(self).get("norm_before_gate", True), True)
+        sglang_kernels.require("the gated norm's group_size", vars(self).get("group_size"), None)
         return sglang_kernels.fused_rmsnorm_gated_cpu(x, self.weight, gate, self.eps)
 
     layernorm_gated.RMSNorm.forward = gated_norm
@@ -112,7 +118,8 @@ def _allow_expert_parallelism() -> None:
     # The CPU version fails on the index -1, which marks an expert that another rank holds. GPU kernels skip it.
     from sglang.srt.layers.moe import fused_moe_native
 
-    def forward(layer: Any, x: Tensor, routing: Any, _: Any) -> Tensor:
+    def forward(layer: Any, x: Tensor, routing: Any, options: Any) -> Tensor:
+        sglang_kernels.require_swiglu(options)
         return sglang_kernels.local_experts(
             x, layer.w13_weight, layer.w2_weight, routing.topk_ids, routing.topk_weights
         )
@@ -129,15 +136,21 @@ def _unpin_routed_experts() -> None:
 
 
 def _batch_attention() -> None:
-    # The options left unread are for sliding windows and encoders, which no supported model has. The GPU back ends
-    # take a whole batch at once already.
+    # The GPU back ends take a whole batch at once already.
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 
-    def extend(_: Any, *tensors: Any, scaling: float, **__: Any) -> None:
+    def require_plain(sliding_window_size: int | None, is_cross_attn: bool, **_: Any) -> None:
+        sglang_kernels.require("attention's window", sliding_window_size, None)
+        sglang_kernels.require("attention's is_cross_attn", is_cross_attn, False)
+
+    def extend(_: Any, *tensors: Any, scaling: float, causal: bool, **options: Any) -> None:
+        sglang_kernels.require("attention's causal", causal, True)
+        require_plain(**options)
         query, output, keys, values, table, rows, lengths, _prefix_lengths, query_lengths, _encoder_lengths = tensors
         cached_attention(query, output, keys, values, table, rows, lengths, query_lengths, scaling)
 
-    def decode(_: Any, *tensors: Any, scaling: float, **__: Any) -> None:
+    def decode(_: Any, *tensors: Any, scaling: float, **options: Any) -> None:
+        require_plain(**options)
         query, output, keys, values, table, rows, lengths, _encoder_lengths = tensors
         cached_attention(query, output, keys, values, table, rows, lengths, torch.ones_like(lengths), scaling)
 

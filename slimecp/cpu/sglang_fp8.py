@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slimecp.blocks.fp8 import BLOCK
-from slimecp.cpu.sglang_kernels import local_experts
+from slimecp.cpu.sglang_kernels import local_experts, require_swiglu
 
 
 def serve_block_fp8() -> None:
@@ -22,17 +22,18 @@ def serve_block_fp8() -> None:
     def after_loading(_: Any, layer: Any) -> None:
         scales = layer.weight_scale_inv
         if fp8_utils.get_fp8_gemm_runner_backend().is_deep_gemm() and not scales.format_ue8m0:
-            weights = _values(layer.weight, scales, torch.bfloat16)
+            weights = dequantised(layer.weight, scales, torch.bfloat16)
             layer.weight.data, powers = fp8_utils.per_block_cast_to_fp8(weights)
-            scales.data, scales.format_ue8m0 = _packed(powers), True
+            scales.data, scales.format_ue8m0 = _packed(powers)[: len(weights)], True
 
     def linear(_: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, _values(layer.weight, layer.weight_scale_inv, x.dtype), bias)
+        return F.linear(x, dequantised(layer.weight, layer.weight_scale_inv, x.dtype), bias)
 
     def experts(_: Any, layer: Any, dispatch_output: Any) -> Any:
+        require_swiglu(layer.moe_runner_config)
         x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
-        gate_up = _values(layer.w13_weight, layer.w13_weight_scale_inv, x.dtype)
-        down = _values(layer.w2_weight, layer.w2_weight_scale_inv, x.dtype)
+        gate_up = dequantised(layer.w13_weight, layer.w13_weight_scale_inv, x.dtype)
+        down = dequantised(layer.w2_weight, layer.w2_weight_scale_inv, x.dtype)
         out = local_experts(x, gate_up, down, routing.topk_ids, routing.topk_weights)
         return StandardCombineInput(hidden_states=out)
 
@@ -43,7 +44,7 @@ def serve_block_fp8() -> None:
     weight_checker_comparator.inverse_transform_scale_ue8m0 = lambda packed, mn: _unpacked(packed)[::BLOCK]
 
 
-def _values(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def dequantised(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     blocks = codes.data.float().unflatten(-1, (-1, BLOCK))
     by_row = _unpacked(scales.data) if scales.dtype == torch.int32 else scales.data.repeat_interleave(BLOCK, -2)
     return blocks.mul_(by_row[..., : blocks.shape[-2], None]).flatten(-2).to(dtype)

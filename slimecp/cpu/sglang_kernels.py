@@ -11,6 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _CHUNK = 64
+SILU = ("silu", "swish")
+
+
+def require(what: str, found: object, *implemented: object) -> None:
+    """A stand-in must not pass over an option that changes what a GPU would compute."""
+    if found not in implemented:
+        known = " or ".join(map(repr, implemented))
+        raise NotImplementedError(f"an engine on a CPU cannot serve this model: {what} is {found!r}, and not {known}")
+
+
+def require_swiglu(experts: Any) -> None:
+    """Of a `MoeRunnerConfig`."""
+    require("the experts' activation", experts.activation, "silu")
+    require("the experts' is_gated", experts.is_gated, True)
+    require("the experts' apply_router_weight_on_input", experts.apply_router_weight_on_input, False)
+    for option in ("gemm1_alpha", "gemm1_clamp_limit", "swiglu_limit"):
+        require(f"the experts' {option}", getattr(experts, option), None)
 
 
 def fused_sigmoid_mul_cpu(x: Tensor, gate: Tensor) -> None:
@@ -75,7 +92,7 @@ def causal_conv1d_update_cpu(
     """One token per request. x: [requests, C]; conv_states: [slots, C, W - 1]."""
     window = torch.cat([conv_states[conv_state_indices].to(x.dtype), x.unsqueeze(-1)], dim=-1)
     conv_states[conv_state_indices] = window[..., 1:].to(conv_states.dtype)
-    return _convolve(window.unbind(-1), weight, bias)
+    return _convolve(window.unbind(-1), weight, bias, activation)
 
 
 def causal_conv1d_fn_cpu(
@@ -87,6 +104,7 @@ def causal_conv1d_fn_cpu(
     has_initial_state: Tensor,
     cache_indices: Tensor,
     query_start_loc: Tensor,
+    activation: str | None = "silu",
     **_: Any,
 ) -> Tensor:
     """Packed prompts. x: [C, tokens]. Each request's history is spliced in before its tokens."""
@@ -102,10 +120,11 @@ def causal_conv1d_fn_cpu(
     stream[window_starts + history] = x.T
     conv_states[cache_indices] = stream[history_rows + bounds.diff().unsqueeze(1)].mT.to(conv_states.dtype)
     taps = tuple(stream[tap : len(stream) - history + tap] for tap in range(history + 1))
-    return _convolve(taps, weight, bias)[window_starts].T
+    return _convolve(taps, weight, bias, activation)[window_starts].T
 
 
-def _convolve(taps: tuple[Tensor, ...], weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(taps: tuple[Tensor, ...], weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    require("the convolution's activation", activation, *SILU)
     weights = weight.float().T.contiguous()
     out = taps[0] * weights[0]
     for tap, tap_weight in zip(taps[1:], weights[1:], strict=True):

@@ -1,6 +1,7 @@
 """One decoder layer of any family: its blocks, each behind a norm."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -45,14 +46,18 @@ class DecoderLayer(MegatronModule):
         for norm, block in zip(spec.norms, spec.blocks, strict=True):
             self.add_module(norm, RMSNorm(config, shape.hidden_size, shape.norm_eps))
             self.add_module(block.module, MODULES[type(block)](config, pg_collection, block))
+        for norm in spec.output_norms:
+            self.add_module(norm, RMSNorm(config, shape.hidden_size, shape.norm_eps))
 
     def forward(self, hidden: Tensor, *, packed_seq_params: Pack, **_: Any) -> Tensor:
         update: Any = None
-        for norm, block in zip(self.spec.norms, self.spec.blocks, strict=True):
+        for norm, block, output_norm in zip_longest(self.spec.norms, self.spec.blocks, self.spec.output_norms):
             hidden, normed = getattr(self, norm).of_sum(hidden, update)
             del update  # or it would live through the next block
             update = getattr(self, block.module)(normed, packed_seq_params)
             del normed
+            if output_norm:
+                update = getattr(self, output_norm)(update)
         return _UnreadSum.apply(hidden, update) if is_unread(block.unread) else hidden + update
 
 

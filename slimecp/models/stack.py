@@ -48,7 +48,7 @@ def _any_trained(layers: Sequence[DecoderLayer]) -> bool:
 
 
 def _taped(run: Run, layers: Sequence[DecoderLayer], pack: Pack) -> Callable[[Tensor], Tensor]:
-    tapes = [*map(Tape, run.kept[:-1]), Tape(run.kept[-1], unread={layers[-1].spec.blocks[-1].unread})]
+    tapes = [*map(Tape, run.kept[:-1]), Tape(run.kept[-1], unread=layers[-1].spec.unread)]
 
     def forward(hidden: Tensor) -> Tensor:
         for layer, tape in zip(layers, tapes, strict=True):

@@ -52,9 +52,10 @@ class Fp8Format:
         flat, flat_scales = quantise(values.flatten(0, -2), self.scales_of(name), self.backend)
         return flat.view(values.shape), flat_scales.view(scale_shape(tuple(values.shape)))
 
-    def laid_out(self, name: str, scales: Tensor) -> Tensor:
+    def laid_out(self, name: str, scales: Tensor, height: int) -> Tensor:
+        """Packed scales have a row for each of the matrix's `height`."""
         if self.packing and self.packs(name):
-            return pack_exponents(scales, self.packing.split.input_ranks(name))
+            return pack_exponents(scales, self.packing.split.input_ranks(name))[..., :height, :]
         return scales
 
     def for_engines(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -66,7 +67,7 @@ class Fp8Format:
             elif self.quantises(name):
                 tensor, scales = (tensor, waiting.pop(name)) if tensor.dtype == CODES else self.quantised(name, tensor)
                 yield name, tensor
-                yield name + SCALE_SUFFIX, self.laid_out(name, scales)
+                yield name + SCALE_SUFFIX, self.laid_out(name, scales, tensor.shape[-2])
             else:
                 yield name, tensor
             del tensor  # before the next one is gathered

@@ -129,7 +129,8 @@ def _laid_out(name: str, stored: StoredTensor, widen: bool, fp8: Fp8Format | Non
 
     if not (fp8 and fp8.quantises(name)):
         return changed("F32" if widen else "BF16", stored.shape) if widen or stored.scale else stored
-    scales = fp8.laid_out(name, torch.empty(scale_shape(stored.shape), dtype=torch.float32, device="meta"))
+    unpacked = torch.empty(scale_shape(stored.shape), dtype=torch.float32, device="meta")
+    scales = fp8.laid_out(name, unpacked, stored.shape[-2])
     dtype = "I32" if fp8.packs(name) else stored.scale.dtype if stored.scale else "F32"
     return replace(changed(FP8, stored.shape), scale=changed(dtype, tuple(scales.shape)))
 
@@ -137,7 +138,7 @@ def _laid_out(name: str, stored: StoredTensor, widen: bool, fp8: Fp8Format | Non
 def _write(name: str, tensor: torch.Tensor, place: StoredTensor, fp8: Fp8Format | None) -> None:
     if fp8 and place.scale:
         tensor, scales = fp8.quantised(name, tensor.view(place.shape))
-        write_values([fp8.laid_out(name, scales).reshape(-1)], place.scale)
+        write_values([fp8.laid_out(name, scales, place.shape[-2]).reshape(-1)], place.scale)
     write_values(tensor.reshape(-1).split(_COPY_BYTES // 4), place)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from slimecp.blocks.fp8 import BLOCK, SCALE_SUFFIX, is_cut_in_whole_blocks, runs_of, scale_shape
+from slimecp.blocks.fp8 import BLOCK, SCALE_SUFFIX, blocks_in, is_cut_in_whole_blocks, runs_of, scale_shape
 from slimecp.blocks.table import Entry, HfTensor, Rows, Split
 from slimecp.config import Config
 from slimecp.config.fp8 import trainer_cuts
@@ -87,7 +87,7 @@ def runs_with_rows(entry: Entry, ranks: int, fp8: Fp8Format) -> Iterator[tuple[E
 def _scales_of(entry: Entry) -> Entry:
     def of_rows(rows: Rows) -> Rows:
         tensor = HfTensor(rows.tensor.name + SCALE_SUFFIX, scale_shape(rows.tensor.shape))
-        return tensor.rows(rows.start // BLOCK, rows.count // BLOCK)
+        return tensor.rows(rows.start // BLOCK, blocks_in(rows.count))
 
     return replace(entry, parts=tuple(tuple(map(of_rows, part)) for part in entry.parts))
 

@@ -1,0 +1,42 @@
+"""What only some families need of a CPU engine. Other families' engines are spared the imports."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimecp.cpu.sglang_fp8 import dequantised
+
+
+def serve_latent_attention() -> None:
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.models.deepseek_common import deepseek_weight_loader
+    from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry, AttnForwardMethod
+
+    # For a new prompt SGLang would expand the keys, which its CPU back end then looks for in the cache of latents.
+    AttentionBackendRegistry.register("torch_native", lambda attention, batch: AttnForwardMethod.MLA)
+    # The CPU's own tables are for YaRN only. The last argument, which the GPU's function lacks, is the device.
+    factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])
+
+    def expansion_in_full(codes: Tensor, scales: Tensor, _: Any) -> tuple[Tensor, float]:
+        return dequantised(codes, scales, torch.get_default_dtype()), 1.0
+
+    # As on a GPU. On a CPU the FP8 expansion would be rounded once more, with one scale for all its blocks.
+    deepseek_weight_loader.block_quant_to_tensor_quant = expansion_in_full
+
+
+def serve_norms_across_heads() -> None:
+    # MiniMax-M2's two norms are one Triton kernel. Each has a torch version too, which sums over the ranks.
+    from sglang.srt.models.minimax_m2 import MiniMaxM2QKRMSNorm
+
+    MiniMaxM2QKRMSNorm.forward = lambda self, q, k: (self._q_norm(q), self._k_norm(k))
+
+
+# By `model_type`.
+SHIMS: dict[str, tuple[Callable[[], None], ...]] = {
+    **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), (serve_latent_attention,)),
+    "minimax_m2": (serve_norms_across_heads,),
+}
+# The name of SGLang's file for a family begins the family's `model_type`, unless it is given here.
+MODEL_FILES = {"deepseek_v3": "deepseek_v2", "kimi_k2": "deepseek_v2"}
