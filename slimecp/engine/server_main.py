@@ -4,7 +4,9 @@ import gc
 import os
 import sys
 import tempfile
+from pathlib import Path
 
+from slimecp.config.architecture import read_config_json
 from slimecp.engine.cache_scales import keep_cache_scales
 from slimecp.engine.command import API_KEY_VARIABLE, FP8_VARIABLE, KEY_VARIABLE, QUANTISER_VARIABLE
 from slimecp.engine.retraction import keep_routed_experts
@@ -37,7 +39,7 @@ def main(argv: list[str]) -> None:
     if argv[argv.index("--device") + 1] == "cpu":
         from slimecp.cpu.sglang import install
 
-        install()
+        install(read_config_json(Path(argv[argv.index("--model-path") + 1]))["model_type"])
     if argv[argv.index("--nnodes") + 1] == "1":
         # The default rendezvous listens on every interface.
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.gettempdir()}/rendezvous"
