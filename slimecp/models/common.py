@@ -78,7 +78,7 @@ def row_linear(
 def whole_linear(config: MegatronConfig, outputs: int, result: str, inputs: int | None = None) -> WholeLinear:
     """Without sequence parallelism, the gradient that reaches it must be that of all TP ranks."""
     weight = new_parameter(outputs, inputs or config.hidden_size, dtype=config.params_dtype)
-    return WholeLinear(marked(weight, sum_gradients_across_tp_domain=config.sequence_parallel), result)
+    return WholeLinear(marked(weight, is_summed_in_place=config.sequence_parallel), result)
 
 
 def run_core(config: MegatronConfig, core: Callable[..., Tensor], *projected: Tensor) -> Tensor:
