@@ -1,6 +1,7 @@
 """What only some families need of a CPU engine. Other families' engines are spared the imports."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,9 +29,12 @@ def serve_latent_attention() -> None:
 
 def serve_norms_across_heads() -> None:
     # MiniMax-M2's two norms are one Triton kernel. Each has a torch version too, which sums over the ranks.
-    from sglang.srt.models.minimax_m2 import MiniMaxM2QKRMSNorm
+    from sglang.srt.models import minimax_m2
 
-    MiniMaxM2QKRMSNorm.forward = lambda self, q, k: (self._q_norm(q), self._k_norm(k))
+    def one_by_one(q_norm: Any, k_norm: Any) -> SimpleNamespace:
+        return SimpleNamespace(forward=lambda q, k: (q_norm(q), k_norm(k)))
+
+    minimax_m2.MiniMaxM2QKRMSNorm = one_by_one
 
 
 # By `model_type`.
