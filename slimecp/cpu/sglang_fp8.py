@@ -47,7 +47,7 @@ def serve_block_fp8() -> None:
 def dequantised(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     blocks = codes.data.float().unflatten(-1, (-1, BLOCK))
     by_row = _unpacked(scales.data) if scales.dtype == torch.int32 else scales.data.repeat_interleave(BLOCK, -2)
-    return blocks.mul_(by_row[..., : blocks.shape[-2], None]).flatten(-2).to(dtype)
+    return blocks.mul_(by_row[..., : blocks.shape[-3], : blocks.shape[-2], None]).flatten(-2).to(dtype)
 
 
 def _packed(scales: Tensor) -> Tensor:
