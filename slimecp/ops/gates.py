@@ -24,6 +24,17 @@ def swiglu(projected: Tensor, scale: Tensor | None = None, backend: str = "auto"
     return _Gated.apply(projected.contiguous(), None if scale is None else scale.contiguous(), swiglu_fwd, swiglu_bwd)
 
 
+def squared_relu(projected: Tensor, scale: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """The square of ReLU of `projected` [..., D], times each row's `scale` [...]."""
+    if scale is not None and scale.shape != projected.shape[:-1]:
+        raise ValueError(f"expected projected [..., D] and scale [...], got {[*projected.shape]}, {[*scale.shape]}")
+    if resolve_backend(backend, projected.device) == "torch":
+        return _Gated.apply(projected, scale, _relu2_fwd, _relu2_bwd)
+    from slimecp.ops.kernels.gates import relu2_bwd, relu2_fwd
+
+    return _Gated.apply(projected.contiguous(), None if scale is None else scale.contiguous(), relu2_fwd, relu2_bwd)
+
+
 def sigmoid_gate(x: Tensor, gate: Tensor, backend: str = "auto") -> Tensor:
     """`x * sigmoid(gate)`, both [T, H, D]."""
     if x.ndim != 3 or gate.shape != x.shape:
@@ -106,6 +117,19 @@ def _swiglu_bwd(d_out: Tensor, x: Tensor, scale: Tensor | None) -> tuple[Tensor,
     d_linear.copy_(activated.mul_(d_out))
     d_z.copy_(torch.ops.aten.silu_backward(torch.mul(d_out, linear, out=activated), z))
     return d_x, d_scale
+
+
+def _relu2_fwd(x: Tensor, scale: Tensor | None) -> Tensor:
+    square = x.relu().to(accumulator_dtype(x)).square_()
+    return (square if scale is None else square.mul_(scale.unsqueeze(-1))).to(x.dtype)
+
+
+def _relu2_bwd(d_out: Tensor, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    half = x.relu().to(accumulator_dtype(x)).mul_(d_out)
+    if scale is None:
+        return half.mul_(2).to(x.dtype), None
+    d_scale = (half * x).sum(-1).to(scale.dtype)
+    return half.mul_(2 * scale.unsqueeze(-1)).to(x.dtype), d_scale
 
 
 def _gate_fwd(x: Tensor, gate: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
-"""SwiGLU, attention's output gate and the delta rule's two gates, one kernel each way."""
+"""SwiGLU, squared ReLU, attention's output gate and the delta rule's two gates, one kernel each way."""
+
+from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -9,7 +12,7 @@ from torch import Tensor
 from slimecp.ops.kernels.launch import cdiv, launch, summing_programs, tile_size
 
 _TILE_ELEMENTS, _WARPS = 2048, 4
-_SWIGLU_COLUMNS = 256
+_ACTIVATION_COLUMNS = 256
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -48,26 +51,64 @@ def swiglu_bwd_kernel(
         tl.store(d_scales + rows, tl.sum(d_scale, 1)[:, None], rows < count)
 
 
-def _swiglu_tiles(x: Tensor, scale: Tensor | None) -> tuple[tuple[int], int, dict[str, int]]:
-    dim = x.shape[-1] // 2
-    count, columns = x.numel() // (2 * dim), min(tile_size(dim), _SWIGLU_COLUMNS)
+@triton.jit(do_not_specialize=["count"])
+def relu2_fwd_kernel(
+    x, scales, out, count, SCALED: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    for first in range(0, DIM, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        mask, offsets = (rows < count) & (columns < DIM), rows * DIM + columns
+        z = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+        square = tl.where(z < 0, 0.0, z * z)  # a maximum would hide a NaN
+        if SCALED:
+            square *= tl.load(scales + rows, rows < count, 0.0).to(tl.float32)
+        tl.store(out + offsets, square, mask)
+
+
+@triton.jit(do_not_specialize=["count"])
+def relu2_bwd_kernel(
+    d_out, x, scales, d_x, d_scales, count,
+    SCALED: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    d_scale = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, DIM, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        mask, offsets = (rows < count) & (columns < DIM), rows * DIM + columns
+        z = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+        half = tl.where(z < 0, 0.0, z) * tl.load(d_out + offsets, mask, 0.0).to(tl.float32)
+        if SCALED:
+            d_scale += half * z
+            half *= tl.load(scales + rows, rows < count, 0.0).to(tl.float32)
+        tl.store(d_x + offsets, 2 * half, mask)
+    if SCALED:
+        tl.store(d_scales + rows, tl.sum(d_scale, 1)[:, None], rows < count)
+
+
+def _activation_tiles(x: Tensor, scale: Tensor | None, dim: int) -> tuple[tuple[int], int, dict[str, int]]:
+    count, columns = x.numel() // x.shape[-1], min(tile_size(dim), _ACTIVATION_COLUMNS)
     rows = _TILE_ELEMENTS // columns
     return (cdiv(count, rows),), count, {"SCALED": scale is not None, "DIM": dim, "ROWS": rows, "COLUMNS": columns}
 
 
-def swiglu_fwd(x: Tensor, scale: Tensor | None) -> Tensor:
-    grid, count, constants = _swiglu_tiles(x, scale)
+def _activation_fwd(kernel: Any, parts: int, x: Tensor, scale: Tensor | None) -> Tensor:
+    grid, count, constants = _activation_tiles(x, scale, x.shape[-1] // parts)
     out = x.new_empty((*x.shape[:-1], constants["DIM"]))
-    launch(swiglu_fwd_kernel, grid, x, x if scale is None else scale, out, count, **constants)
+    launch(kernel, grid, x, x if scale is None else scale, out, count, **constants)
     return out
 
 
-def swiglu_bwd(d_out: Tensor, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    grid, count, constants = _swiglu_tiles(x, scale)
+def _activation_bwd(kernel: Any, d_out: Tensor, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    grid, count, constants = _activation_tiles(x, scale, d_out.shape[-1])
     d_x, d_scale = torch.empty_like(x), None if scale is None else torch.empty_like(scale)
     scales, d_scales = (x, d_x) if scale is None else (scale, d_scale)
-    launch(swiglu_bwd_kernel, grid, d_out.contiguous(), x, scales, d_x, d_scales, count, **constants)
+    launch(kernel, grid, d_out.contiguous(), x, scales, d_x, d_scales, count, **constants)
     return d_x, d_scale
+
+
+swiglu_fwd, swiglu_bwd = partial(_activation_fwd, swiglu_fwd_kernel, 2), partial(_activation_bwd, swiglu_bwd_kernel)
+relu2_fwd, relu2_bwd = partial(_activation_fwd, relu2_fwd_kernel, 1), partial(_activation_bwd, relu2_bwd_kernel)
 
 
 @triton.jit

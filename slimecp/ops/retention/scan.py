@@ -43,9 +43,19 @@ class Read(NamedTuple):
     transposed: bool = False
 
 
-class RetentionScan(SpanScan[Inputs]):
-    """M is a multiple of the identity, so a summary holds its diagonal, as one column."""
+class DecayingScan[Tensors: tuple[Tensor, ...]](SpanScan[Tensors]):
+    """Nothing is erased, so M is a multiple of the identity. A summary holds its diagonal, as one column."""
 
+    @property
+    def transition_columns(self) -> int:
+        return 1
+
+    def advance(self, summary: Tensor, state: Tensor, *, reverse: bool) -> Tensor:
+        offset, diagonal = summary.split([self.value_dim, 1], dim=-1)
+        return torch.addcmul(offset, diagonal, state)
+
+
+class RetentionScan(DecayingScan[Inputs]):
     inputs_type = Inputs
 
     @abstractmethod
@@ -55,14 +65,6 @@ class RetentionScan(SpanScan[Inputs]):
     @abstractmethod
     def read(self, sweep: Sweep, incoming: Tensor, reads: Sequence[Read]) -> list[Tensor]:
         """One result per read. `incoming` holds the first states of the linked spans, by slot."""
-
-    @property
-    def transition_columns(self) -> int:
-        return 1
-
-    def advance(self, summary: Tensor, state: Tensor, *, reverse: bool) -> Tensor:
-        offset, diagonal = summary.split([self.value_dim, 1], dim=-1)
-        return torch.addcmul(offset, diagonal, state)
 
     def summarise_fwd(self, summaries: Tensor) -> None:
         _, k, v, log_decay = self.inputs
