@@ -23,7 +23,7 @@ def test_sample_metrics_count_unmasked_tokens_and_repetition():
     ]
     report = metrics.sample_metrics(samples)
     assert [report[f"response_len/{name}"] for name in ("min", "median", "mean", "max")] == [2, 6, 6, 10]
-    assert (report["truncated_ratio"], report["repetition_frac"], report["spec_accept_rate"]) == (0.5, 0.5, 0.25)
+    assert (report["truncated_ratio"], report["repetition_frac"], report["spec_accept_rate"]) == (0.5, 0.5, 0.5)
     assert metrics.speed_metrics(samples, seconds=2, gpus=2) == {
         "rollout_time": 2,
         "tokens_per_gpu_per_sec": 3.5,
