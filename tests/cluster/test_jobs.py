@@ -122,6 +122,19 @@ def test_a_colocated_engine_sits_on_the_gpus_of_consecutive_ranks_across_nodes(h
         assert [(node.host, gpu) for node in engine for gpu in node.gpus] == ranks
 
 
+def test_each_group_of_engines_gets_gpus_of_its_own(head, configured, tmp_path):
+    groups = "[{num_gpus: 1}, {num_gpus: 1, worker_type: placeholder}, {num_gpus: 2, num_gpus_per_engine: 2}]"
+    (tmp_path / "models.yaml").write_text(f"sglang: [{{name: actor, server_groups: {groups}}}]")
+    flags = f"""--actor-num-gpus-per-node 4 --colocate --sglang-config {tmp_path}/models.yaml --save {tmp_path}/run
+        --eval-num-gpus 2 --eval-num-gpus-per-engine 2 --eval-interval 1
+        --eval-prompt-data a {tmp_path}/prompts.jsonl"""
+    with place(configured(flags, "cuda"), private=False) as placed:
+        shares = [(each.first_gpu, each.nodes[0].host is placed.trainer[0].bundle.host) for each in placed.engines]
+        assert shares == [(0, True), (2, True), (4, False)]
+        assert [each.nodes[0].gpus for each in placed.engines[:2]] == [("0",), ("2", "3")]
+        assert len(placed.engines[2].nodes[0].gpus) == 2
+
+
 def test_too_few_gpus_are_an_error_not_a_wait(head, configured, monkeypatch):
     monkeypatch.setattr(placement, "_QUIET_WAIT_SECONDS", 0.2)
     monkeypatch.setattr(placement, "_WAIT_SECONDS", 0.2)
