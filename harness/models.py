@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from harness import retnet
 from slimecp.cli.quickstart.model import add_mtp_head, write_checkpoint
@@ -49,7 +50,7 @@ _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 _MINIMAX = {"rotary_dim": 8, "scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True}
 _GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 # transformers has no class for these. It writes and runs them as another family, under which their config.json goes.
-WRITTEN_AS = {"kimi_k2": ("deepseek_v3", "DeepseekV3ForCausalLM")}
+WRITTEN_AS = {"kimi_k2": ("deepseek_v3", "DeepseekV3ForCausalLM"), "mimo": ("qwen2", "MiMoForCausalLM")}
 SHAPES = {
     "qwen3_5": _HYBRID,
     "qwen3_5_text": _HYBRID,
@@ -64,6 +65,7 @@ SHAPES = {
     "kimi_k2": _DEEPSEEK | {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0}},
     "glm4_moe_lite": _DEEPSEEK | {"v_head_dim": 24},
     "minimax_m2": _DENSE | {"intermediate_size": 16, "num_local_experts": 8, "num_experts_per_tok": 2} | _MINIMAX,
+    "mimo": _DENSE | {"head_dim": 8, "attention_bias": True, "num_nextn_predict_layers": 1},
     "glm4": _DENSE | {"pad_token_id": None},
     "glm4_moe": _DENSE | SIGMOID_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
 }
@@ -78,12 +80,26 @@ def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, mt
     write(folder, written_as, shape, seed=seed, prepare=lambda m: _randomize(m).to(dtype))
     if architecture:
         config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(
-            json.dumps(config | {"model_type": family, "architectures": [architecture]})
-        )
+        config |= {"model_type": family, "architectures": [architecture], "auto_map": {"AutoConfig": "never.Run"}}
+        (folder / "config.json").write_text(json.dumps(config))
     if mtp:
-        add_mtp_head(folder, seed)
+        (_add_next_layer if "first_k_dense_replace" in shape else add_mtp_head)(folder, seed)
     return folder
+
+
+def _add_next_layer(folder, seed):
+    """A draft as DeepSeek and GLM store theirs. Its layer is a copy of the last."""
+    config, path = json.loads((folder / "config.json").read_text()), folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    last, new = (f"model.layers.{config['num_hidden_layers'] + offset}." for offset in (-1, 0))
+    hidden, norm = config["hidden_size"], tensors["model.norm.weight"]
+    joining = torch.randn(hidden, 2 * hidden, generator=torch.Generator().manual_seed(seed)).to(norm) / hidden**0.5
+    own = {"enorm": norm, "hnorm": norm, "eh_proj": joining, "shared_head.norm": norm}
+    own |= {"embed_tokens": tensors["model.embed_tokens.weight"], "shared_head.head": tensors["lm_head.weight"]}
+    draft = {name.replace(last, new): tensor for name, tensor in tensors.items() if name.startswith(last)}
+    draft |= {f"{new}{module}.weight": tensor for module, tensor in own.items()}
+    save_file(tensors | {name: tensor.clone() for name, tensor in draft.items()}, path, {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
 
 
 def _randomize(model):

@@ -1,6 +1,7 @@
 """The MTP head from transformers' own layers, on one sample at a time. No code of slimecp."""
 
 import copy
+import json
 import re
 
 import torch
@@ -44,6 +45,33 @@ class Mtp(torch.nn.Module):
         return F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
 
 
+class MiMoMtp(Mtp):
+    """As SGLang's draft: the state comes before the embedding, and the first embedding is left out."""
+
+    def __init__(self, folder):
+        torch.nn.Module.__init__(self)
+        policy = load_reference(folder).requires_grad_(False)
+        self._shared, size = (policy.model, policy.lm_head), policy.config.hidden_size
+        layer = copy.deepcopy(policy.model.layers[0])
+        layer.token_layernorm, layer.hidden_layernorm, layer.final_layernorm = (
+            copy.deepcopy(policy.model.norm) for _ in range(3)
+        )
+        layer.input_proj = torch.nn.Linear(2 * size, size, bias=False)
+        self.model = torch.nn.ModuleDict({"mtp_layers": torch.nn.ModuleList([layer])}).requires_grad_()
+        stored = load_file(folder / "model.safetensors")
+        self.load_state_dict({name: stored[name] for name in self.state_dict()})
+
+    def logits(self, tokens):
+        (text, output), tokens = self._shared, torch.as_tensor(tokens).long()[None]
+        layer, places = self.model.mtp_layers[0], torch.arange(tokens.shape[1] - 1)[None]
+        hidden = text(input_ids=tokens, use_cache=False).last_hidden_state[:, :-1]
+        embeddings = text.embed_tokens(tokens[:, 1:]) * (places > 0)[..., None]
+        joined = layer.input_proj(torch.cat([layer.hidden_layernorm(hidden), layer.token_layernorm(embeddings)], -1))
+        mask = torch.full((1, 1, places.numel(), places.numel()), -torch.inf).triu(1)
+        mixed = layer(joined, attention_mask=mask, position_embeddings=text.rotary_emb(joined, places))
+        return output(layer.final_layernorm(mixed))[0]
+
+
 def _stored_value(stored, name, config):
     if not (fused := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj", name)):
         return stored[name]
@@ -56,7 +84,7 @@ def _stored_value(stored, name, config):
 
 def step(folder, sequences, scale=0.2):
     """Returns the outcome of one step of the head, each label's loss, and the share of labels that it predicted."""
-    head = Mtp(folder)
+    head = (MiMoMtp if json.loads((folder / "config.json").read_text())["model_type"] == "mimo" else Mtp)(folder)
     losses, hits = (torch.cat(column) for column in zip(*map(head.per_label, sequences), strict=True))
     (scale * losses.mean()).backward()
     trained, optimizer = oracle.adamw(head)

@@ -23,6 +23,19 @@ class TensorNames:
 
 
 @dataclass(frozen=True)
+class MtpForm:
+    """The names on disk of an MTP head's modules, and how the engines' draft joins its two inputs."""
+
+    embedding_norm: str = "mtp.pre_fc_norm_embedding"
+    hidden_norm: str = "mtp.pre_fc_norm_hidden"
+    joining: str = "mtp.fc"
+    layer: str = "mtp.layers.0."
+    final_norm: str = "mtp.norm"
+    hidden_first: bool = False  # among the inputs of `joining`
+    blanks_first_embedding: bool = False  # at its first position it sees zeros in place of the token
+
+
+@dataclass(frozen=True)
 class Addition:
     """A part beside the text model. Without entries it is not trained: exports copy it, and engines keep their own."""
 
@@ -50,6 +63,7 @@ class Architecture:
     names: TensorNames = TensorNames()
     additions: tuple[Addition, ...] = _UNTRAINED  # a checkpoint may lack those that are not trained
     mtp_layer: Layer | None = None  # that of the MTP head, in a family whose checkpoints may have one
+    mtp_form: MtpForm = MtpForm()
     vision: Tower | None = None  # the checkpoint's. Only a job with images holds it: see `tower`
     embedding_scale: float = 1.0
     initial_deviation: float = 0.02  # of an untrained model's matrices

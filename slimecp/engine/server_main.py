@@ -34,6 +34,12 @@ def quantise_if_asked() -> None:
         quantise_while_loading()
 
 
+def teach_transformers() -> None:
+    from slimecp.engine.model_configs import register_model_configs
+
+    register_model_configs()
+
+
 def main(argv: list[str]) -> None:
     gc.disable()  # collections during the imports find nothing and take seconds
     if argv[argv.index("--device") + 1] == "cpu":
@@ -58,6 +64,7 @@ def main(argv: list[str]) -> None:
     http_server._freeze_gc_after_server_warmup = lambda server_args: None
     keep_experts_if_asked(argv)  # for schedulers that are forked
     quantise_if_asked()
+    teach_transformers()
     gc.freeze()
     gc.enable()
     load_plugins()
@@ -71,3 +78,4 @@ if __name__ == "__main__":
 elif __name__ == "__mp_main__":
     keep_experts_if_asked(sys.argv)
     quantise_if_asked()
+    teach_transformers()

@@ -7,6 +7,7 @@ from slimecp.blocks import Architecture
 from slimecp.families.deepseek_v3 import deepseek_v3, glm4_moe_lite
 from slimecp.families.glm import glm4, glm4_moe
 from slimecp.families.llama import llama, qwen2, qwen3
+from slimecp.families.mimo import mimo
 from slimecp.families.minimax_m2 import minimax_m2
 from slimecp.families.qwen3_5 import qwen3_5, qwen3_next
 from slimecp.families.qwen3_moe import qwen3_moe
@@ -26,6 +27,7 @@ READERS: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "retnet": retnet,
     "deepseek_v3": deepseek_v3,
     "kimi_k2": deepseek_v3,
+    "mimo": mimo,
     "minimax_m2": minimax_m2,
     "glm4": glm4,
     "glm4_moe": glm4_moe,

@@ -20,6 +20,7 @@ class Mtp(nn.Module):
     def __init__(self, config: MegatronConfig, groups: ProcessGroupCollection) -> None:
         super().__init__()
         shape, self._tp, self._is_split = config.architecture, groups.tp, config.sequence_parallel
+        self._form = shape.mtp_form
         self.pre_fc_norm_embedding = RMSNorm(config, shape.hidden_size, shape.norm_eps)
         self.pre_fc_norm_hidden = RMSNorm(config, shape.hidden_size, shape.norm_eps)
         joining = new_parameter(shape.hidden_size, 2 * shape.hidden_size, dtype=config.params_dtype)
@@ -35,11 +36,20 @@ class Mtp(nn.Module):
         A sample's first row means nothing. Among images, each row's `positions` are those of the token before it.
         """
         earlier = self._one_row_earlier(hidden, layout)
-        joined = torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(earlier)], -1)
         # A new pack: the head's router is never replayed, and its backward follows at once, so nothing is recomputed.
         pack = Pack(layout=layout.with_first_tokens_apart())
         pack.layout.grid_positions = positions
+        if self._form.blanks_first_embedding:
+            is_first = self._own_share(pack.layout.positions(hidden.device)) == 0
+            embeddings = embeddings.masked_fill(is_first[:, None, None], 0)
+        joined = self._joined(self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(earlier))
         return self.norm(self.layers[0](F.linear(joined, self.fc["weight"]), packed_seq_params=pack))
+
+    def _joined(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
+        return torch.cat([hidden, embeddings] if self._form.hidden_first else [embeddings, hidden], -1)
+
+    def _own_share(self, rows: Tensor) -> Tensor:
+        return rows.chunk(self._tp.size())[self._tp.rank()] if self._is_split else rows
 
     @torch.no_grad()
     def _one_row_earlier(self, hidden: Tensor, layout: SequenceLayout) -> Tensor:
@@ -48,4 +58,4 @@ class Mtp(nn.Module):
         earlier = hidden.roll(1, 0)
         if seams := plan_seams(layout, 1, hidden.device):
             earlier[seams.rows] = layout.all_gather(hidden[seams.offered])[seams.halos]
-        return earlier.chunk(self._tp.size())[self._tp.rank()].clone() if self._is_split else earlier
+        return self._own_share(earlier).clone() if self._is_split else earlier

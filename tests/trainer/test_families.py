@@ -35,6 +35,7 @@ ROWS = {
     "kimi_k2": ("kimi_k2", {}, {"pp": 2, "tp": 2}, AUTO, (LATENT + MLP, EXPERTS), None),
     "glm4_moe_lite": ("glm4_moe_lite", {}, {"cp": 2, "ep": 2}, (), (LATENT + MLP, EXPERTS), NEXT_LAYER),
     "latent, all dense": ("deepseek_v3", DENSE, {"tp": 2}, SELECTIVE, (LATENT + MLP[:3], None), None),
+    "mimo": ("mimo", {}, {"pp": 2}, FULL, (ATTENTION + MLP[:3], None), "model.mtp_layers.0.input_proj.weight"),
     "glm4": ("glm4", {}, {"tp": 2, "cp": 2, "sp": True}, FULL, ([*ATTENTION, "gate_up_proj", "down_proj"], None), None),
     "minimax_m2": ("minimax_m2", {"num_hidden_layers": 2}, {"tp": 4, "ep": 2}, FULL, (ATTENTION, EXPERTS), None),
     "glm4_moe": (

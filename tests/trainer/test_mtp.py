@@ -40,7 +40,7 @@ def weights_of(trainer):
 
 
 def part(weights, head):
-    return {name: tensor for name, tensor in weights.items() if name.startswith("mtp.") == head}
+    return {name: tensor for name, tensor in weights.items() if ("mtp" in name) == head}
 
 
 def step_with_and_without(with_head, without, sequences):
@@ -74,6 +74,7 @@ JOBS = {
         "--use-routing-replay --recompute-granularity auto --max-tokens-per-gpu 60",
     ),
     "CP3, Qwen3-Next, shared prefixes": ("qwen3_next", {"cp": 3}, GROUPED, "--share-prefixes on"),
+    "TP2 x CP2, MiMo, shared prefixes": ("mimo", {"tp": 2, "cp": 2, "sp": True}, GROUPED, "--share-prefixes on"),
     "TP2, tied, LoRA": ("qwen3_5_text", {"tp": 2}, PLAIN, "--lora-rank 4 --target-modules all-linear"),
 }
 

@@ -62,9 +62,11 @@ def add_mtp_head(folder: Path, seed: int = 0) -> None:
     path, generator = folder / "model.safetensors", torch.Generator().manual_seed(seed)
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     dtype = next(tensor.dtype for name, tensor in tensors.items() if "embed_tokens" in name)
-    for name, tensor in table_tensors(draft_table(with_mtp(read_architecture(folder)))).items():
+    model = with_mtp(read_architecture(folder))
+    for name, tensor in table_tensors(draft_table(model)).items():
         deviation = tensor.shape[1] ** -0.5 if len(tensor.shape) > 1 else 0.1
-        tensors[name] = (deviation * torch.randn(tensor.shape, generator=generator)).to(dtype)
+        mean = name.endswith("norm.weight") and not model.zero_centered_norm
+        tensors[name] = (mean + deviation * torch.randn(tensor.shape, generator=generator)).to(dtype)
     save_file(tensors, path, {"format": "pt"})
 
 
