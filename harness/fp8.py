@@ -25,6 +25,9 @@ FP8_SHAPES["minimax_m2"] = _WIDE | _HEADS | {"intermediate_size": 128, "rotary_d
 # As in released models, the latent and the shared part of a key end within a block.
 _LATENT = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
 FP8_SHAPES |= dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), _WIDE | _HEADS | _LATENT | {"head_dim": 64})
+FP8_SHAPES["nemotron_h"] = _HEADS | {"hybrid_override_pattern": "M*E-", "mamba_head_dim": 32, "moe_latent_size": 128}
+FP8_SHAPES["nemotron_h"] |= dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128)
+FP8_SHAPES["nemotron_h"] |= {"moe_shared_expert_intermediate_size": 256}
 
 _MATRIX = re.compile(r"(?!.*visual).*\.((q|k|v|o|out|gate|up|down)_proj|in_proj_(qkv|z|qkvz))\.weight")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import retnet
+from harness import nemotron, retnet
 from slimecp.cli.quickstart.model import add_mtp_head, write_checkpoint
 from slimecp.cpu.transformers import use_torch_kernels
 
@@ -61,6 +61,7 @@ SHAPES = {
     "qwen3": _DENSE,
     "qwen3_moe": _DENSE | _EXPERTS | {"norm_topk_prob": True},
     "retnet": retnet.SHAPE,
+    "nemotron_h": nemotron.SHAPE,
     "deepseek_v3": _DEEPSEEK | _GROUPS | {"rope_parameters": _YARN},
     "kimi_k2": _DEEPSEEK | {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0}},
     "glm4_moe_lite": _DEEPSEEK | {"v_head_dim": 24},
@@ -82,6 +83,8 @@ def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, mt
         config = json.loads((folder / "config.json").read_text())
         config |= {"model_type": family, "architectures": [architecture], "auto_map": {"AutoConfig": "never.Run"}}
         (folder / "config.json").write_text(json.dumps(config))
+    if family == "nemotron_h":
+        nemotron.as_released(folder)
     if mtp:
         (_add_next_layer if "first_k_dense_replace" in shape else add_mtp_head)(folder, seed)
     return folder

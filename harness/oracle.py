@@ -16,7 +16,10 @@ FLAGS = [
     *("--entropy-coef", ENTROPY_COEF, "--eps-clip", CLIP_LOW, "--eps-clip-high", CLIP_HIGH),
     *("--use-kl-loss", "--kl-loss-coef", KL_COEF, "--kl-loss-type", "k3"),
 ]
-RENAMED_ON_DISK = {"minimax_m2"}  # transformers' modules have other names than these families' checkpoints
+RENAMED_ON_DISK = {
+    "nemotron_h",
+    "minimax_m2",
+}  # transformers' modules have other names than these families' checkpoints
 
 
 @dataclass

@@ -9,6 +9,7 @@ from slimecp.blocks.attention import Attention
 from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
 from slimecp.blocks.latent_attention import LatentAttention
 from slimecp.blocks.layer import Layer
+from slimecp.blocks.mamba import Mamba2
 from slimecp.blocks.mlp import Mlp
 from slimecp.blocks.moe import Moe, MoeNames, MoeShape
 from slimecp.blocks.retention import Retention
@@ -30,6 +31,7 @@ __all__ = [
     "Keepable",
     "LatentAttention",
     "Layer",
+    "Mamba2",
     "Mixer",
     "Mlp",
     "Moe",

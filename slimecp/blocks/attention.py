@@ -89,7 +89,7 @@ class Attention(Mixer):
             "qk_layernorm": self.qk_norm or self.spanning_norms,
             "rotary_interleaved": self.pairs == "neighbours",
             "attention_output_gate": self.gated,
-        }
+        } | ({} if self.pairs else {"position_embedding_type": "none", "use_rotary_position_embeddings": False})
 
     def engine_cache(self, serving: Serving) -> CacheBytes:
         return CacheBytes(token=2 * self._kv_size(serving.ranks) * serving.kv_width, request=0)

@@ -14,7 +14,7 @@ from slimecp.blocks.model_table import megatron_name, weight_table
 from slimecp.blocks.table import Entry, HfTensor, Part, Split
 from slimecp.errors import UsageError
 
-ALL_LINEAR = "all-linear"
+ALL_LINEAR, EVERY_PROJECTION = "all-linear", "*"
 A_SUFFIX, B_SUFFIX = ".lora_A.weight", ".lora_B.weight"
 
 # Qwen3-Next's names, which launchers also use for Qwen3.5.
@@ -70,7 +70,8 @@ def plan_adapters(model: Architecture, lora: Lora, table: Sequence[Entry] | None
     def matching(flag: str, patterns: Sequence[str]) -> set[str]:
         found: set[str] = set()
         for pattern in patterns:
-            modules = {module for _, names in projections for module in names if _matches(pattern, names[module])}
+            offered = (names for entry, names in projections if entry.adapted_unasked or pattern != ALL_LINEAR)
+            modules = {module for names in offered for module in names if _matches(pattern, names[module])}
             if not modules:
                 leaves = dict.fromkeys(module.rpartition(".")[2] for _, names in projections for module in names)
                 raise UsageError(
@@ -112,8 +113,11 @@ def _names(model: Architecture, entry: Entry) -> dict[str, list[str]]:
         return {parameter: [parameter]}
     megatron = f"decoder.layers.{entry.layer}.{megatron_name(model, entry).name}".removesuffix(".weight")
     if entry.split is Split.EXPERTS:
+        stored = [_module(rows.tensor) for rows in entry.parts[0][:2] if ".experts.0." in rows.tensor.name]
         module = model.names.layer.format(entry.layer) + parameter
-        stored = {_module(rows.tensor) for rows in entry.parts[0][:2] if ".experts.0." in rows.tensor.name}
+        if all(name.endswith("_proj") for name in stored):  # transformers stacks those under their own names
+            joined = "_".join(name.rpartition(".")[2].removesuffix("_proj") for name in stored)
+            module = f"{stored[0].partition('.experts.0.')[0]}.experts.{joined}_proj"
         return {module: [module, megatron, *stored, *(name.replace(".experts.0.", ".experts.") for name in stored)]}
     paths = ((module, *module.rpartition(".")[::2]) for module in map(_module, entry.tensors))
     return {module: [module, megatron, f"{parent}.{_JOINED.get(leaf, leaf)}"] for module, parent, leaf in paths}

@@ -22,6 +22,7 @@ class MegatronName:
     wrapped: bool = False
     experts: int = 0  # each has a parameter of its own, with its number after the name. A checkpoint stacks them
     row_starts: tuple[tuple[int, ...], ...] = ()  # for each tensor, where the equal runs of its rows lie
+    pieces: tuple[str, ...] = ()  # a checkpoint cuts its rows into these, each under the key with that ending
 
 
 def wrapped_names(entries: Iterable[Entry]) -> dict[str, MegatronName]:

@@ -66,6 +66,7 @@ class Spec(ABC):
     unread: ClassVar[str]  # its last result, which no gradient needs: a recomputation that ends with it skips that
     # The host's time to launch a forward pass, at any length. `benchmarks.host_time` measures it for whole layers.
     host_seconds: ClassVar[float] = 0.75e-3
+    engine_endings: ClassVar[tuple[tuple[str, str], ...]] = ()  # ends of its tensors' names, and SGLang's for them
     hidden_size: int
 
     @abstractmethod

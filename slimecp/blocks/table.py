@@ -87,6 +87,7 @@ class Entry:
     part: Part = Part.LAYERS  # only those have a `layer`
     constant: bool = False  # no gradient reaches it. It is loaded, saved and sent as a frozen parameter is
     adaptable: bool = False  # LoRA may adapt it although ranks do not split it
+    adapted_unasked: bool = True  # else `all-linear` leaves it out, and LoRA adapts it only by name
 
     @classmethod
     def stacking(cls, parameter: str, split: Split, *tensors: HfTensor, float32: bool = False) -> "Entry":

@@ -134,6 +134,7 @@ def _ragged_slices(config: Config, gpus: int) -> Iterator[str]:
         elif isinstance(spec, Moe):
             slices.append(("the shared expert's width", spec.shape.shared_expert_size / split.shared_expert))
             slices.append(("an expert's width", spec.shape.expert_size / split.experts))
+            slices.append(("the width of the experts' input", spec.routed_size))
         else:
             slices += _slices_of_entries(spec, split.mixers)
     return (f"{what} is {size:g}" for what, size in slices if size % BLOCK)

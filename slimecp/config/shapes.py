@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from slimecp.blocks import Architecture, Moe
+from slimecp.blocks import Architecture, Attention, Mamba2, Mlp, Moe
 from slimecp.config.job import FLAGS
 
 # What the blocks' flags are when no block gives them a value.
@@ -18,10 +18,13 @@ _WITHOUT_THE_BLOCK = {
     **dict.fromkeys(("multi_latent_attention", "rotary_interleaved"), False),
     **dict.fromkeys(("moe_router_pre_softmax", "moe_router_enable_expert_bias"), False),
     **dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk"), 1),
+    **dict.fromkeys(("mamba_num_heads", "mamba_head_dim", "mamba_num_groups", "mamba_state_dim", "moe_latent_size")),
+    **dict.fromkeys(("is_hybrid_model", "squared_relu"), False),
     "moe_router_topk_scaling_factor": 1.0,
     "swiglu": True,
     "moe_router_score_function": "softmax",
 }
+_LETTERS: dict[type, str] = {Mamba2: "M", Attention: "*", Mlp: "-", Moe: "E"}  # in Megatron's patterns of layers
 _OF_ATTENTION = (
     *("num_attention_heads", "num_query_groups", "kv_channels"),
     *("add_qkv_bias", "qk_layernorm", "attention_output_gate"),
@@ -51,6 +54,7 @@ def shape_values(model: Architecture) -> dict[str, Any]:
         "mscale": model.rope.get("mscale", 1.0),
         "mscale_all_dim": model.rope.get("mscale_all_dim", 0.0),
         "untie_embeddings_and_output_weights": not model.tied_embeddings,
+        **dict.fromkeys(("hybrid_layer_pattern", "hybrid_override_pattern"), _layer_pattern(model)),
         "moe_layer_freq": "1" if len(set(sparse)) == 1 else str(sparse).replace(" ", ""),
     }
     values = whole_model | _WITHOUT_THE_BLOCK | model.shape_flags()
@@ -80,6 +84,8 @@ def _agrees(key: str, value: Any, actual: Any, model: Architecture) -> bool:
         return True  # Megatron's latent attention reads neither, and launchers give what they like
     if key in ("mscale", "mscale_all_dim") and model.rope["rope_type"] != "yarn":
         return True
+    if key == "moe_layer_freq" and value == "1" and _layer_pattern(model):
+        return True  # Megatron's default, which the pattern overrules
     if key == "moe_layer_freq":
         with suppress(SyntaxError, ValueError, TypeError, RecursionError):
             pattern = _evaluated(ast.parse(value.strip(" '\""), mode="eval").body, model.layers)
@@ -90,6 +96,11 @@ def _agrees(key: str, value: Any, actual: Any, model: Architecture) -> bool:
     if isinstance(value, float):
         return math.isclose(value, actual, rel_tol=1e-6)
     return bool(value == actual)
+
+
+def _layer_pattern(model: Architecture) -> str | None:
+    letters = [_LETTERS.get(type(layer.blocks[0]), "") for layer in model.stack if len(layer.blocks) == 1]
+    return "".join(letters) if len(letters) == model.layers and all(letters) else None
 
 
 def _sparse_layers(model: Architecture) -> list[int]:

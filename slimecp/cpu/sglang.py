@@ -119,9 +119,8 @@ def _allow_expert_parallelism() -> None:
     from sglang.srt.layers.moe import fused_moe_native
 
     def forward(layer: Any, x: Tensor, routing: Any, options: Any) -> Tensor:
-        sglang_kernels.require_swiglu(options)
         return sglang_kernels.local_experts(
-            x, layer.w13_weight, layer.w2_weight, routing.topk_ids, routing.topk_weights
+            x, layer.w13_weight, layer.w2_weight, routing.topk_ids, routing.topk_weights, options
         )
 
     fused_moe_native.moe_forward_native = forward

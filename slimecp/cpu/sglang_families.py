@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from slimecp.cpu.sglang_fp8 import dequantised
+from slimecp.cpu.sglang_mamba import serve_mamba, widen_router_products
 
 
 def serve_latent_attention() -> None:
@@ -37,9 +38,27 @@ def serve_norms_across_heads() -> None:
     minimax_m2.MiniMaxM2QKRMSNorm = one_by_one
 
 
+def scale_routed_experts() -> None:
+    # For a model that leaves `routed_scaling_factor` to the experts' kernel on a CPU too. DeepSeek's applies it itself.
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+    forward = FusedMoE.forward
+
+    def scaled(self: Any, *inputs: Any, **options: Any) -> Tensor:
+        out = forward(self, *inputs, **options)
+        return (
+            out
+            if self.should_fuse_routed_scaling_factor_in_topk
+            else out * self.moe_runner_config.routed_scaling_factor
+        )
+
+    FusedMoE.forward = scaled
+
+
 # By `model_type`.
 SHIMS: dict[str, tuple[Callable[[], None], ...]] = {
     **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), (serve_latent_attention,)),
+    "nemotron_h": (serve_mamba, widen_router_products, scale_routed_experts),
     "minimax_m2": (serve_norms_across_heads,),
 }
 # The name of SGLang's file for a family begins the family's `model_type`, unless it is given here.

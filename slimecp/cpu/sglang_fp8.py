@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slimecp.blocks.fp8 import BLOCK
-from slimecp.cpu.sglang_kernels import local_experts, require_swiglu
+from slimecp.cpu.sglang_kernels import local_experts
 
 
 def serve_block_fp8() -> None:
@@ -30,11 +30,10 @@ def serve_block_fp8() -> None:
         return F.linear(x, dequantised(layer.weight, layer.weight_scale_inv, x.dtype), bias)
 
     def experts(_: Any, layer: Any, dispatch_output: Any) -> Any:
-        require_swiglu(layer.moe_runner_config)
         x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
         gate_up = dequantised(layer.w13_weight, layer.w13_weight_scale_inv, x.dtype)
         down = dequantised(layer.w2_weight, layer.w2_weight_scale_inv, x.dtype)
-        out = local_experts(x, gate_up, down, routing.topk_ids, routing.topk_weights)
+        out = local_experts(x, gate_up, down, routing.topk_ids, routing.topk_weights, layer.moe_runner_config)
         return StandardCombineInput(hidden_states=out)
 
     fp8.Fp8Config.get_supported_act_dtypes = classmethod(lambda _: [torch.bfloat16, torch.float32])

@@ -3,7 +3,7 @@
 Names and signatures are SGLang's. Each one handles all the requests of a batch at once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,13 +21,18 @@ def require(what: str, found: object, *implemented: object) -> None:
         raise NotImplementedError(f"an engine on a CPU cannot serve this model: {what} is {found!r}, and not {known}")
 
 
-def require_swiglu(experts: Any) -> None:
+def experts_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     """Of a `MoeRunnerConfig`."""
-    require("the experts' activation", experts.activation, "silu")
-    require("the experts' is_gated", experts.is_gated, True)
+    require("the experts' activation", experts.activation, "silu" if experts.is_gated else "relu2")
     require("the experts' apply_router_weight_on_input", experts.apply_router_weight_on_input, False)
     for option in ("gemm1_alpha", "gemm1_clamp_limit", "swiglu_limit"):
         require(f"the experts' {option}", getattr(experts, option), None)
+    return _swiglu if experts.is_gated else lambda x: x.relu().square()
+
+
+def _swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
 
 
 def fused_sigmoid_mul_cpu(x: Tensor, gate: Tensor) -> None:
@@ -38,16 +43,15 @@ def fused_gate_sigmoid_mul_add(hidden: Tensor, gate_weight: Tensor, shared: Tens
     out.addcmul_(torch.sigmoid(hidden @ gate_weight).unsqueeze(-1), shared)
 
 
-def local_experts(x: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    """choices, weights: [tokens, top_k]. A choice of -1 adds nothing."""
-    order = choices.flatten().argsort()
+def local_experts(x: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor, weights: Tensor, options: Any) -> Tensor:
+    """choices, weights: [tokens, top_k]. A choice of -1 adds nothing. `options` is a `MoeRunnerConfig`."""
+    activate, order = experts_activation(options), choices.flatten().argsort()
     experts, counts = choices.flatten()[order].unique_consecutive(return_counts=True)
     out = torch.zeros(x.shape)
     for expert, picks in zip(experts.tolist(), order.split(counts.tolist()), strict=True):
         if expert >= 0:
             tokens = picks // choices.shape[1]
-            gate, up = F.linear(x[tokens], gate_up[expert]).chunk(2, dim=-1)
-            result = F.linear(F.silu(gate) * up, down[expert]).float()
+            result = F.linear(activate(F.linear(x[tokens], gate_up[expert])), down[expert]).float()
             out.index_add_(0, tokens, result * weights.flatten()[picks].unsqueeze(-1))
     return out.to(x.dtype)
 
@@ -173,7 +177,7 @@ def chunk_gated_delta_rule_cpu(
     queries, keys = _unit_queries_and_keys(q[0], k[0], v.shape[2])
     states = initial_state[initial_state_indices].float()
     out = torch.empty(v.shape[1:], dtype=v.dtype)
-    for requests, rows, real in _chunks(cu_seqlens.long()):
+    for requests, rows, real in prompt_chunks(cu_seqlens.long()):
         # A padding token has no decay and writes nothing, so it leaves the state as it is.
         log_decay, strength = ((x[0][rows] * real.unsqueeze(-1)).mT.unsqueeze(-1) for x in (g, beta))
         chunk_q, chunk_k, chunk_v = (x[rows].float().transpose(1, 2) for x in (queries, keys, v[0]))
@@ -183,7 +187,7 @@ def chunk_gated_delta_rule_cpu(
     return out.unsqueeze(0), None, None
 
 
-def _chunks(bounds: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def prompt_chunks(bounds: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yields the requests that reach a chunk, their token rows [requests, chunk], and which of those are real."""
     lengths = bounds.diff()
     longest = int(lengths.max())

@@ -9,6 +9,7 @@ from slimecp.families.glm import glm4, glm4_moe
 from slimecp.families.llama import llama, qwen2, qwen3
 from slimecp.families.mimo import mimo
 from slimecp.families.minimax_m2 import minimax_m2
+from slimecp.families.nemotron_h import nemotron_h
 from slimecp.families.qwen3_5 import qwen3_5, qwen3_next
 from slimecp.families.qwen3_moe import qwen3_moe
 from slimecp.families.retnet import retnet
@@ -25,6 +26,7 @@ READERS: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
     "retnet": retnet,
+    "nemotron_h": nemotron_h,
     "deepseek_v3": deepseek_v3,
     "kimi_k2": deepseek_v3,
     "mimo": mimo,

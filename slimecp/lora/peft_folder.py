@@ -14,7 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from slimecp.blocks import Architecture
-from slimecp.blocks.lora import A_SUFFIX, ALL_LINEAR, B_SUFFIX, Adapter, Lora, plan_adapters
+from slimecp.blocks.lora import A_SUFFIX, B_SUFFIX, EVERY_PROJECTION, Adapter, Lora, plan_adapters
 from slimecp.blocks.table import HfTensor, Split
 from slimecp.blocks.tower import PREFIX
 from slimecp.errors import UsageError
@@ -24,6 +24,7 @@ FOLDER = "adapter"  # inside an exported model
 CONFIG_FILE, TENSORS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _FORMAT_VERSION = "1"  # of our own keys in the tensor file's metadata
 _WRAPPER, _MULTIMODAL = "base_model.model.", "model.language_model."
+_BACKBONE = re.compile(r"^backbone\.")  # on disk and in Nemotron's own code. transformers loads it as `model`
 _NOT_RUN = re.compile(r"(^|\.)(visual|mtp)\.")
 _VARIANTS = (
     *("use_rslora", "use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "modules_to_save"),
@@ -84,7 +85,7 @@ class PeftFolder:
             ) from None
         _check_settings(folder, config, lora)
         self.fingerprint: str | None = (self._file.metadata() or {}).get("base_fingerprint")
-        stored = {key.removeprefix(_WRAPPER).replace(_MULTIMODAL, "model.", 1): key for key in self._file.keys()}  # noqa: SIM118
+        stored = {_plain_key(key): key for key in self._file.keys()}  # noqa: SIM118
         self._sources: dict[str, tuple[HfTensor, str]] = {}
         problems = []
         for key, tensor in _keys(adapters):
@@ -113,6 +114,10 @@ class PeftFolder:
         return values
 
 
+def _plain_key(key: str) -> str:
+    return _BACKBONE.sub("model.", key.removeprefix(_WRAPPER).replace(_MULTIMODAL, "model.", 1))
+
+
 def _check_settings(folder: Path, config: dict[str, Any], lora: Lora) -> None:
     variants = [key for key in _VARIANTS if config.get(key)]
     if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
@@ -138,6 +143,7 @@ def _keys(adapters: Sequence[Adapter]) -> Iterator[tuple[str, HfTensor]]:
             if adapter.base.split is Split.EXPERTS:
                 wraps[adapter.base.layer] -= 1
                 module = module.rpartition(".")[0] + ".base_layer" * wraps[adapter.base.layer]
+            module = _BACKBONE.sub("model.", module)
             yield module + A_SUFFIX, a_tensor
             yield module + B_SUFFIX, b_tensor
 
@@ -157,8 +163,8 @@ def _targets(shape: Architecture, adapters: Sequence[Adapter], experts: bool) ->
         for each in some:
             for module in each.modules if (each.base.split is Split.EXPERTS) == experts else ():
                 ending = module.removeprefix(shape.names.layer.format(each.base.layer))
-                paths.setdefault(ending, []).append(module.removeprefix("model."))
+                paths.setdefault(ending, []).append(_BACKBONE.sub("", module).removeprefix("model."))
         return paths
 
-    possible = by_ending(plan_adapters(shape, Lora(1, 1, [ALL_LINEAR])))
+    possible = by_ending(plan_adapters(shape, Lora(1, 1, [EVERY_PROJECTION])))
     return [name for end, paths in by_ending(adapters).items() for name in ([end] if paths == possible[end] else paths)]

@@ -8,16 +8,20 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from slimecp.models.common import MegatronConfig, marked, new_parameter
-from slimecp.ops import swiglu
+from slimecp.models.mlp import FUSED
 from slimecp.ops.replay import is_unread, remembered, unread_result
 
 
 class GroupedExperts(nn.Module):
-    def __init__(self, local_experts: int, config: MegatronConfig, **_: Any) -> None:
+    def __init__(
+        self, local_experts: int, config: MegatronConfig, activation: str = "silu", width: int | None = None
+    ) -> None:
+        """`width` is that of narrowed tokens. Without a gate, `gate_up_proj` has only its second half."""
         super().__init__()
-        hidden, size, dtype = config.hidden_size, config.moe_ffn_hidden_size, config.params_dtype
+        hidden, size, dtype = width or config.hidden_size, config.moe_ffn_hidden_size, config.params_dtype
+        projected, self.activate = size if activation == "relu2" else 2 * size, FUSED[activation][0]
         # allreduce=False sums the gradient over the ranks that hold the same experts, not over DP x CP.
-        self.gate_up_proj = marked(new_parameter(local_experts, 2 * size, hidden, dtype=dtype), allreduce=False)
+        self.gate_up_proj = marked(new_parameter(local_experts, projected, hidden, dtype=dtype), allreduce=False)
         self.down_proj = marked(new_parameter(local_experts, hidden, size, dtype=dtype), allreduce=False)
         self.backend = config.gdn_backend
         self.adapters = nn.ModuleDict()  # LoRA's, by the name of the parameter
@@ -27,7 +31,7 @@ class GroupedExperts(nn.Module):
         counts = tokens_per_expert.to(tokens.device, non_blocking=True)
         gate_up = self._project(tokens, "gate_up_proj", counts, "experts_in")
         # Weighted here and not at the end, so that no gradient needs the experts' outputs.
-        activations = swiglu(gate_up, weights, self.backend)
+        activations = self.activate(gate_up, weights, self.backend)
         return self._project(activations, "down_proj", counts, "experts_out"), None
 
     def _project(self, rows: Tensor, name: str, counts: Tensor, result: str) -> Tensor:

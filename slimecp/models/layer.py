@@ -14,6 +14,7 @@ from slimecp.models.attention import Attention
 from slimecp.models.common import MegatronConfig, Pack, RMSNorm
 from slimecp.models.gated_delta_net import GatedDeltaNet
 from slimecp.models.latent_attention import LatentAttention
+from slimecp.models.mamba import Mamba2
 from slimecp.models.mlp import Mlp
 from slimecp.models.moe import Moe
 from slimecp.models.retention import Retention
@@ -23,6 +24,7 @@ from slimecp.ops.replay import is_unread, unread_result
 MODULES: dict[type[blocks.Spec], Callable[..., nn.Module]] = {
     blocks.Attention: Attention,
     blocks.GatedDeltaNet: GatedDeltaNet,
+    blocks.Mamba2: Mamba2,
     blocks.Retention: Retention,
     blocks.LatentAttention: LatentAttention,
     blocks.Mlp: Mlp,

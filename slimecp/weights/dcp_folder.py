@@ -10,7 +10,7 @@ import math
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,17 @@ class ChunkedTensor:
     def __init__(self, dtype: str, shape: tuple[int, ...], chunks: Sequence[Chunk]) -> None:
         self.dtype, self.shape, self._chunks = dtype, shape, chunks
         self._by_leading: dict[int, dict[tuple[int, ...], list[Chunk]]] = {}
+
+    @classmethod
+    def joining(cls, pieces: Sequence["ChunkedTensor"]) -> "ChunkedTensor":
+        """Along their first axis."""
+        *tops, height = itertools.accumulate((piece.shape[0] for piece in pieces), initial=0)
+        moved = (
+            replace(chunk, corner=(top + chunk.corner[0], *chunk.corner[1:]))
+            for piece, top in zip(pieces, tops, strict=True)
+            for chunk in piece._chunks
+        )
+        return cls(pieces[0].dtype, (height, *pieces[0].shape[1:]), list(moved))
 
     def tiles(self, count: int, start: int = 0, row: int = 0, leading: tuple[int, ...] = ()) -> Iterator[Tile]:
         """Where `count` rows of `self[leading]` lie, from `start` on, as the rows of a matrix from `row` on."""

@@ -15,7 +15,7 @@ from slimecp.blocks.megatron_names import WRAPPER, MegatronName
 from slimecp.blocks.model_table import megatron_name, weight_table
 from slimecp.blocks.table import Entry, HfTensor, matrix_shape
 from slimecp.weights.dcp_folder import ChunkedTensor, Tile, read_metadata
-from slimecp.weights.hf_folder import EMBEDDING, OUTPUT, refuse_mismatches
+from slimecp.weights.hf_folder import refuse_mismatches
 
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)*optimizer\.|.*\._extra_state")
 _MOST_VOCABULARY_PADDING = 128 * 64  # Megatron pads to a multiple of 128 x TP
@@ -36,7 +36,7 @@ class _Place:
 
 def locate_slime_tensors(folder: Path, shape: Architecture, wanted: Mapping[str, HfTensor]) -> dict[str, list[Tile]]:
     """Refuses a checkpoint that does not hold exactly the wanted tensors."""
-    stored = shape.in_same_parts(_weights(folder), wanted)
+    stored = _with_pieces_joined(shape, shape.in_same_parts(_weights(folder), wanted))
     found, used, problems = {}, set(), []
     known = {name: places for entry in weight_table(shape) for name, places in _places(shape, entry)}
     for name, tensor in wanted.items():
@@ -47,7 +47,8 @@ def locate_slime_tensors(folder: Path, shape: Architecture, wanted: Mapping[str,
             continue
         used.add(place.key)
         source = stored[place.key]
-        if mismatch := source.mismatch(_with_padding(place, source) if name in (EMBEDDING, OUTPUT) else place.shape):
+        is_padded = name in (shape.names.embedding, shape.names.output)
+        if mismatch := source.mismatch(_with_padding(place, source) if is_padded else place.shape):
             problems.append(f"{place.key} {mismatch}")
             continue
         count = matrix_shape(tensor.shape)[0] // len(place.starts)
@@ -65,6 +66,15 @@ def untrained_keys(folder: Path, shape: Architecture) -> list[str]:
 def _weights(folder: Path) -> dict[str, ChunkedTensor]:
     tensors = read_metadata(folder).items()
     return {key.removeprefix("language_model."): tensor for key, tensor in tensors if not _NOT_WEIGHTS.match(key)}
+
+
+def _with_pieces_joined(shape: Architecture, stored: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
+    for number, layer in enumerate(shape.stack):
+        for megatron in layer.megatron_names.values():
+            key = f"decoder.layers.{number}.{megatron.name}"
+            if megatron.pieces and all(f"{key}.{piece}" in stored for piece in megatron.pieces):
+                stored[key] = ChunkedTensor.joining([stored.pop(f"{key}.{piece}") for piece in megatron.pieces])
+    return stored
 
 
 def _with_padding(place: _Place, stored: ChunkedTensor) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ transformers and PEFT say what must come out. `python -m benchmarks.family_job` 
 import pytest
 import torch
 
-from harness import oracle
+from harness import nemotron, oracle
 from harness.models import load_reference
 from harness.ranks import run_ranks
 from harness.training import grouped_sequences, layout_flags, train_rollout, trainer_config
@@ -26,6 +26,7 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 MOONLIGHT = {"q_lora_rank": None, "n_shared_experts": 2, "rope_parameters": None, "num_hidden_layers": 2}
 # Without experts, TP goes without sequence parallelism.
 DENSE = {"first_k_dense_replace": 2, "num_hidden_layers": 2, "rope_interleave": False, "v_head_dim": 32}
+MAMBA, UNGATED = [*ATTENTION, "in_proj", "up_proj", "down_proj"], ["experts.up_proj", "experts.down_proj"]
 NEXT_LAYER = "model.layers.4.eh_proj.weight"  # of a draft that is stored as one more layer
 
 # A family, changes to its small shape, a layout, flags, what PEFT is to adapt, and a tensor that is only carried along.
@@ -36,6 +37,19 @@ ROWS = {
     "glm4_moe_lite": ("glm4_moe_lite", {}, {"cp": 2, "ep": 2}, (), (LATENT + MLP, EXPERTS), NEXT_LAYER),
     "latent, all dense": ("deepseek_v3", DENSE, {"tp": 2}, SELECTIVE, (LATENT + MLP[:3], None), None),
     "mimo": ("mimo", {}, {"pp": 2}, FULL, (ATTENTION + MLP[:3], None), "model.mtp_layers.0.input_proj.weight"),
+    "nemotron_h, dense": ("nemotron_h", nemotron.DENSE, {"tp": 2, "cp": 3}, SELECTIVE, (MAMBA, None), None),
+    "nemotron_h": (
+        "nemotron_h",
+        {},
+        {"pp": 2, "cp": 2, "ep": 2},
+        FULL,
+        (MAMBA, UNGATED),
+        "mtp.layers.0.eh_proj.weight",
+    ),
+    "nemotron_h, latent": (
+        *("nemotron_h", nemotron.LATENT, {"tp": 2, "ep": 2}, FULL),
+        *(([*MAMBA, "fc1_latent_proj", "fc2_latent_proj"], UNGATED), None),
+    ),
     "glm4": ("glm4", {}, {"tp": 2, "cp": 2, "sp": True}, FULL, ([*ATTENTION, "gate_up_proj", "down_proj"], None), None),
     "minimax_m2": ("minimax_m2", {"num_hidden_layers": 2}, {"tp": 4, "ep": 2}, FULL, (ATTENTION, EXPERTS), None),
     "glm4_moe": (
