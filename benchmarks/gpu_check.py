@@ -1,4 +1,4 @@
-"""Times the delta rule beside FLA and FlashQLA, and reports that together with the results of tests/gpu.
+"""Times the scans beside FLA and FlashQLA, and reports that together with the results of tests/gpu.
 
 scripts/gpu-check.sh runs it. On a CPU it uses toy sizes in the interpreter, and its times mean nothing.
 """
@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
@@ -18,7 +19,8 @@ import torch.nn.functional as F
 import triton
 
 from benchmarks.tables import table
-from slimecp.ops import SequenceLayout, gated_delta_rule
+from harness.ops import selective
+from slimecp.ops import SequenceLayout, gated_delta_rule, selective_scan
 
 FORMAT_VERSION = 1
 ON_GPU = torch.cuda.is_available()
@@ -46,8 +48,6 @@ def slimecp_kernel(lengths):
 
 
 def peer_kernel(module, lengths):
-    if not ON_GPU:
-        raise RuntimeError("needs a GPU")
     function = import_module(module).chunk_gated_delta_rule
     edges = torch.tensor([0, *lengths], device=DEVICE).cumsum(0) if len(lengths) > 1 else None
 
@@ -85,6 +85,19 @@ def measure(timing, kernel, inputs, d_out):
         timing.peak_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
+def measure_peer(timing, ours, deadline, make_kernel, inputs, d_out):
+    try:
+        if not ON_GPU:
+            raise RuntimeError("needs a GPU")
+        if time.monotonic() > deadline:
+            raise TimeoutError("no time left")
+        measure(timing, make_kernel(), inputs, d_out)
+        timing.note = f"slimecp is {timing.total_ms / ours.total_ms:.2f}x as fast"
+    except Exception as error:  # a peer that is missing, or refuses this card, must not cost the other figures
+        timing.note = f"not run: {error}".splitlines()[0][:160]
+    return timing
+
+
 def time_shape(key_heads, value_heads, tokens, deadline):
     q, k, v, d_out = (
         torch.randn(tokens, heads, DIM, dtype=torch.bfloat16, device=DEVICE)
@@ -101,14 +114,22 @@ def time_shape(key_heads, value_heads, tokens, deadline):
         yield ours
         for name, module in PEERS.items():
             timing = Timing(name, ours.heads, tokens, len(lengths))
-            try:
-                if time.monotonic() > deadline:
-                    raise TimeoutError("no time left")
-                measure(timing, peer_kernel(module, lengths), inputs, d_out)
-                timing.note = f"slimecp is {timing.total_ms / ours.total_ms:.2f}x as fast"
-            except Exception as error:  # a peer that is missing, or refuses this card, must not cost the other figures
-                timing.note = f"not run: {error}".splitlines()[0][:160]
-            yield timing
+            yield measure_peer(timing, ours, deadline, partial(peer_kernel, module, lengths), inputs, d_out)
+
+
+def time_selective_scan(tokens, deadline):
+    """Mamba-2's, beside FLA's simple GLA with the passes in torch that it needs, and beside that kernel alone."""
+    shape = selective.NANO_AT_TP2 if ON_GPU else {"groups": 1, "heads": 1, "key_dim": DIM, "value_dim": DIM}
+    case = selective.selective_case([1], **shape, rates=(1e-3, 10)).to(torch.bfloat16, DEVICE)
+    *per_token, d_out = (x.new_empty(tokens, *x.shape[1:]).normal_() for x in (*case.tokens.values(), case.d_out))
+    inputs = [x.requires_grad_() for x in (*per_token, *case.weights.values())]
+    ours = Timing("slimecp, Mamba-2", f"{shape['groups']}/{shape['heads']}", tokens, 1)
+    measure(ours, partial(selective_scan, layout=SequenceLayout([tokens]), backend="triton"), inputs, d_out)
+    yield ours
+    ready = [x.detach().requires_grad_() for x in selective.fla_inputs(*inputs[:-1])]
+    for name, kernel, given in ("as Mamba-2", selective.fla_scan, inputs), ("alone", selective.simple_gla, ready):
+        timing = Timing(f"FLA's simple GLA, {name}", ours.heads, tokens, 1)
+        yield measure_peer(timing, ours, deadline, lambda kernel=kernel: kernel, given, d_out)
 
 
 def read_checks(path):
@@ -138,6 +159,8 @@ def main():
         for heads in HEADS:
             for tokens in TOKENS:
                 timings.extend(map(asdict, time_shape(*heads, tokens, deadline)))
+        for tokens in TOKENS:
+            timings.extend(map(asdict, time_selective_scan(tokens, deadline)))
     finally:
         title = f"{device}, torch {torch.__version__}, Triton {triton.__version__}\n"
         text = "\n".join([title, *(table(rows) for rows in (checks, timings) if rows)])

@@ -69,7 +69,7 @@ def trace_stage(
 
 
 def trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:
-    """The model's first GDN mixer, on one micro-batch of samples of these lengths."""
+    """The model's first mixer, on one micro-batch of samples of these lengths."""
     return _in_child(_trace_first_mixer, config, lengths)
 
 
@@ -130,7 +130,8 @@ def _trace_first_mixer(config: Config, lengths: list[int]) -> LayerTrace:
     rank = RankShape(config, Workload(max(lengths), sum(lengths)))
     with _become_rank(config, rank, 0) as device:
         groups = trainer_module.initialize_groups(config)
-        mixer = build_model(_as_on_a_gpu(config), groups).decoder.layers[0].linear_attn
+        layer = build_model(_as_on_a_gpu(config), groups).decoder.layers[0]
+        mixer = getattr(layer, layer.spec.blocks[0].module)
         pack = common.Pack(layout=SequenceLayout(lengths, groups.cp, multiple=token_multiple(config)))
         shape = (rank.own_tokens, 1, config.architecture.hidden_size)
         hidden = torch.empty(shape, dtype=getattr(torch, config.dtype), device=META, requires_grad=True)

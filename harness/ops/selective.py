@@ -55,11 +55,14 @@ def fla_inputs(q, k, v, dt, log_rates, step_bias):
     return [x[None] for x in (q, k, (v * step[..., None]).to(v.dtype), -log_rates.float().exp() * step)]
 
 
-def fla_scan(q, k, v, dt, log_rates, step_bias, skips, edges=None):
+def simple_gla(*ready):
     from fla.ops.simple_gla import chunk_simple_gla
 
-    out = chunk_simple_gla(*fla_inputs(q, k, v, dt, log_rates, step_bias), scale=1.0, cu_seqlens=edges)[0][0]
-    return torch.addcmul(out, v, skips[:, None].to(v.dtype))
+    return chunk_simple_gla(*ready, scale=1.0)[0].squeeze(0)
+
+
+def fla_scan(q, k, v, dt, log_rates, step_bias, skips):
+    return torch.addcmul(simple_gla(*fla_inputs(q, k, v, dt, log_rates, step_bias)), v, skips[:, None].to(v.dtype))
 
 
 def training_pass(kernel, group, tokens, shape, device="cpu"):
@@ -73,10 +76,7 @@ def training_pass(kernel, group, tokens, shape, device="cpu"):
     elif kernel == FLA:
         scan = fla_scan
     else:
-        from fla.ops.simple_gla import chunk_simple_gla
-
-        inputs, d_out = fla_inputs(*inputs[:-1]), d_out[None]
-        scan = lambda *ready: chunk_simple_gla(*ready, scale=1.0)[0]  # noqa: E731
+        scan, inputs = simple_gla, fla_inputs(*inputs[:-1])
     inputs = [x.requires_grad_() for x in inputs]
     return lambda: torch.autograd.grad(scan(*inputs), inputs, d_out)
 

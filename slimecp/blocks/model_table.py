@@ -59,5 +59,7 @@ def megatron_name(shape: Architecture, entry: Entry) -> MegatronName:
     """Relative to `decoder.layers.N.`, if the entry has a layer."""
     if entry.layer is not None:
         return shape.stack[entry.layer].megatron_names[entry.parameter]
-    is_norm = entry.parameter == _FINAL_NORM_PARAMETER
-    return MegatronName("decoder.final_layernorm.weight" if is_norm else entry.parameter)
+    if entry.parameter != _FINAL_NORM_PARAMETER:
+        return MegatronName(entry.parameter)
+    names = "decoder.final_layernorm.weight", _FINAL_NORM_PARAMETER  # in Megatron's GPT model, and in its hybrid one
+    return MegatronName(names[0], names)

@@ -15,7 +15,8 @@ def test_the_gpu_check_runs_at_toy_sizes(tmp_path):
     report = json.loads((tmp_path / "out" / "results.json").read_text())
     passed = {check["check"].partition("[")[0] for check in report["checks"] if check["result"] == "passed"}
     assert passed >= {"test_parity", "test_ranks_sharing_the_card", "test_offsets_past_2_to_the_31", "test_one_update"}
-    assert [row["samples"] for row in report["timings"] if row["total_ms"]] == [1, 2]
+    timed = [(row["kernel"], row["samples"]) for row in report["timings"] if row["total_ms"]]
+    assert {("slimecp", 1), ("slimecp", 2), ("slimecp, Mamba-2", 1)} <= set(timed)
     assert "| FLA |" in (tmp_path / "out" / "results.md").read_text()
     rank = json.loads((tmp_path / "out" / "one-rank.json").read_text())
     assert all(0 < value < float("inf") for value in rank["figures"].values()), rank

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from harness.launchers import SCRIPTS
+from harness.nemotron import nano_shapes
 from harness.shapes import qwen35_shapes
 from slimecp.config import parse_config
 
@@ -27,6 +28,8 @@ def flags_for(tmp_path):
         if size == "llama-3B":
             (folder := parent / size).mkdir(parents=True, exist_ok=True)
             (folder / "config.json").write_text(json.dumps(_LLAMA_3B | overrides))
+        elif size.startswith("nemotron"):
+            folder = nano_shapes(parent, **overrides, moe_latent_size=1024 if size.endswith("latent") else None)
         elif size == "retnet-3B":
             (folder := parent / size).mkdir(parents=True, exist_ok=True)
             config = json.loads((SCRIPTS / "models" / size / "config.json").read_text())
