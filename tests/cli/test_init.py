@@ -29,6 +29,7 @@ def test_the_familys_own_code_loads_an_untrained_model(checkpoint, tmp_path, fam
     assert len(load_tokenizer(str(tmp_path))) == shape.vocab_size
     model = load_reference(tmp_path)
     loaded = model.state_dict()
+    written = {name.replace("backbone.", "model."): tensor for name, tensor in written.items()}  # as Nemotron loads
     assert all(torch.equal(loaded[name], tensor) for name, tensor in written.items() if ".experts." not in name)
     tokens = torch.arange(40)[None]
     logits = model(input_ids=tokens).logits[0].detach()
