@@ -25,6 +25,8 @@ PRIVATE_NAMES = {
     "sglang.srt.layers.attention.torch_native_backend": ["_run_sdpa_forward_decode", "_run_sdpa_forward_extend"],
     "sglang.srt.managers.scheduler": ["_record_scheduler_state_for_paused_engine"],
     "sglang.srt.managers.scheduler_components.batch_result_processor": ["_maybe_collect_routed_experts"],
+    "sglang.srt.mem_cache.memory_pool": ["_init_kv_copy_and_warmup"],
+    "sglang.srt.speculative.eagle_utils": ["_verify_uses_greedy"],
     "sys": ["_current_frames"],
     "torch": ["_foreach_norm"],
     "torch._C": ["_accelerator_setAllocatorSettings"],

@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from slimecp.cpu import sglang_kernels
+from slimecp.cpu import draft_kernels, sglang_kernels
 from slimecp.cpu.sglang_attention import cached_attention
+from slimecp.cpu.sglang_draft import decode_with_drafts
 from slimecp.cpu.sglang_families import MODEL_FILES, SHIMS
 from slimecp.cpu.sglang_fp8 import serve_block_fp8
 
@@ -47,6 +48,7 @@ def install(model_type: str = "") -> None:
     _unpin_routed_experts()
     _batch_attention()
     _speed_up_sampling()
+    decode_with_drafts()
     _return_freed_memory()
     _sleep_while_paused()
     _fork_workers()
@@ -76,6 +78,7 @@ def _replace_compiled_kernels() -> None:
     for kernel in sglang_kernels.COMPILED_KERNELS:
         for namespace in (torch.ops.sgl_kernel, sys.modules["sgl_kernel.mamba"]):
             setattr(namespace, kernel.__name__, kernel)
+    vars(sys.modules["sgl_kernel"]).update({kernel.__name__: kernel for kernel in draft_kernels.COMPILED_KERNELS})
 
 
 def _skip_other_models(model_type: str) -> None:

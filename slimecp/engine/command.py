@@ -19,6 +19,7 @@ _CPU_CACHE_BYTES = 2 << 30  # for the KV cache, and again for recurrent states
 _CPU_MAX_TOKENS = 1 << 18
 _CPU_TOKENS_OF_UNKNOWN_SIZE = 1 << 14
 _CPU_MAX_REQUESTS = 256
+_DEFAULT_DRAFT_STEPS = 3
 _STATES_PER_REQUEST = 4  # SGLang keeps spare recurrent states for its prefix cache
 
 
@@ -59,7 +60,7 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
         defaults |= _gpu_sizes(config)
         switches.append("--enable-metrics")
         if config.cluster.offload_rollout:
-            # The trainer never sends a speculative draft's weights, so they must survive each release.
+            # No sync restores a draft that is not trained, nor the buffers of one that is.
             switches += ["--enable-memory-saver", "--enable-draft-weights-cpu-backup"]
             if config.fleets.role == "frozen":
                 switches.append("--enable-weights-cpu-backup")
@@ -117,9 +118,12 @@ def _cpu_sizes(config: Config) -> dict[str, object]:
     tokens = min(_CPU_CACHE_BYTES // max(1, token_bytes), _CPU_MAX_TOKENS)
     longest = config.rollout.rollout_max_context_len or 0
     sizes: dict[str, object] = {"--max-total-tokens": max(tokens, longest + 16)}
-    requests = server_options(config).values.get("sglang_max_running_requests")
+    given = server_options(config).values
+    requests = given.get("sglang_max_running_requests")
     if state_bytes:
-        affordable = _CPU_CACHE_BYTES // (_STATES_PER_REQUEST * state_bytes)
+        steps = given.get("sglang_speculative_num_steps") or _DEFAULT_DRAFT_STEPS
+        candidates = steps + 1 if given.get("sglang_speculative_algorithm") else 0  # each has a state of its own
+        affordable = _CPU_CACHE_BYTES // ((_STATES_PER_REQUEST + candidates) * state_bytes)
         requests = requests or max(1, min(affordable, _CPU_MAX_REQUESTS))
         sizes["--max-mamba-cache-size"] = _STATES_PER_REQUEST * requests
     return sizes | {"--max-running-requests": requests or _CPU_MAX_REQUESTS}

@@ -18,6 +18,7 @@ from slimecp.config.fp8 import engines_quantise_at_start, has_fp8_weights
 from slimecp.config.passthrough import split_passthrough
 from slimecp.config.rope_override import Override
 from slimecp.config.secrets import ENGINE_KEYS
+from slimecp.engine.draft import check_head_exists, check_speculation
 from slimecp.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ _REFUSED = {
 }
 # What these ask for, cached prompts and sessions that stay on their engine, the job's own router does too.
 _OWN_POLICIES = {("--router-policy", policy) for policy in ("cache_aware", "consistent_hashing", "manual")}
-# GPU kernels and layouts, and speculative decoding. None of them changes the distribution of samples.
+# GPU kernels and layouts. None of them changes the distribution of samples.
 _GPU_ONLY = (
     "sglang_attention_backend",
     "sglang_attn_dp_size",
@@ -62,7 +63,9 @@ _GPU_ONLY = (
     "sglang_moe_runner_backend",
     "sglang_page_size",
     "sglang_prefill_attention_backend",
-    "sglang_speculative_",
+    "sglang_speculative_attention_mode",
+    "sglang_speculative_draft_attention_backend",
+    "sglang_speculative_moe_",
 )
 
 
@@ -77,6 +80,7 @@ class Options:
 def server_options(config: Config) -> Options:
     options = _read("sglang", config.engine.server_args, config.device)
     _check_server_layout(options.values, config)
+    check_speculation(config, options.values, options.arguments)
     if config.device == "cuda" and config.dtype == "float32" and has_fp8_weights(config):
         raise UsageError("--fp32 cannot be used with FP8 engines on GPUs, where SGLang's FP8 products give 16 bits")
     return options
@@ -110,15 +114,6 @@ def engine_keys(config: Config) -> tuple[str | None, str | None]:
     return api_key, admin_key
 
 
-def check_draft_survives_sync(config: Config, draft: str | None, *model_paths: object) -> None:
-    """Raises `UsageError` if `draft` is a model of its own, which a sync would overwrite."""
-    if config.cluster.update_weight_transport == "disk" and draft and draft not in map(str, model_paths):
-        raise UsageError(
-            f"--update-weight-transport disk cannot be used with the separate draft model {draft}: SGLang would load "
-            "the policy's export into the draft too. The default transport leaves a draft alone"
-        )
-
-
 def uses_stock_router(config: Config) -> bool:
     """Whether requests go through sglang-router: the user's, or one started for flags that only it has."""
     if config.engine.sglang_router_ip:
@@ -133,7 +128,7 @@ def plugin_attributes(config: Config) -> dict[str, Any]:
     values = {**server_options(config).values, **router_options(config).values}
     for group in engine_groups(config):
         try:
-            server_options(group)
+            check_head_exists(group, server_options(group).values)
         except UsageError as error:
             raise UsageError(f"the options of the engines of {group.fleets.name or 'the policy'}: {error}") from None
     return {name: value for name, value in values.items() if not name.endswith("api_key")}
@@ -209,8 +204,6 @@ def _check_server_layout(values: Mapping[str, Any], config: Config) -> None:
         raise UsageError("--sglang-dp-size needs --sglang-enable-dp-attention; for whole replicas, use more engines")
     if values["sglang_enable_deterministic_inference"] and config.device == "cpu":
         raise UsageError("--sglang-enable-deterministic-inference needs a GPU")
-    draft = values["sglang_speculative_draft_model_path"]
-    check_draft_survives_sync(config, draft, config.model_dir, config.checkpoint.hf_checkpoint)
     chunk = values["sglang_chunked_prefill_size"]  # None leaves it to SGLang
     if config.routing.use_rollout_routing_replay and chunk is not None and chunk < 1:
         raise UsageError(

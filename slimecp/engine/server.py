@@ -14,8 +14,9 @@ from slimecp.config.architecture import read_architecture
 from slimecp.config.rope_override import FLAG, Override
 from slimecp.engine.client import EngineClient, EngineDown
 from slimecp.engine.command import API_KEY_VARIABLE, KEY_VARIABLE, ServerAddress, server_arguments, server_environment
+from slimecp.engine.draft import check_draft_survives_sync
 from slimecp.engine.host import EngineHost
-from slimecp.engine.options import check_draft_survives_sync, engine_keys, model_override, server_options
+from slimecp.engine.options import engine_keys, model_override, server_options
 from slimecp.errors import JobError, UsageError
 from slimecp.system.network import host_and_port
 from slimecp.system.restart_limit import RestartLimit

@@ -9,6 +9,7 @@ from pathlib import Path
 from slimecp.config.architecture import read_config_json
 from slimecp.engine.cache_scales import keep_cache_scales
 from slimecp.engine.command import API_KEY_VARIABLE, FP8_VARIABLE, KEY_VARIABLE, QUANTISER_VARIABLE
+from slimecp.engine.overshoot import skip_states_past_the_end
 from slimecp.engine.retraction import keep_routed_experts
 
 
@@ -20,9 +21,11 @@ def hide_megatron() -> None:
     sys.modules["megatron"] = None  # type: ignore[assignment]
 
 
-def keep_experts_if_asked(argv: list[str]) -> None:
+def mend_scheduler(argv: list[str]) -> None:
     if "--enable-return-routed-experts" in argv:
         keep_routed_experts()
+    if "--speculative-algorithm" in argv:
+        skip_states_past_the_end()
 
 
 def quantise_if_asked() -> None:
@@ -62,7 +65,7 @@ def main(argv: list[str]) -> None:
         add_api_key_middleware(http_server.app, api_key=api_key, admin_api_key=admin_key)
     # The server's call to its own /freeze_gc comes before it listens, when warm-up is skipped. The job makes it later.
     http_server._freeze_gc_after_server_warmup = lambda server_args: None
-    keep_experts_if_asked(argv)  # for schedulers that are forked
+    mend_scheduler(argv)  # for schedulers that are forked
     quantise_if_asked()
     teach_transformers()
     gc.freeze()
@@ -76,6 +79,6 @@ if __name__ in ("__main__", "__mp_main__"):  # the latter in a scheduler, which 
 if __name__ == "__main__":
     main(sys.argv[1:])
 elif __name__ == "__mp_main__":
-    keep_experts_if_asked(sys.argv)
+    mend_scheduler(sys.argv)
     quantise_if_asked()
     teach_transformers()

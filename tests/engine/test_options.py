@@ -7,14 +7,17 @@ from dataclasses import replace
 
 import pytest
 
+from harness.models import tiny_checkpoint
 from harness.shapes import qwen35_shapes
+from slimecp.cli.quickstart.model import add_mtp_head
 from slimecp.engine import plugin_attributes
 from slimecp.engine.command import ServerAddress, server_arguments, server_environment
 from slimecp.engine.options import _parser
 from slimecp.errors import UsageError
 from tests.engine.setups import job_config, job_flags, shapes_only
 
-DISK = "--update-weight-transport disk --update-weight-disk-dir /exports --sglang-speculative-algorithm EAGLE"
+EAGLE = "--sglang-speculative-algorithm EAGLE"
+DISK = f"--update-weight-transport disk --update-weight-disk-dir /exports {EAGLE}"
 LAUNCHER_FLAGS = """
     --sglang-mem-fraction-static 0.7 --sglang-cuda-graph-bs 1 2 4 --sglang-mamba-scheduler-strategy extra_buffer
     --sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3 --sglang-speculative-eagle-topk 1
@@ -49,8 +52,8 @@ def test_a_launchers_flags_reach_a_gpu_server_under_their_present_names(configur
 def test_a_cpu_server_leaves_out_gpu_options_and_says_so(configured, caplog):
     with caplog.at_level(logging.INFO):
         server = as_sglang_reads(configured(LAUNCHER_FLAGS))
-    assert (server.speculative_algorithm, server.cuda_graph_bs_decode, server.max_running_requests) == (None, None, 24)
-    assert not server.enable_memory_saver
+    assert (server.cuda_graph_bs_decode, server.max_running_requests) == (None, 24)
+    assert server.speculative_algorithm == "EAGLE" and not server.enable_memory_saver
     assert "No effect on a CPU: --sglang-mem-fraction-static, --sglang-cuda-graph-bs" in caplog.text
 
 
@@ -90,6 +93,11 @@ def test_plugins_see_typed_values_defaults_and_old_names_but_no_keys(configured)
         ("--sglang-pp-size 2", "--sglang-pp-size is not supported"),
         ("--sglang-dp-size 2", "needs --sglang-enable-dp-attention"),
         (f"{DISK} --sglang-speculative-draft-model-path /drafts/eagle", "the separate draft model /drafts/eagle"),
+        (f"{EAGLE} --sglang-speculative-num-steps 2", "give both --sglang-speculative-num-steps and"),
+        (f"{EAGLE} --sglang-speculative-num-steps 2 --sglang-speculative-eagle-topk 4", "a tree, which needs a GPU"),
+        (f"{EAGLE} --sglang-speculative-accept-threshold-acc 0.5", "accept-threshold-acc needs a GPU"),
+        (f"{EAGLE} --sglang-speculative-draft-model-path /drafts/eagle", "the checkpoint's own MTP head"),
+        ("--sglang-speculative-algorithm NGRAM", "the checkpoint's own MTP head"),
         ("--router-polcy random", "did you mean --router-policy"),
         ("--router-policy fastest", "--router-policy: invalid choice"),
     ],
@@ -102,6 +110,23 @@ def test_a_bad_flag_is_refused_by_name(configured, flags, message):
 def test_the_disk_transport_takes_the_checkpoints_own_draft_head(configured, tmp_path):
     for flags in (DISK, f"{DISK} --sglang-speculative-draft-model-path {tmp_path}"):
         assert as_sglang_reads(configured(flags, "cuda")).speculative_algorithm == "EAGLE"
+
+
+def test_speculation_needs_a_head_or_a_draft_that_no_sync_overwrites(tmp_path):
+    def on_a_gpu(flags):
+        return plugin_attributes(replace(job_config(tmp_path, *flags.split()), device="cuda"))
+
+    tiny_checkpoint(tmp_path)
+    separate = f"{EAGLE} --sglang-speculative-draft-model-path /drafts/eagle"
+    assert on_a_gpu(separate)["sglang_speculative_draft_model_path"] == "/drafts/eagle"
+    with pytest.raises(UsageError, match=r"algorithm nextn drafts with the MTP head, and .* has none"):
+        on_a_gpu("--sglang-speculative-algorithm nextn")
+    add_mtp_head(tmp_path)
+    assert on_a_gpu(EAGLE)["sglang_speculative_algorithm"] == "EAGLE"
+    with pytest.raises(UsageError, match="threshold-single below 1 favours the draft's guesses"):
+        on_a_gpu(f"{EAGLE} --sglang-speculative-accept-threshold-single 0.9")
+    with pytest.raises(UsageError, match="--mtp-num-layers cannot be used with the separate draft"):
+        on_a_gpu(f"{separate} --mtp-num-layers 1")
 
 
 def test_without_such_flags_the_driver_imports_neither_sglang_nor_torch(tmp_path):

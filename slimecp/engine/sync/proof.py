@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,8 @@ _USUAL_ENDS = (
     "_weight",
     ".bias",
 )  # SGLang fuses and renames modules, but keeps the ends of names
+_DRAFT = "draft."  # SGLang puts it before the names of a draft's checksums
+_LENT_TO_DRAFT = {f"{_DRAFT}model.embed_tokens.weight", f"{_DRAFT}lm_head.weight"}  # the policy's own tensors
 _NAMES_SHOWN = 12
 _USUALLY_FP8 = re.compile(r".*\.((qkv|o|out|gate_up|down)_proj\.weight|in_proj_qkvz\.weight|w13_weight|w2_weight)")
 
@@ -36,15 +37,15 @@ def prove_complete(engines: Sequence[EngineClient], model: Architecture, send: C
     once more over new random values: two sends agree only if both overwrite everything, down to one part of a fused
     projection or one expert. An FP8 matrix's checksum is of codes times scales, so it needs both.
     """
-    checksums = partial(_checksums, model=model)
-    before = for_each(engines, checksums)
+    before = for_each(engines, _checksums)
     served = {name for ranks in before for rank in ranks for name in rank}
-    untrained = sorted(served - _trained(served, model))
+    to_reset = {name for name in served if model.trains_draft or not name.startswith(_DRAFT)}
+    untrained = sorted({name.removeprefix(_DRAFT) for name in to_reset - _trained(served, model)})
 
     def send_over_noise() -> list[Checksums]:
         for_each(engines, lambda engine: _check(engine, model, "reset_tensors", skip_tensor_list=untrained))
         send()
-        return for_each(engines, checksums)
+        return for_each(engines, _checksums)
 
     first = send_over_noise()
     if first == before:
@@ -68,10 +69,8 @@ def check_fp8(engine: EngineClient, model: Architecture, checksums: Checksums) -
     """Raises `JobError` if the engine has no scales for a matrix. It would take our codes for the weights."""
     # Whatever it is told to skip, SGLang reports each tensor that has scales.
     scaled = set(_check(engine, model, "checksum", skip_tensor_list=[""])["ranks"][0]["checksums"])
-    sent = (name for name in checksums[0] if not model.leaves_untrained(name))
-    plain = {
-        name for name in sent if _USUALLY_FP8.fullmatch(name) and model.addition_of(name) is not Part.TOWER
-    } - scaled
+    sent = (name for name in checksums[0] if _is_synced(name, model) and model.addition_of(name) is not Part.TOWER)
+    plain = set(filter(_USUALLY_FP8.fullmatch, sent)) - scaled
     if plain and not (model.stored_in_fp8 and scaled):  # such a checkpoint may leave some layers out
         raise JobError(f"the weight sync sends FP8, but {engine} does not have these in block FP8: {_listed(plain)}")
 
@@ -89,10 +88,16 @@ def check_names(sent: Iterable[str], model_dir: Path) -> None:
 def _trained(served: set[str], model: Architecture) -> set[str]:
     """Those of an engine's tensors that a sync must set. The rest are constants, scales and the untrained parts."""
     ends = {f".{name.rpartition('.')[2]}" for name in table_tensors(weight_table(model))}.difference(_USUAL_ENDS)
-    trained = {name for name in served if name.endswith((*_USUAL_ENDS, *ends)) and not model.leaves_untrained(name)}
+    trained = {name for name in served if name.endswith((*_USUAL_ENDS, *ends)) and _is_synced(name, model)}
     if unseen := {f"*{end}" for end in ends if not any(name.endswith(end) for name in trained)}:
         raise JobError(f"the weight sync cannot be proven complete: the engines have no tensor named {_listed(unseen)}")
     return trained
+
+
+def _is_synced(name: str, model: Architecture) -> bool:
+    if name.startswith(_DRAFT):
+        return model.trains_draft or name in _LENT_TO_DRAFT
+    return not model.leaves_untrained(name)
 
 
 def _plain_name(name: str) -> str:
@@ -100,8 +105,9 @@ def _plain_name(name: str) -> str:
     return plain_name(name.removesuffix(SCALE_SUFFIX))
 
 
-def _checksums(engine: EngineClient, model: Architecture) -> Checksums:
-    return [rank["checksums"] for rank in _check(engine, model, "checksum")["ranks"]]
+def _checksums(engine: EngineClient) -> Checksums:
+    """Also of a draft that is not trained, which must outlive each release of the memory."""
+    return [rank["checksums"] for rank in engine.post("/weights_checker", action="checksum", selector="all")["ranks"]]
 
 
 def _check(engine: EngineClient, model: Architecture, action: str, **fields: object) -> dict[str, Any]:
