@@ -20,7 +20,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from slimecp.blocks.model_table import weight_table
+from slimecp.blocks.model_table import draft_table, weight_table
+from slimecp.blocks.mtp import with_mtp
+from slimecp.blocks.table import table_tensors
 from slimecp.cli.quickstart.model import write_checkpoint
 from slimecp.engine.client import Endpoint
 from slimecp.engine.fleet import EngineFleet
@@ -53,12 +55,13 @@ def rehearse_engine(config, folder, iterations=2, weights=False):
                 job.fleet.release_memory()
                 figures["released"].append(job.held())
             job.fleet.sync_weights()
-        figures["versions"].append(job.generate(5)["weight_version"])
+        figures["versions"].append((reply := job.generate(5))["weight_version"])
         settings = job.engine.client.settings()
         return figures | {
             "kept_by_trainer": job.trainer.allocated(),
             "cached_tokens": settings["max_total_num_tokens"],
             "running_requests": settings["internal_states"][0]["effective_max_running_requests_per_dp"],
+            "verifying_passes": reply.get("spec_verify_ct", 0),
             "log": job.log(),
         }
 
@@ -183,7 +186,9 @@ def _with_a_checkpoint(config, folder):
         if vision := getattr(model.config, "vision_config", None):
             vision.num_heads, vision.hidden_size = 16, 128  # a released tower's heads, which an engine's ranks divide
         model.config.save_pretrained(folder)
-        save_file({name: torch.zeros(1, device="cpu") for name in model.state_dict()}, folder / "model.safetensors")
+        head = table_tensors(draft_table(with_mtp(config.architecture))) if config.architecture.mtp_layer else ()
+        names = [*model.state_dict(), *head]
+        save_file({name: torch.zeros(1, device="cpu") for name in names}, folder / "model.safetensors")
 
     stated = json.loads((config.model_dir / "config.json").read_text())
     shapes = stated.get("text_config", stated)
@@ -208,7 +213,9 @@ def _set_up_the_node(config, logs):
         SGLANG_NCCL_SO_PATH=os.environ["LD_PRELOAD"],
         # These only save time.
         SGLANG_JIT_DEEPGEMM_PRECOMPILE="0",
-        SGLANG_DISABLED_MODEL_ARCHS=",".join(name for name in models if not model_type.startswith(name)),
+        SGLANG_DISABLED_MODEL_ARCHS=",".join(
+            name for name in models if not model_type.startswith(name.removesuffix("_mtp"))
+        ),
         TORCHDYNAMO_DISABLE=str(int(os.environ["NULL_GPU_COMPILES"] != "1")),
     )
     site = str(Path(__file__).with_name("site"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from slimecp.blocks import Serving
 from slimecp.config import Config
 from slimecp.config.fp8 import engines_quantise_at_start, has_fp8_weights
+from slimecp.engine.draft import uses_own_head
 from slimecp.engine.options import server_options
 from slimecp.planner.engine_cache import EngineCache
 
@@ -38,6 +39,9 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
         "--random-seed": seed,
         "--log-level-http": "warning",
     }
+    if uses_own_head(config, server_options(config).values):
+        # Without a path, SGLang leaves the draft's keys and values out of its budget, and overruns its share.
+        defaults["--speculative-draft-model-path"] = config.model_dir
     placement = {
         "--device": config.device,
         "--host": address.host,

@@ -20,7 +20,7 @@ def check_speculation(config: Config, values: Mapping[str, Any], arguments: Coll
     path, steps = values["sglang_speculative_draft_model_path"], values["sglang_speculative_num_steps"]
     branches, tokens = values["sglang_speculative_eagle_topk"], values["sglang_speculative_num_draft_tokens"]
     check_draft_survives_sync(config, path, config.model_dir, config.checkpoint.hf_checkpoint)
-    own_head = _uses_own_head(config, values)
+    own_head = uses_own_head(config, values)
     is_sized = not values["sglang_speculative_adaptive"] and (steps, branches, tokens) != (None, None, None)
     if own_head and is_sized and min(steps or 0, branches or 0) < 1:
         raise UsageError(
@@ -49,7 +49,7 @@ def check_speculation(config: Config, values: Mapping[str, Any], arguments: Coll
 
 def check_head_exists(config: Config, values: Mapping[str, Any]) -> None:
     """SGLang would draft with uninitialised weights, and only be slow."""
-    if not _uses_own_head(config, values) or config.cluster.rollout_external_engine_addrs:
+    if not uses_own_head(config, values) or config.cluster.rollout_external_engine_addrs:
         return
     if not any(config.model_dir.glob("*.safetensors")):  # a plan needs no weights, and a job says that they are missing
         return
@@ -77,7 +77,7 @@ def check_draft_survives_sync(config: Config, draft: str | None, *model_paths: o
         )
 
 
-def _uses_own_head(config: Config, values: Mapping[str, Any]) -> bool:
+def uses_own_head(config: Config, values: Mapping[str, Any]) -> bool:
     if (values.get("sglang_speculative_algorithm") or "").upper() not in _OWN_HEAD:
         return False
     path = values["sglang_speculative_draft_model_path"]

@@ -55,6 +55,7 @@ _SFT = """--loss-type sft_loss --disable-compute-advantages-and-returns --debug-
 _SAVES = "--save {scratch}/run --save-interval 2 --save-hf {scratch}/hf"
 _LORA = "--lora-rank 32 --target-modules all-linear"
 _FP8 = "--sglang-quantization fp8"
+MTP = "--mtp-num-layers 1 --enable-mtp-training"
 _NORM = "train/grad_norm"  # the first stage has no loss
 
 FEATURES = {
@@ -78,6 +79,11 @@ FEATURES = {
     "the engine's routing": Feature(f"{_EP} --use-rollout-routing-replay", "experts", metric="train/routing_mismatch"),
     "LoRA": Feature(f"{_LORA} --use-kl-loss --kl-loss-coef 0.01", metric="train/kl_loss"),
     "LoRA with experts": Feature(f"{_EP} {_LORA}", "experts"),
+    "MTP": Feature(MTP, metric="train/mtp_loss"),
+    "MTP, first stage": Feature(MTP, rank=FIRST_STAGE, metric="train/mtp_grad_norm"),
+    "MTP with experts, LoRA and FP8 engines": Feature(
+        f"{MTP} {_EP} {_LORA} {_FP8}", "experts", metric="train/mtp_loss", card="sm_100"
+    ),
     "PPO": Feature("--advantage-estimator ppo --kl-coef 0.01", metric="train/critic-value_loss"),
     "reference": Feature("--use-kl-loss --kl-loss-coef 0.01 --ref-update-interval 1", metric="train/kl_loss"),
     "distillation": Feature(

@@ -21,11 +21,13 @@ from slimecp.planner.plan import make_plan
 from slimecp.planner.report import plan_json
 from slimecp.system.network import LOOPBACK
 from slimecp.system.threads import in_background
+from tests.rehearsal.features import MTP
 
 pytestmark = pytest.mark.slow
 
 TIMEOUT = 1800
 FP8 = "--sglang-quantization fp8 --sglang-kv-cache-dtype fp8_e4m3"
+DRAFT = "--sglang-speculative-algorithm EAGLE"
 
 
 def small_job(folder, size, flags, without=()):
@@ -46,14 +48,17 @@ def refusals(log):
     return [line for line in re.findall(r"null GPU: .*", log) if "an expandable segment was shared" not in line]
 
 
-@pytest.mark.parametrize(("size", "width"), [("27B", 2), ("35B-A3B", 1)])
-def test_a_launchers_engine_takes_turns_with_the_trainer(tmp_path, size, width):
-    config = small_job(tmp_path, size, f"--rollout-num-gpus-per-engine {width} --sglang-decode-log-interval 1")
+@pytest.mark.parametrize(
+    ("size", "width", "draft"), [("27B", 2, f"{DRAFT} {MTP}"), ("35B-A3B", 1, "")], ids=["27B", "35B"]
+)
+def test_a_launchers_engine_takes_turns_with_the_trainer(tmp_path, size, width, draft):
+    config = small_job(tmp_path, size, f"--rollout-num-gpus-per-engine {width} --sglang-decode-log-interval 1 {draft}")
     seen = on_the_null_gpu(engine.rehearse_engine, config, tmp_path)
     log = seen["log"]
 
     assert seen["versions"] == ["1", "2", "3"]
-    assert log.count("Capture target decode CUDA graph end") == width
+    assert len(re.findall("Capture target (decode|verify) CUDA graph end", log)) == width
+    assert not draft or (seen["verifying_passes"] and "Capture draft decode CUDA graph end" in log)
     assert re.search(r"Decode batch.*cuda graph: True", log)
     assert seen["started"] == pytest.approx(0.7 * 79, rel=0.1)
     assert seen["serving"] == pytest.approx([seen["started"]] * 2, abs=1)
@@ -65,14 +70,14 @@ def test_a_launchers_engine_takes_turns_with_the_trainer(tmp_path, size, width):
 
 
 def test_an_engine_on_blackwell_quantises_its_checkpoint_and_takes_packed_scales_after_a_release(tmp_path):
-    model = tiny_checkpoint(tmp_path / "model", "qwen3_5_moe", dtype=torch.bfloat16, **WITH_EXPERTS)
+    model = tiny_checkpoint(tmp_path / "model", "qwen3_5_moe", dtype=torch.bfloat16, mtp=True, **WITH_EXPERTS)
     flags = f"""--hf-checkpoint {model} {FP8} --colocate --actor-num-gpus-per-node 1 --rollout-max-response-len 512
         --sglang-cuda-graph-max-bs-decode 2 --sglang-max-total-tokens 8192 --sglang-max-running-requests 8
-        --sglang-max-mamba-cache-size 64"""
+        --sglang-max-mamba-cache-size 64 {DRAFT}"""
     turns = partial(engine.rehearse_engine, iterations=1, weights=True)
     seen = on_the_null_gpu(turns, parse_config(flags.split(), "plan"), tmp_path, "sm_100")
 
-    assert seen["versions"] == ["1", "2"]
+    assert seen["versions"] == ["1", "2"] and seen["verifying_passes"]  # with a draft that no sync restores
     assert max(seen["released"]) * GIB < RESTING_ENGINE
     assert "quant=fp8" in seen["log"] and "not found in params_dict" not in seen["log"]
     assert refusals(seen["log"]) == []

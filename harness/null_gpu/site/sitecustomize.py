@@ -151,6 +151,30 @@ def _gdn_chunks(module):
     module.prepare_chunk_indices = lambda bounds, _: bounds.new_zeros((len(bounds) - 1, 2))
 
 
+def _accepted_guesses(module):
+    """A request would never advance if it took no token from a pass. It takes two: a guess and the policy's own."""
+    resolve = module.SchedulerBatchResultProcessor._resolve_spec_v2_tokens
+
+    def accept_one_guess(processor, result, batch):
+        result.accept_lens.fill_(2)
+        return resolve(processor, result, batch)
+
+    module.SchedulerBatchResultProcessor._resolve_spec_v2_tokens = accept_one_guess
+
+
+def _lengths_after_guesses(module):
+    """They are read back from the card. The host's own are at most a pass behind."""
+    resolve = module.FutureMap.resolve_seq_lens_cpu
+
+    def from_the_host(futures, batch, *rest, **named):
+        resolve(futures, batch, *rest, **named)
+        if batch.spec_info is not None and batch.seq_lens_cpu is not None and not batch.seq_lens_cpu.any():
+            batch.seq_lens_cpu = module.torch.tensor([request.kv.kv_committed_len for request in batch.reqs])
+            batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
+
+    module.FutureMap.resolve_seq_lens_cpu = from_the_host
+
+
 def _prefill_graphs(module):
     """It asks through cuda-python, which has a CUDA runtime of its own inside."""
 
@@ -177,6 +201,8 @@ def _forked_detokenizer(module):
 
 
 _CHANGES = {
+    "sglang.srt.managers.scheduler_components.batch_result_processor": _accepted_guesses,
+    "sglang.srt.managers.overlap_utils": _lengths_after_guesses,
     "sglang.srt.entrypoints.engine": _forked_detokenizer,
     "sglang": lambda _: gc.set_threshold(200_000),  # collections during its imports take seconds
     "sglang.srt.eplb.expert_location": _expert_locations,
