@@ -49,7 +49,10 @@ def check_speculation(config: Config, values: Mapping[str, Any], arguments: Coll
 
 def check_head_exists(config: Config, values: Mapping[str, Any]) -> None:
     """SGLang would draft with uninitialised weights, and only be slow."""
-    if not uses_own_head(config, values) or config.cluster.rollout_external_engine_addrs:
+    if (
+        not (uses_own_head(config, values) and config.known_architecture)
+        or config.cluster.rollout_external_engine_addrs
+    ):
         return
     if not any(config.model_dir.glob("*.safetensors")):  # a plan needs no weights, and a job says that they are missing
         return
@@ -63,7 +66,7 @@ def check_head_exists(config: Config, values: Mapping[str, Any]) -> None:
 
 def check_draft_survives_sync(config: Config, draft: str | None, *model_paths: object) -> None:
     """Raises `UsageError` if `draft` is a model of its own, which a sync would overwrite."""
-    if not _is_separate(draft, *model_paths):
+    if config.fleets.role == "frozen" or not _is_separate(draft, *model_paths):
         return
     if config.cluster.update_weight_transport == "disk":
         raise UsageError(
