@@ -64,7 +64,8 @@ def test_a_launchers_engine_takes_turns_with_the_trainer(tmp_path, size, width, 
     assert seen["serving"] == pytest.approx([seen["started"]] * 2, abs=1)
     assert max(seen["released"]) * GIB < RESTING_ENGINE
     assert seen["kept_by_trainer"] == 0
-    assert log.count("handle action=reset_tensors") == 2 * width  # the first sync, and the first after a release
+    models = 2 if config.architecture.trains_draft else 1
+    assert log.count("handle action=reset_tensors") == 2 * width * models  # the first sync, and one after a release
     assert "not found in params_dict" not in log
     assert refusals(log) == []
 
