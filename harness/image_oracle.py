@@ -11,11 +11,11 @@ from slimecp.image_spans import Image, ImageSpan
 
 PLACEHOLDER, TOKEN_SIDE = 261, 32  # of `tiny_checkpoint`
 # A low base and a wide head, so that each of the three positions shows. The last frequencies all take time.
-_ROPE = {"rope_type": "default", "rope_theta": 20.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
+_ROPE = {"rope_type": "default", "rope_theta": 20.0, "partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}
 SHAPE = {
     "num_hidden_layers": 2,
     "full_attention_interval": 2,
-    "head_dim": 32,
+    "head_dim": 64,
     "rope_parameters": _ROPE | {"mrope_interleaved": True},
     "vision_config": {"depth": 2, "hidden_size": 24, "intermediate_size": 40},
 }
@@ -46,8 +46,8 @@ class Viewer:
     def __init__(self, folder, model=None):
         self.model = model or load_reference(folder)
         self._processor = transformers.AutoImageProcessor.from_pretrained(folder)
-        # transformers takes every placeholder for an image's, so those get an id that no sample has.
-        self.model.config.image_token_id = self._mark = self.model.config.vision_start_token_id
+        # transformers takes every placeholder for an image's, so those get the id of a video's, which no sample has.
+        self.model.config.image_token_id = self._mark = self.model.config.video_token_id
 
     def inputs(self, sequence):
         tokens = torch.tensor(sequence.tokens).long()[None]

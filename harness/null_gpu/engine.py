@@ -183,7 +183,7 @@ def _with_a_checkpoint(config, folder):
 
     def save(model, _):
         model.config.architectures = [type(model).__name__]
-        if vision := getattr(model.config, "vision_config", None):
+        if (vision := getattr(model.config, "vision_config", None)) and not config.architecture.tower:
             vision.num_heads, vision.hidden_size = 16, 128  # a released tower's heads, which an engine's ranks divide
         model.config.save_pretrained(folder)
         head = table_tensors(draft_table(with_mtp(config.architecture))) if config.architecture.mtp_layer else ()
@@ -193,6 +193,8 @@ def _with_a_checkpoint(config, folder):
     stated = json.loads((config.model_dir / "config.json").read_text())
     shapes = stated.get("text_config", stated)
     shapes = {key: value for key, value in shapes.items() if key not in ("model_type", "rope_parameters")}
+    if config.architecture.tower:
+        shapes["vision_config"] = {"num_position_embeddings": 2304} | stated["vision_config"]
     with torch.device("meta"):
         write_checkpoint(
             folder,

@@ -38,7 +38,7 @@ def tower_assumption(config: Config) -> str:
 def _training_bytes(config: Config, tokens: int, recomputed: int) -> int:
     tower, width = _tower(config), config.dtype_bytes
     block = 11 * tower.width + 2 * tower.mlp_size
-    kept = recomputed * tower.width + min(tower.depth - recomputed + 1, tower.depth) * block
+    kept = recomputed * tower.width + max(tower.depth - recomputed, 1) * block
     ends = tower.patch_values + 4 * tower.width
     features = tokens * tower.output_size * 2 * width
     in_tower = tokens * tower.token_patches * width * (kept + ends) + _passing_bytes(config, tokens) + features

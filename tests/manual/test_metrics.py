@@ -32,6 +32,11 @@ JOBS = [
 ]
 # Metrics that none of these jobs can give, as the manual spells them, and the test of a job that does.
 ELSEWHERE = {
+    **{
+        f"perf/{role}tower_{way}": "tests/trainer/test_images.py"
+        for role in ("", "critic_")
+        for way in ("forwards", "backwards")
+    },
     "eval/weight_version": "tests/recovery/test_evaluations.py",
     "eval/rollouts_trained": "tests/recovery/test_evaluations.py",
     "health/engine_restarts": "tests/end_to_end/test_quickstart.py",

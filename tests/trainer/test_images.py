@@ -112,7 +112,7 @@ def test_log_probs_and_gradients_match_transformers(checkpoint, monkeypatch, job
 
 @pytest.mark.slow
 def test_eight_samples_of_one_image_cost_two_forwards_and_one_backward(checkpoint):
-    """Counted at the tower's first block, and not by the trainer."""
+    """Counted at the tower's first block, and not by the trainer. A rollout of text follows, and costs none."""
     group = [sequence_of([[number], TALL, ASK], [[number, 9]], number) for number in range(8)]
     flags = (*IMAGES, *layout_flags(cp=2, dp=2), "--max-tokens-per-gpu", 25, "--use-rollout-entropy")
     config = trainer_config(checkpoint("qwen3_5", **SHAPE), *flags)
@@ -123,6 +123,7 @@ def test_eight_samples_of_one_image_cost_two_forwards_and_one_backward(checkpoin
         block.register_forward_hook(lambda _, __, out: forwards.append(len(out)))
         block.norm1.weight.register_hook(lambda _: backwards.append(1))
         assert train_rollout(trainer, config, group).rollout["perf/micro_batches"] > 1
+        assert train_rollout(trainer, config, random_sequences(shapes=[(3, 4)] * 8), 1).steps[0]["train/grad_norm"] > 0
         return forwards, backwards
 
     forwards, backwards = (sum(column, []) for column in zip(*run_ranks(4, count), strict=True))  # noqa: RUF017

@@ -129,6 +129,15 @@ def test_a_vision_language_wrapper_and_hugging_face_attention_are_understood(sto
     assert_same_bits(read_tensors(tmp_path / "out"), original)
 
 
+def test_a_tower_that_slime_trained_is_taken(checkpoint, stored, hybrid, tmp_path):
+    origin, trained = checkpoint("qwen3_5"), read_tensors(checkpoint("qwen3_5", seed=1))
+    tower = {name: tensor for name, tensor in trained.items() if "visual" in name}
+    folder = saved({f"language_model.{key}": each for key, each in stored.items()} | tower, tmp_path / "iter_0000003")
+    assert main(["export", str(folder), str(tmp_path / "out"), "--hf-checkpoint", str(origin)]) == 0
+    exported = {name.replace(".language_model", ""): each for name, each in read_tensors(tmp_path / "out").items()}
+    assert_same_bits(exported, read_tensors(hybrid) | tower)
+
+
 def test_a_half_copied_checkpoint_names_the_file(root, hybrid):
     first, *_, last = sorted((root / "release").glob("*.distcp"))
     last.unlink()
