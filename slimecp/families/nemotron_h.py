@@ -103,4 +103,4 @@ def _engine_problem(config: dict[str, Any], text: dict[str, Any], pattern: str) 
     # It reads the number of groups under both names, and has no default for one of them.
     if "M" in pattern and not config.get("n_groups") == config.get("mamba_n_groups", 8) == text["n_groups"]:
         return f"SGLang needs both n_groups and mamba_n_groups in config.json to be {text['n_groups']}"
-    return "a weight sync to its engines is not implemented"
+    return None

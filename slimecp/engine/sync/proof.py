@@ -87,7 +87,9 @@ def check_names(sent: Iterable[str], model_dir: Path) -> None:
 
 def _trained(served: set[str], model: Architecture) -> set[str]:
     """Those of an engine's tensors that a sync must set. The rest are constants, scales and the untrained parts."""
-    ends = {f".{name.rpartition('.')[2]}" for name in table_tensors(weight_table(model))}.difference(_USUAL_ENDS)
+    renamed = dict(pair for spec in model.specs for pair in spec.engine_endings)
+    stored = {name.rpartition(".")[2] for name in table_tensors(weight_table(model))}
+    ends = {f".{renamed.get(end, end)}" for end in stored}.difference(_USUAL_ENDS)
     trained = {name for name in served if name.endswith((*_USUAL_ENDS, *ends)) and _is_synced(name, model)}
     if unseen := {f"*{end}" for end in ends if not any(name.endswith(end) for name in trained)}:
         raise JobError(f"the weight sync cannot be proven complete: the engines have no tensor named {_listed(unseen)}")
