@@ -85,7 +85,9 @@ def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, mt
         (folder / "config.json").write_text(json.dumps(config))
     if family == "nemotron_h":
         nemotron.as_released(folder)
-    if mtp:
+        if mtp:
+            nemotron.add_draft(folder, seed)
+    elif mtp:
         (_add_next_layer if "first_k_dense_replace" in shape else add_mtp_head)(folder, seed)
     return folder
 

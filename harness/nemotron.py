@@ -2,6 +2,9 @@
 
 import json
 
+import torch
+from safetensors.torch import load_file, save_file
+
 SHAPE = {
     "hybrid_override_pattern": "ME*-ME",
     "hidden_size": 32,
@@ -66,3 +69,19 @@ def as_released(folder):
     config["hybrid_override_pattern"] = "".join(letters[kind] for kind in config.pop("layers_block_type"))
     del config["mtp_layers_block_type"], config["time_step_limit"]
     (folder / "config.json").write_text(json.dumps(config | {"mamba_n_groups": config["n_groups"]}))
+
+
+def add_draft(folder, seed):
+    """As Nemotron 3 Super stores its own: attention and then experts, here copies of the model's."""
+    config, path = json.loads((folder / "config.json").read_text()), folder / "model.safetensors"
+    tensors, hidden = load_file(path), config["hidden_size"]
+    norm = tensors["backbone.norm_f.weight"]
+    joining = torch.randn(hidden, 2 * hidden, generator=torch.Generator().manual_seed(seed)).to(norm) / hidden**0.5
+    own = {"0.enorm": norm, "0.hnorm": norm, "0.eh_proj": joining, "1.final_layernorm": norm}
+    draft = {f"mtp.layers.{module}.weight": tensor for module, tensor in own.items()}
+    for number, letter in enumerate("*E"):
+        source, target = f"backbone.layers.{config['hybrid_override_pattern'].index(letter)}.", f"mtp.layers.{number}."
+        draft |= {name.replace(source, target): tensor for name, tensor in tensors.items() if name.startswith(source)}
+    save_file({name: tensor.clone() for name, tensor in (tensors | draft).items()}, path, {"format": "pt"})
+    config |= {"num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E"}
+    (folder / "config.json").write_text(json.dumps(config))

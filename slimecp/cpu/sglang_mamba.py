@@ -10,14 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from slimecp.cpu.draft_kernels import convolve_candidates
 from slimecp.cpu.sglang_kernels import causal_conv1d_fn_cpu, causal_conv1d_update_cpu, prompt_chunks, require
 
 
 def serve_mamba() -> None:
     from sglang.srt.layers.attention.mamba import mamba
 
-    mamba.mamba_chunk_scan_combined, mamba.selective_state_update = scan_prompts, scan_one_token
-    mamba.causal_conv1d_fn_triton, mamba.causal_conv1d_update_triton = causal_conv1d_fn_cpu, causal_conv1d_update_cpu
+    # With a draft, a request's new tokens are several candidates, and so have one more axis.
+    def convolve(x: Tensor, *rest: Any, **named: Any) -> Tensor:
+        return convolve_candidates(x, *rest, **named) if x.ndim == 3 else causal_conv1d_update_cpu(x, *rest, **named)
+
+    def scan(states: Tensor, x: Tensor, *rest: Any, **named: Any) -> None:
+        (scan_candidates if x.ndim == 4 else scan_one_token)(states, x, *rest, **named)
+
+    mamba.mamba_chunk_scan_combined, mamba.selective_state_update = scan_prompts, scan
+    mamba.causal_conv1d_fn_triton, mamba.causal_conv1d_update_triton = causal_conv1d_fn_cpu, convolve
 
 
 def widen_router_products() -> None:
@@ -51,6 +59,24 @@ def scan_one_token(
     state.addcmul_((step * x).unsqueeze(-1), keys.unsqueeze(-2))
     out.copy_((state @ queries.unsqueeze(-1)).squeeze(-1) + D * x.float())
     states[state_batch_indices] = state.to(states.dtype)
+
+
+def scan_candidates(
+    states: Tensor,
+    *inputs: Tensor,
+    state_batch_indices: Tensor,
+    out: Tensor,
+    intermediate_states_buffer: Tensor,
+    intermediate_state_indices: Tensor,
+    **options: Any,
+) -> None:
+    """For a chain of candidates. It leaves `states` alone, and stores the state after each."""
+    x, dt, rates, keys, queries, skips = inputs
+    running, own_rows = states[state_batch_indices], torch.arange(len(x))
+    for place in range(x.shape[1]):
+        one = x[:, place], dt[:, place], rates, keys[:, place], queries[:, place], skips
+        scan_one_token(running, *one, state_batch_indices=own_rows, out=out[:, place], **options)
+        intermediate_states_buffer[intermediate_state_indices, place] = running
 
 
 def scan_prompts(
@@ -91,10 +117,9 @@ def scan_prompts(
     return None, states.to(state_dtype), None
 
 
-def _require_plain(z: Tensor | None, dt_softplus: bool, disable_state_update: bool = False, **_: Any) -> None:
+def _require_plain(z: Tensor | None, dt_softplus: bool, **_: Any) -> None:
     require("Mamba's gate inside the scan", z is not None, False)
     require("Mamba's dt_softplus", dt_softplus, True)
-    require("Mamba's checking of a draft", disable_state_update, False)
 
 
 def _for_each_head(*by_group: Tensor, heads: int) -> list[Tensor]:
