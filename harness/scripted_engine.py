@@ -2,11 +2,13 @@
 
 import asyncio
 import base64
+import io
 import json
 import threading
 from dataclasses import dataclass, field
 
 import numpy as np
+import PIL.Image
 from aiohttp import web
 
 from slimecp.engine.load import Load
@@ -109,10 +111,10 @@ class ScriptedEngine:
         meta_info = {"finish_reason": {"type": finish}, "weight_version": str(self.weight_version or 1)}
         meta_info |= reply.meta_info
         if tokens:  # a request aborted in the queue has none of these
-            meta_info |= {"prompt_tokens": len(request.get("input_ids", ())), "completion_tokens": len(tokens)}
+            meta_info |= {"prompt_tokens": self._prompt_length(request), "completion_tokens": len(tokens)}
             meta_info |= {"cached_tokens": 1, "output_token_logprobs": [[-0.5, token, None] for token in tokens]}
         if tokens and request.get("return_routed_experts"):
-            rows = len(request["input_ids"]) + len(tokens) - 1 - request.get("routed_experts_start_len", 0)
+            rows = self._prompt_length(request) + len(tokens) - 1 - request.get("routed_experts_start_len", 0)
             ids = np.tile(np.array([reply.expert, reply.expert + 1], np.int32), 4 * rows)
             meta_info["routed_experts"] = base64.b64encode(ids).decode()
         answer = {"text": self.tokenizer.decode(tokens), "meta_info": meta_info}
@@ -122,6 +124,13 @@ class ScriptedEngine:
         ending = {"text": "", "meta_info": {"finish_reason": {"type": finish}}} if reply.hang else answer
         events = "".join(f"data: {data}\n\n" for data in (json.dumps(unfinished), json.dumps(ending), "[DONE]"))
         return web.Response(text=events, content_type="text/event-stream")
+
+    def _prompt_length(self, request):
+        """As SGLang expands it, which takes one placeholder for each image."""
+        ids, images = request.get("input_ids", []), request.get("image_data") or ()
+        sizes = [PIL.Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))).size for uri in images]
+        assert not images or ids.count(self.tokenizer.convert_tokens_to_ids("<|image_pad|>")) == len(images)
+        return len(ids) + sum(width * height // 32**2 - 1 for width, height in sizes)
 
     async def _abort_one(self, http_request):
         self.aborted_ids.append((await http_request.json()).get("rid"))

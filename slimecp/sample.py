@@ -110,9 +110,9 @@ class Sample:
     train_metadata: dict[str, Any] | None = None
     apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    # Plugins written for slime may set these. Only the routed experts are read here.
-    multimodal_inputs: Any = None
-    multimodal_train_inputs: Any = None
+    # Plugins written for slime may set these. Only the images and the routed experts are read here.
+    multimodal_inputs: Any = None  # {"images": Pillow's}
+    multimodal_train_inputs: Any = None  # the processor's `pixel_values` and `image_grid_thw`, of all turns
     multimodal_train_input_id: Any = None
     rollout_routed_experts: Any = None  # [tokens - 1, layers, top-k], for --use-rollout-routing-replay
     rollout_top_p_token_ids: Any = None

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from slimecp.agents.history import Message
+from slimecp.agents.images import FarTooLong, SessionImages
 from slimecp.agents.parsing import Tools
 from slimecp.agents.session import Prompt, Turn
 from slimecp.agents.token_tree import Tokens, as_tokens
@@ -26,15 +27,12 @@ _QUESTION = {"role": "user", "content": "stand_in_for_the_question"}
 _ANSWER = {"role": "assistant", "content": _TEXT}
 
 
-class FarTooLong(Exception):
-    """Tokenising takes some hundred bytes of memory for each byte of text, and a tool may dump any file."""
-
-
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
     tools: Tools
     options: Mapping[str, Any]  # for the template
+    images: SessionImages | None = None  # those that the messages' marks stand for
 
 
 class PromptWriter:
@@ -48,11 +46,11 @@ class PromptWriter:
             ids = self._apply(call, call.messages, tokenize=True, add_generation_prompt=True)
             return Prompt(as_tokens(ids["input_ids"] if isinstance(ids, Mapping) else ids))
         if echoed and echo_at is not None and (added := self._added_text(call, echoed, echo_at)) is not None:
-            held, new = echoed.end.tokens(), self._encode(added, context)
+            held, new = echoed.end.tokens(), self._with_images(call, added, context)
             # The template's end of a turn is left out as far as the model wrote it.
             (written,) = np.nonzero(new[: self._closing_length] == held[-1])
             return Prompt(np.concatenate([held, new[written[0] + 1 :] if len(written) else new]), echoed)
-        return Prompt(self._encode(self._render(call, call.messages), context))
+        return Prompt(self._with_images(call, self._render(call, call.messages), context))
 
     def _added_text(self, call: Conversation, turn: Turn, echo_at: int) -> str | None:
         """From the end of the reply's own text to the next reply. None if the template does more than add that."""
@@ -87,6 +85,10 @@ class PromptWriter:
 
     def _apply(self, call: Conversation, messages: list[Message], **how: bool) -> Any:
         return self._tokenizer.apply_chat_template(messages, **{**call.options, "tools": call.tools, **how})
+
+    def _with_images(self, call: Conversation, text: str, context: int | None) -> Tokens:
+        encode = functools.partial(self._encode, context=context)
+        return call.images.encode(text, encode) if call.images else encode(text)
 
     def _encode(self, text: str, context: int | None) -> Tokens:
         _check_size([text], context)

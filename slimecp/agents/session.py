@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from slimecp.agents.experts import CallExperts
 from slimecp.agents.history import WRITTEN_CALLS, History, Message, reasoning_digest, reply_digest
+from slimecp.agents.images import SessionImages
 from slimecp.agents.token_tree import Prefix, Stretch, Tokens, TokenTree
 from slimecp.agents.trajectory import sibling_of
 from slimecp.routed_experts import RoutingShape
@@ -49,7 +50,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: Tokens
+    tokens: Tokens  # an image's are negative: see `SessionImages`
     continues: Turn | None = None  # None if it was rendered anew
 
 
@@ -58,6 +59,7 @@ class Session:
 
     def __init__(self) -> None:
         self.ran_out = False  # of tokens, in its latest call
+        self.images: SessionImages | None = None  # in a job with images, from the first call on
         self._tree = TokenTree()
         self._turns: list[Turn] = []
         self._by_reply: dict[bytes, list[Turn]] = defaultdict(list)
@@ -69,6 +71,10 @@ class Session:
     @property
     def turn_count(self) -> int:
         return self._replies
+
+    def plain(self, tokens: Tokens) -> Tokens:
+        """As the model reads them."""
+        return self.images.plain(tokens) if self.images else tokens
 
     def echoed_turn(self, messages: list[Message], history: History) -> Turn | None:
         """The turn whose call and reply these messages repeat, up to the assistant's last one."""
@@ -135,6 +141,9 @@ class Session:
             return [void]
         trained = set[Turn]()
         samples = [_filled(blank(), path, trained) for path in self._paths()]
+        if self.images:
+            for sample in samples:
+                self.images.fill(sample)
         if self.ran_out and not samples:  # it keeps its place in its group, as a response without room does
             empty = blank()
             empty.tokens, empty.loss_mask, empty.rollout_log_probs = [0], [], []

@@ -39,10 +39,17 @@ def _summary(path: str, prompts: Sequence[Prompt]) -> str:
     return (
         f"{path}: {len(prompts)} prompts ({len(prompts) - conversations} text, {conversations} message lists)\n"
         f"Characters: min {min(lengths)}, median {statistics.median_low(lengths)}, max {max(lengths)}\n"
+        f"{_images(prompts)}"
         f"First prompt: {_shortened(prompts[0].content)}\n"
         f"First label: {_shortened(prompts[0].label)}\n"
         "With --json, every row is printed."
     )
+
+
+def _images(prompts: Sequence[Prompt]) -> str:
+    if not (tokens := [image.tokens for prompt in prompts for image in prompt.images]):
+        return ""
+    return f"Images: {len(tokens)}, of {min(tokens)} to {max(tokens)} tokens\n"
 
 
 def _characters(prompt: Prompt) -> int:

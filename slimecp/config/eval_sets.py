@@ -12,6 +12,7 @@ _FLAG_OF_KEY = {
     "label_key": "eval_label_key",
     "tool_key": "eval_tool_key",
     "metadata_key": "metadata_key",
+    "multimodal_keys": "multimodal_keys",
     "apply_chat_template": "apply_chat_template",
     "apply_chat_template_kwargs": "apply_chat_template_kwargs",
     "n_samples_per_eval_prompt": "n_samples_per_eval_prompt",

@@ -5,7 +5,7 @@ import math
 import os
 import types
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 
@@ -86,7 +86,7 @@ def flags_of(section: Any) -> Iterator[Flag]:
     for item in fields(section):
         if options := item.metadata.get("flag"):
             kind = without_none(item.type)
-            yield Flag(item.name, kind, {} if get_origin(kind) is dict else item.default, options)
+            yield Flag(item.name, kind, {} if item.default is MISSING else item.default, options)
 
 
 def without_none(annotation: Any) -> Any:

@@ -38,7 +38,7 @@ from slimecp.config.rope_override import Override
 from slimecp.config.sections.fleets import ServedModel
 from slimecp.config.served_models import read_served_models, with_frozen_weights
 from slimecp.config.shapes import shape_problems
-from slimecp.config.tower import asks_for_images, tower_problems
+from slimecp.config.tower import asks_for_images, media_problems, stale_feature_problems, tower_problems
 from slimecp.config.yaml_files import apply_custom_config
 from slimecp.errors import UsageError
 
@@ -108,6 +108,9 @@ def parse_config(argv: Sequence[str], purpose: Purpose = "train", asynchronous: 
         if teacher := config.distillation.opd_teacher_load:
             with _collecting(problems):
                 hub.local_folder(teacher, "--opd-teacher-load", hub.CONFIG_FILES)
+    problems += media_problems(config, arguments.values)
+    if purpose == "train" and not problems:
+        problems += stale_feature_problems(config)
     with _collecting(problems):
         config = config.with_length(config.rollout.num_rollout)
     if problems:

@@ -16,6 +16,7 @@ from slimecp.errors import UsageError
 FLAG_OF_KEY = {
     **{key: key for key in ("input_key", "label_key", "metadata_key", "tool_key", "rm_type", "custom_rm_path")},
     **{key: key for key in ("apply_chat_template", "apply_chat_template_kwargs", "custom_generate_function_path")},
+    "multimodal_keys": "multimodal_keys",
     "max_prompt_len": "rollout_max_prompt_len",
     "max_response_len": "rollout_max_response_len",
 }

@@ -1,15 +1,22 @@
 """Brings a conversation, in any of the forms that data sets and API logs use, into the one that templates expect."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from slimecp.data.files.literals import parse_structure
 
 type Messages = list[dict[str, Any]]
+type MarkImage = Callable[[dict[str, Any]], str]  # takes a message's part, and gives the text for its place
 
 _AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:(role|content|from)|\w+)["']\s*:""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_OTHER_PARTS = {
+    "image": "images are not supported without --multimodal-keys",
+    "video": "video is not supported",
+    "audio": "audio is not supported",
+}
 # How OpenAI and ShareGPT, ms-swift, and Axolotl mark a turn that is not to be trained on.
 _TRAINING_MARKS = ("weight", "loss", "loss_scale", "train", "training")
 _SHAREGPT_ROLES = {
@@ -34,9 +41,9 @@ def messages_in_text(text: str, name: str, may_be_cut: bool = False) -> list[Any
     return value if keys >= {"role", "content"} or keys >= {"from", "value"} or keys >= {"role", "tool_calls"} else None
 
 
-def clean_messages(messages: list[Any], name: str = "messages") -> Messages:
+def clean_messages(messages: list[Any], name: str = "messages", mark_image: MarkImage | None = None) -> Messages:
     """Raises ValueError, naming the message."""
-    return [_message(message, f"{name}[{position}]") for position, message in enumerate(messages)]
+    return [_message(message, f"{name}[{position}]", mark_image) for position, message in enumerate(messages)]
 
 
 def clean_tools(tools: list[Any], name: str) -> list[Any]:
@@ -62,7 +69,7 @@ def reasoning_of(message: dict[str, Any]) -> str:
     return str(message.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")).strip()
 
 
-def _message(message: Any, name: str) -> dict[str, Any]:
+def _message(message: Any, name: str, mark_image: MarkImage | None) -> dict[str, Any]:
     message = _parsed(message, "{", name)
     if not isinstance(message, dict):
         raise ValueError(f"{name} must be a message with 'role' and 'content', not {message!r:.60}")
@@ -81,7 +88,7 @@ def _message(message: Any, name: str) -> dict[str, Any]:
         cleaned.setdefault("content", "")
     if not isinstance(cleaned.get("role"), str) or not isinstance(cleaned.get("content"), str | list):
         raise ValueError(f"{name} needs text under 'role' and 'content'; it is {message!r:.120}")
-    return cleaned | {"content": checked_text(_joined(cleaned["content"], name), name)}
+    return cleaned | {"content": checked_text(_joined(cleaned["content"], name, mark_image), name)}
 
 
 def _is_off(mark: Any) -> bool:
@@ -98,19 +105,22 @@ def _from_sharegpt(message: dict[str, Any], name: str) -> dict[str, Any]:
     return {"role": role, "tool_calls": [{"type": "function", "function": each} for each in functions], **message}
 
 
-def _joined(content: str | list[Any], name: str) -> str:
+def _joined(content: str | list[Any], name: str, mark_image: MarkImage | None) -> str:
     """Without a separator, as the templates that take parts join them."""
-    if isinstance(content, str):
-        return content
-    parts = [{"text": part} if isinstance(part, str) else part for part in content]
-    for part in parts:
-        if (
-            not isinstance(part, dict)
-            or part.get("type", "text") not in _TEXT_PARTS
-            or not isinstance(part.get("text"), str)
-        ):
-            raise ValueError(f"{name} has a part that is not text; images, video and audio are not supported")
-    return "".join(part["text"] for part in parts)
+    return content if isinstance(content, str) else "".join(_text_of(part, name, mark_image) for part in content)
+
+
+def _text_of(part: Any, name: str, mark_image: MarkImage | None) -> str:
+    if isinstance(part, str):
+        return part
+    fields = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
+    if fields.get("type", "text") in _TEXT_PARTS and isinstance(fields.get("text"), str):
+        return fields["text"]
+    kind = str(fields.get("type") or list(fields))
+    if "image" in kind and mark_image:
+        return mark_image(fields)
+    cause = next((why for medium, why in _OTHER_PARTS.items() if medium in kind), f"it is {part!r:.60}")
+    raise ValueError(f"{name} has a part that is not text; {cause}")
 
 
 def _tool_calls(calls: Any, name: str) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from slimecp.config.sections.generation import PromptSet
 from slimecp.data.prompts import Prompt
 from slimecp.data.solved import SolvedPrompts
+from slimecp.images.samples import inputs_of
 from slimecp.sample import Sample
 
 
@@ -48,6 +49,7 @@ class PromptStream:
                 label=copy.deepcopy(prompt.label),
                 metadata=copy.deepcopy(prompt.metadata or {}),
                 source_row=prompt.row if self.prompts else None,
+                multimodal_inputs=inputs_of(prompt.images),
             )
             for member in range(size)
         ]

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 from slimecp.data.chat_template import ChatTemplate
@@ -13,9 +15,12 @@ from slimecp.data.files import Row, read_rows
 from slimecp.data.files.literals import parse_structure
 from slimecp.data.files.row import column_names
 from slimecp.data.lengths import longer_than
-from slimecp.data.messages import Messages, checked_text, clean_messages, clean_tools, messages_in_text
+from slimecp.data.messages import MarkImage, Messages, checked_text, clean_messages, clean_tools, messages_in_text
+from slimecp.data.row_images import RowImages
 from slimecp.data.tokenizer import Tokenizer
 from slimecp.errors import UsageError
+from slimecp.images.format import PAD, Sizes
+from slimecp.images.sources import ImageFile
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +45,12 @@ class PromptFile:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_tokens: int | None = None
     documents: bool = False  # a file of plain text is a corpus: blank rows are skipped, and long ones kept
+    image_sizes: Sizes | None = None  # None in a job without images
+    multimodal_keys: Mapping[str, str] | None = None
+
+    @property
+    def image_key(self) -> str | None:
+        return (self.multimodal_keys or {}).get("image")
 
 
 @dataclass(slots=True)
@@ -48,6 +59,12 @@ class Prompt:
     content: str | Messages
     label: Any = None
     metadata: dict[str, Any] | None = None
+    images: tuple[ImageFile, ...] = ()  # the text has one placeholder for each
+
+    @property
+    def added_tokens(self) -> int:
+        """By which its images lengthen the tokenised text."""
+        return sum(image.tokens - 1 for image in self.images)
 
     @property
     def tools(self) -> list[Any] | None:
@@ -57,11 +74,16 @@ class Prompt:
 def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> list[Prompt]:
     """Every row is checked before the tokenizer is asked for, so that a mistake shows at once."""
     try:
-        keys = [key for key in (file.input_key, file.label_key, file.metadata_key, file.tool_key) if key]
+        keys = [
+            key for key in (file.input_key, file.label_key, file.metadata_key, file.tool_key, file.image_key) if key
+        ]
+        images = RowImages(file.image_sizes, file.image_key) if file.image_sizes else None
         dotted, columns = [key for key in keys if "." in key], [name for key in keys for name in column_names(key)]
         with _collection_paused():
             rows = (_with_fields(row, dotted) for row in read_rows(file.path, file.input_key, columns))
-            prompts = _corpus(rows, file) if file.documents else [_to_prompt(row, file) for row in rows]
+            prompts = _corpus(rows, file, images) if file.documents else [_to_prompt(row, file, images) for row in rows]
+        if images:
+            images.finish()
         if not prompts:
             raise UsageError(f"{file.path} has no rows")
         if unlabelled := [prompt.row for prompt in prompts if prompt.label == ""]:
@@ -70,6 +92,8 @@ def load_prompts(file: PromptFile, get_tokenizer: Callable[[], Tokenizer]) -> li
     except UsageError as error:
         raise UsageError(f"{file.flag}: {error}") from None
     if file.documents and is_plain_text(prompts):
+        if row := next((prompt.row for prompt in prompts if prompt.images), None):
+            raise UsageError(f"{file.flag}: {file.path}, row {row}: for SFT, a row with images must be a conversation")
         return prompts
     if file.apply_chat_template:
         tokenizer = get_tokenizer()
@@ -85,7 +109,7 @@ def is_plain_text(prompts: Sequence[Prompt]) -> bool:
     return bool(prompts) and all(isinstance(prompt.content, str) for prompt in prompts)
 
 
-def _corpus(rows: Iterable[Row], file: PromptFile) -> list[Prompt]:
+def _corpus(rows: Iterable[Row], file: PromptFile, images: RowImages | None) -> list[Prompt]:
     """Corpora that were made line by line keep their empty lines. One may also quote a list of messages."""
     prompts: list[Prompt] = []
     first_blank = None
@@ -93,7 +117,7 @@ def _corpus(rows: Iterable[Row], file: PromptFile) -> list[Prompt]:
         if isinstance(text := row.values.get(file.input_key), str) and not text.strip():
             first_blank = first_blank or row
         else:
-            prompts.append(_to_prompt(row, file, text_stays=is_plain_text(prompts[:1])))
+            prompts.append(_to_prompt(row, file, images, text_stays=is_plain_text(prompts[:1])))
     if first_blank and not is_plain_text(prompts):
         raise first_blank.error(f"{file.input_key!r} is empty")
     return prompts
@@ -124,16 +148,19 @@ def _with_fields(row: Row, dotted_keys: list[str]) -> Row:
     return row
 
 
-def _to_prompt(row: Row, file: PromptFile, text_stays: bool = False) -> Prompt:
+def _to_prompt(row: Row, file: PromptFile, images: RowImages | None, text_stays: bool = False) -> Prompt:
     try:
-        content = _content(row, file.input_key, text_stays)
+        content = _content(row, file.input_key, text_stays, images.mark_part if images else None)
         label = _required(row, file.label_key, "--label-key") if file.label_key else None
         metadata = _structure(row, file.metadata_key, dict, "--metadata-key")
         if tools := _structure(row, file.tool_key, list, "--tool-key"):
             metadata = {**(metadata or {}), "tools": clean_tools(tools, f"{file.tool_key!r} (--tool-key)")}
     except ValueError as error:
         raise row.error(str(error)) from None
-    return Prompt(row.number, content, label, metadata)
+    prompt = Prompt(row.number, content, label, metadata)
+    if images:
+        prompt.content = images.marked(row, content, partial(setattr, prompt, "images"))
+    return prompt
 
 
 def _required(row: Row, key: str, flag: str) -> Any:
@@ -144,7 +171,7 @@ def _required(row: Row, key: str, flag: str) -> Any:
     return value
 
 
-def _content(row: Row, key: str, text_stays: bool) -> str | Messages:
+def _content(row: Row, key: str, text_stays: bool, mark_image: MarkImage | None) -> str | Messages:
     value = _required(row, key, "--input-key")
     if isinstance(value, str) and not text_stays:  # a spreadsheet cuts a long cell short
         value = messages_in_text(value, f"{key!r} (--input-key)", may_be_cut=row.only_text) or value
@@ -152,7 +179,7 @@ def _content(row: Row, key: str, text_stays: bool) -> str | Messages:
         raise row.error(f"{key!r} must be text or a list of messages, not {value!r:.60}")
     if not (value.strip() if isinstance(value, str) else value):
         raise row.error(f"{key!r} is empty")
-    return checked_text(value, key) if isinstance(value, str) else clean_messages(value, key)
+    return checked_text(value, key) if isinstance(value, str) else clean_messages(value, key, mark_image)
 
 
 def _structure(row: Row, key: str | None, kind: type, flag: str) -> Any:
@@ -200,7 +227,10 @@ def _render(prompt: Prompt, file: PromptFile, template: ChatTemplate, check: boo
     try:
         if check and not isinstance(prompt.content, str):
             template.check_nothing_is_dropped(messages, prompt.tools)
-        return template.render(messages, prompt.tools, file.template_kwargs.get("add_generation_prompt", True))
+        text = template.render(messages, prompt.tools, file.template_kwargs.get("add_generation_prompt", True))
+        if prompt.images and text.count(PAD) != len(prompt.images):
+            raise ValueError(f"it shows {text.count(PAD)} of the {len(prompt.images)} images")
+        return text
     except Exception as error:  # a template is a program, and may raise anything
         raise UsageError(f"{file.flag}: {file.path}, row {prompt.row}: the chat template failed: {error}") from None
 
@@ -208,7 +238,11 @@ def _render(prompt: Prompt, file: PromptFile, template: ChatTemplate, check: boo
 def _drop_long(
     prompts: list[Prompt], file: PromptFile, limit: int, get_tokenizer: Callable[[], Tokenizer]
 ) -> list[Prompt]:
-    too_long = longer_than(limit, (_counted_text(prompt, file, get_tokenizer) for prompt in prompts), get_tokenizer)
+    too_long = (
+        is_long
+        for added, alike in groupby(prompts, lambda prompt: prompt.added_tokens)
+        for is_long in longer_than(limit - added, (_counted_text(p, file, get_tokenizer) for p in alike), get_tokenizer)
+    )
     kept = [prompt for prompt, is_long in zip(prompts, too_long, strict=True) if not is_long]
     if not kept:
         raise UsageError(

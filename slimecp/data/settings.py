@@ -10,6 +10,7 @@ from slimecp.data.documents import cut_documents
 from slimecp.data.launch_prompts import as_at_launch
 from slimecp.data.prompts import Prompt, PromptFile, is_plain_text, load_prompts
 from slimecp.data.tokenizer import Tokenizer, checkpoint_tokenizer
+from slimecp.images.format import job_sizes
 
 _SUPERVISED = (SFT_ROLLOUT, "slimecp.generation.sft.generate_rollout")
 
@@ -44,6 +45,8 @@ def load_training_prompts(args: Namespace, flag: str, path: str) -> list[Prompt]
         template_kwargs=args.apply_chat_template_kwargs,
         max_tokens=args.rollout_max_prompt_len,
         documents=args.rollout_function_path in _SUPERVISED and not args.apply_chat_template,
+        image_sizes=job_sizes(args),
+        multimodal_keys=args.multimodal_keys,
     )
     return as_at_launch(file, lambda: _load(args, file))
 

@@ -56,7 +56,8 @@ def prompts_crc(prompts: Iterable[Prompt]) -> int:
     packer = msgpack.Packer(default=_plain, unicode_errors="surrogatepass")
     crc = 0
     for prompt in prompts:
-        crc = zlib.crc32(packer.pack([prompt.content, prompt.label, prompt.metadata]), crc)
+        images = [image.checksum for image in prompt.images]
+        crc = zlib.crc32(packer.pack([prompt.content, prompt.label, prompt.metadata, *images]), crc)
     return crc
 
 

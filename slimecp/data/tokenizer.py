@@ -14,6 +14,17 @@ def load_tokenizer(name_or_path: str, **kwargs: Any) -> Tokenizer:
     return AutoTokenizer.from_pretrained(name_or_path, **kwargs)
 
 
+def load_processor(name_or_path: str, **kwargs: Any) -> Any:
+    """None for a model that reads only text, for which transformers gives its tokenizer."""
+    from transformers import AutoProcessor
+
+    try:
+        processor = AutoProcessor.from_pretrained(name_or_path, **kwargs)
+    except (OSError, ValueError):
+        return None
+    return processor if hasattr(processor, "image_processor") else None
+
+
 @functools.cache
 def checkpoint_tokenizer(checkpoint: str | None, trust_remote_code: bool) -> Tokenizer:
     """The tokenizer of --hf-checkpoint."""

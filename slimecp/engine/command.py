@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from slimecp.blocks import Serving
 from slimecp.config import Config
 from slimecp.config.fp8 import engines_quantise_at_start, has_fp8_weights
+from slimecp.config.tower import FEATURE_CACHE_VARIABLE, asks_for_images, trains_tower
 from slimecp.engine.draft import uses_own_head
 from slimecp.engine.options import server_options
 from slimecp.planner.engine_cache import EngineCache
@@ -55,6 +56,8 @@ def server_arguments(config: Config, address: ServerAddress, nodes: int, node_ra
     switches = ["--skip-server-warmup"]
     if config.model.trust_remote_code:
         switches.append("--trust-remote-code")
+    if os.environ.get("SGLANG_VIT_ENABLE_CUDA_GRAPH") and asks_for_images(config.flat()):
+        switches.append("--enable-precise-embedding-interpolation")  # else its graphs stretch the positions otherwise
     if config.routing.use_rollout_routing_replay:
         switches.append("--enable-return-routed-experts")
     if config.device == "cpu":
@@ -86,6 +89,8 @@ def server_environment(config: Config) -> dict[str, str]:
         variables[FP8_VARIABLE] = "1"
     if engines_quantise_at_start(config):
         variables[QUANTISER_VARIABLE] = config.model.gdn_backend
+    if config.known_architecture and trains_tower(config):
+        variables[FEATURE_CACHE_VARIABLE] = "0"  # no flush empties that cache, so it would outlive a sync
     # Else a server whose scheduler has failed waits a minute for a core dump, and so does the request that met it.
     defaults = {"SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
     if config.device == "cuda" and config.cluster.offload_rollout:

@@ -12,8 +12,11 @@ from slimecp.batch import TrainSequence
 from slimecp.config import Config
 from slimecp.errors import JobError
 from slimecp.hooks.loading import Hook, configured_hook
+from slimecp.images.decoding import image_threads
+from slimecp.images.format import job_format
+from slimecp.images.samples import settle_images
 from slimecp.packing.fields import is_finite_number
-from slimecp.sample import Sample, SampleStatus
+from slimecp.sample import Sample, SampleError, SampleStatus
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +28,7 @@ _SAMPLE_FIELD_BY_COLUMN = {
     "rollout_log_probs": "rollout_log_probs",
     "teacher_log_probs": "teacher_log_probs",
     "rollout_routed_experts": "rollout_routed_experts",
+    "multimodal_train_inputs": "multimodal_train_inputs",
     "sample_indices": "index",
     "rollout_ids": "rollout_id",
 }
@@ -35,6 +39,20 @@ def to_sequences(samples: list[Sample], args: Namespace, config: Config) -> list
     if cause := _why_nothing_is_learned(sequences, args):
         logger.warning("This rollout has nothing to train on: %s", cause)
     return sequences
+
+
+def settle_all_images(samples: Sequence[Sample], args: Namespace, culprit: str) -> None:
+    """For samples that the sampler has not seen, or that a hook may have changed since."""
+    if (form := job_format(args)) is None:
+        return
+
+    def settle(sample: Sample) -> None:
+        try:
+            settle_images(sample, form)
+        except (ValueError, TypeError) as error:
+            raise SampleError(culprit, sample, str(error)) from None
+
+    list(image_threads().map(settle, {id(sample): sample for sample in samples}.values()))
 
 
 def _why_nothing_is_learned(sequences: Sequence[TrainSequence], args: Namespace) -> str | None:
@@ -49,18 +67,22 @@ def _why_nothing_is_learned(sequences: Sequence[TrainSequence], args: Namespace)
 
 def _through_hooks(samples: list[Sample], args: Namespace, config: Config) -> list[TrainSequence]:
     if convert := configured_hook(args, "custom_convert_samples_to_train_data_path"):
-        return _from_train_data(convert(args, samples), convert, config)
+        return _from_train_data(convert(args, samples), samples, convert, args, config)
     rewards = None
     if post_process := configured_hook(args, "custom_reward_post_process_path"):
         rewards = _checked_rewards(post_process(args, samples), samples, post_process)
-    return _convert(samples, config, rewards, f"--rollout-function-path {args.rollout_function_path}")
+    origin = f"--rollout-function-path {args.rollout_function_path}"
+    settle_all_images(samples, args, origin)
+    return _convert(samples, config, rewards, origin)
 
 
 def validation_sequences(samples: list[Sample], config: Config) -> list[TrainSequence]:
     return packing.to_sequences(samples, config, ([0.0] * len(samples), [0.0] * len(samples)))
 
 
-def _from_train_data(data: Any, hook: Hook, config: Config) -> list[TrainSequence]:
+def _from_train_data(
+    data: Any, given: Sequence[Sample], hook: Hook, args: Namespace, config: Config
+) -> list[TrainSequence]:
     """`data` is slime's trainer input: one list per key, one entry per sample."""
     if not isinstance(data, Mapping) or any(data.get(key) is None for key in _REQUIRED_COLUMNS):
         raise JobError(f"{hook.name} must return a dict with the keys {', '.join(_REQUIRED_COLUMNS)}")
@@ -74,6 +96,11 @@ def _from_train_data(data: Any, hook: Hook, config: Config) -> list[TrainSequenc
                 sample.status = SampleStatus.TRUNCATED if value else SampleStatus.COMPLETED
             else:
                 setattr(sample, _SAMPLE_FIELD_BY_COLUMN[key], value)
+    if "multimodal_train_inputs" not in columns:  # a hook that was written for text passes the very lists on
+        inputs = {id(each.tokens): each.multimodal_train_inputs for each in given}
+        for sample in samples:
+            sample.multimodal_train_inputs = inputs.get(id(sample.tokens))
+    settle_all_images(samples, args, hook.name)
     rewards = _checked_rewards((data.get("raw_reward", data["rewards"]), data["rewards"]), samples, hook)
     sequences = _convert(samples, config, rewards, hook.name)
     totals = data.get("rollout_mask_sums")

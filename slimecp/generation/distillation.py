@@ -1,16 +1,21 @@
 """Gets a teacher's log-probs from an SGLang server. Plugins know it as `slime.rollout.on_policy_distillation`."""
 
 from argparse import Namespace
+from bisect import bisect_left
 from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
 import numpy as np
 
+from slimecp.data.settings import tokenizer_of
 from slimecp.errors import JobError
 from slimecp.generation import http
 from slimecp.generation.samples.rewards import async_rm
 from slimecp.hooks.args import complete_args
+from slimecp.images.decoding import data_uri, off_the_loop
+from slimecp.images.format import TAG, Marks, job_format
+from slimecp.images.requests import mended
 from slimecp.sample import Sample
 from slimecp.system.event_loop import gather_or_cancel
 
@@ -21,7 +26,10 @@ async def reward_func(args: Namespace, sample: Sample | list[Sample], **kwargs: 
         return await gather_or_cancel(reward_func(args, each) for each in sample)
     args = complete_args(args)
     request = scoring_request(args.rollout_temperature) | {"input_ids": sample.tokens}
-    reply = await http.post(_teacher_url(args, sample), request)
+    if sample.image_spans and (form := job_format(args)):
+        reply = await _score_with_images(args, sample, request, form.marks)
+    else:
+        reply = await http.post(_teacher_url(args, sample), request)
     # Checked here, a bad reply costs one group and not the job.
     if _scored_response(reply, sample)[1] != list(sample.tokens[len(sample.tokens) - sample.response_length :]):
         raise JobError(f"the teacher scored other tokens than the response of sample {sample.index}")
@@ -60,6 +68,36 @@ def scoring_request(temperature: float) -> dict[str, Any]:
 def teacher_urls(args: Namespace) -> dict[str, str]:
     named = dict(pair.split("=", 1) for pair in args.opd_teacher_urls or ())
     return ({"default": args.rm_url} if args.rm_url else {}) | named
+
+
+async def _score_with_images(args: Namespace, sample: Sample, request: dict[str, Any], marks: Marks) -> Any:
+    """From a token on that no engine can read beside images, the response is masked, and the reply is filled up."""
+    length = _readable_length(args, sample, marks)
+    spans = [span for span in sample.image_spans or () if span.stop < length]
+    uris = await off_the_loop(lambda: [data_uri(span.image) for span in spans])
+    request = request | {"input_ids": sample.tokens[:length], "image_data": uris}
+    reply = await http.post(_teacher_url(args, sample), mended(request, marks))
+    items = reply.get("meta_info", {}).get("input_token_logprobs") if isinstance(reply, dict) else None
+    if isinstance(items, list) and len(items) == length:
+        for span in spans:  # SGLang gives these the id 0
+            items[span.start : span.stop] = [[0.0, marks.pad, None]] * span.tokens
+        items += [[0.0, token, None] for token in sample.tokens[length:]]
+    if unread := min(len(sample.tokens) - length, sample.response_length):
+        mask = [1] * sample.response_length if sample.loss_mask is None else list(sample.loss_mask)
+        sample.loss_mask = mask[:-unread] + [0] * unread
+    return reply
+
+
+def _readable_length(args: Namespace, sample: Sample, marks: Marks) -> int:
+    tokens = np.asarray(sample.tokens)
+    is_stray = np.isin(tokens, (marks.pad, marks.video_pad))
+    for span in sample.image_spans or ():
+        is_stray[span.start : span.stop] = False
+    length = int(is_stray.argmax()) if is_stray.any() else len(tokens)
+    if TAG not in sample.response:
+        return length
+    decode = tokenizer_of(args).decode
+    return bisect_left(range(1, length + 1), True, key=lambda count: TAG in decode(tokens[:count].tolist()))
 
 
 def _teacher_url(args: Namespace, sample: Sample) -> str:

@@ -15,6 +15,8 @@ from slimecp.errors import JobError
 from slimecp.generation.groups.judge import tolerate_failure
 from slimecp.generation.samples.generator import rollout_sampling_params
 from slimecp.generation.samples.sampler import Sampler
+from slimecp.images.format import job_sizes
+from slimecp.images.samples import forget_pixels
 from slimecp.sample import Group, Sample, SampleError, flatten
 from slimecp.system.event_loop import gather_or_cancel
 
@@ -49,6 +51,8 @@ def load_eval_set(args: Namespace, dataset: EvalDataset) -> EvalSet:
         apply_chat_template=dataset.apply_chat_template,
         template_kwargs=dataset.apply_chat_template_kwargs,
         max_tokens=args.eval_max_prompt_len,
+        image_sizes=job_sizes(args),
+        multimodal_keys=dataset.multimodal_keys,
     )
     own_params = {
         "temperature": dataset.temperature,
@@ -79,13 +83,16 @@ async def evaluate(eval_set: EvalSet, sampler: Sampler, max_failed_share: float)
     async def run(group: Group) -> Group:
         nonlocal failed, ended
         try:
-            return await sampler.run_group(group, eval_set.sampling_params, evaluation=True)
+            group = await sampler.run_group(group, eval_set.sampling_params, evaluation=True)
+            return group
         except SampleError as error:
             failed += 1
             tolerate_failure(error, failed, len(eval_set.prompts), max_failed_share)
             return []
         finally:
             ended += 1
+            for sample in flatten(group):
+                forget_pixels(sample)
             sampler.activity.note_groups(ended, len(eval_set.prompts), eval_set=eval_set.name)
 
     groups = await gather_or_cancel(run(group) for group in _groups(eval_set))

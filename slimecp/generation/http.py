@@ -22,9 +22,11 @@ import orjson
 
 from slimecp.config.sections.resources import EngineConfig
 from slimecp.errors import JobError
+from slimecp.generation import image_requests
 from slimecp.generation.ledger import ledger_for
 from slimecp.generation.stock_router import dropped_fields
 from slimecp.generation.window import Window, no_room_reply
+from slimecp.images.format import Marks
 from slimecp.routed_experts import RoutingShape
 from slimecp.system.network import host_and_port
 
@@ -67,6 +69,7 @@ class RequestPolicy:
     engines_recovering: Callable[[], bool]  # failures meanwhile use up no attempts
     key_for: Callable[[str], str | None]  # by address; only the job's own servers have one
     note_reply: Callable[[Any], None]  # of the job's router
+    image_marks: Marks | None = None  # of a model with a vision tower
     evaluation: EvaluationRouter | None = None  # under --eval-num-gpus
 
 
@@ -90,14 +93,17 @@ def router_url(host: str, port: int, route: str = "/generate") -> str:
 
 async def post(url: str, payload: Any, max_retries: int = 60, headers: Mapping[str, str] | None = None) -> Any:
     """The parsed JSON reply, or its text if it is not JSON. A request to the engines is kept within their window."""
-    if (payload := fitted(url, payload or {})) is None:
+    if (payload := fitted(url, given := payload or {})) is None:
         return no_room_reply()
     try:
         reply = await with_retries(url, payload, max_retries, policy.deadline_seconds, headers)
     except RequestError as error:
+        if payload is not given and image_requests.ends_episode(payload, str(error)):
+            return no_room_reply()
         if (ledger := ledger_for(url, payload)) and not isinstance(error, RequestRefused):
             ledger.note_failure(payload)
         raise
+    image_requests.check_expansion(given, payload, reply)
     note_reply(url, payload, reply)
     return reply
 
@@ -122,7 +128,7 @@ def fitted(url: str, payload: Any) -> Any | None:
     if payload and (evaluation := policy.evaluation) and url == evaluation.url:
         if not evaluation.is_running:  # training would go on with old weights
             raise RequestRefused(f"a request went to the engines that evaluate, outside an evaluation. {KEPT_ADDRESS}")
-        return evaluation.window.fit(payload) if evaluation.window else payload
+        return _for_engines(payload, evaluation.window)
     if url != policy.generate_url or not payload:
         return payload
     if policy.through_stock_router and isinstance(payload, dict) and (dropped := dropped_fields(payload)):
@@ -130,7 +136,15 @@ def fitted(url: str, payload: Any) -> Any | None:
             f"sglang-router would drop {', '.join(dropped)} from a request. The job's own router passes every field: "
             "leave out --sglang-router-ip and the --router-* flags"
         )
-    return policy.window.fit(payload) if policy.window else payload
+    return _for_engines(payload, policy.window)
+
+
+def _for_engines(payload: Any, window: Window | None) -> Any | None:
+    """The window comes first, since it counts an image's tokens while they are still expanded."""
+    try:
+        return image_requests.sendable(window.fit(payload) if window else payload, policy.image_marks)
+    except ValueError as error:
+        raise RequestRefused(f"a request to the engines was not sent: {error}") from None
 
 
 async def with_retries(

@@ -37,6 +37,7 @@ from slimecp.graders.math import checker as math_checker
 from slimecp.hooks.args import flat_args
 from slimecp.hooks.loading import check_hooks, load_hook
 from slimecp.hooks.stacks import describe_exception
+from slimecp.images.format import Marks
 from slimecp.routed_experts import RoutingShape
 from slimecp.sample import Sample
 from slimecp.system import event_loop
@@ -120,6 +121,7 @@ class Rollouts:
             key_for=lambda url: next(filter(None, (each.key_for(url) for each in fleets)), None),
             evaluation=separate,
             note_reply=self._state.activity.note_reply,
+            image_marks=Marks.of(self.config.model_dir) if self.config.architecture.vision else None,
         )
         if window:
             for own, prompts in self._known_prompts:

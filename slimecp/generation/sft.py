@@ -4,6 +4,9 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
 
 from slimecp.data.documents import document_tokens
 from slimecp.data.loss_masks import LossMasker, loses_reasoning
@@ -11,8 +14,12 @@ from slimecp.data.prompt_stream import PromptStream
 from slimecp.data.prompts import Messages, Prompt, is_plain_text
 from slimecp.data.settings import tokenizer_of
 from slimecp.data.source import DataSource
-from slimecp.errors import UsageError
+from slimecp.errors import JobError, UsageError
 from slimecp.hooks.args import complete_args
+from slimecp.images import placeholders
+from slimecp.images.decoding import image_threads
+from slimecp.images.format import PAD, ImageFormat, job_format
+from slimecp.images.samples import current_images, pictures_of, set_images
 from slimecp.sample import Group, Sample, SampleStatus, flatten
 
 logger = logging.getLogger(__name__)
@@ -28,12 +35,15 @@ def generate_rollout(
     masker = _masker(args)
     for sample in flatten(groups):
         _tokenise(args, masker, sample, f"sample {sample.index}")
+    _expand_images(args, list(flatten(groups)))
     return groups
 
 
 def tokenise_conversations(args: Namespace, prompts: Sequence[Prompt], source: str) -> list[Sample]:
     stream, masker = PromptStream(prompts), _masker(args)
-    return [_tokenise(args, masker, stream.next_group(1)[0], f"{source}, row {prompt.row}") for prompt in prompts]
+    samples = [_tokenise(args, masker, stream.next_group(1)[0], f"{source}, row {prompt.row}") for prompt in prompts]
+    _expand_images(args, samples)
+    return samples
 
 
 def check_conversations(args: Namespace, prompts: Sequence[Prompt], source: str) -> None:
@@ -55,7 +65,10 @@ def check_conversations(args: Namespace, prompts: Sequence[Prompt], source: str)
     for prompt in prompts:
         with _explaining_failure(args, f"{source}, row {prompt.row}"):
             messages = _messages(prompt.content)
-            if loses_reasoning(messages, masker.render(messages, prompt.tools)[0]):
+            text, _ = masker.render(messages, prompt.tools)
+            if prompt.images and text.count(PAD) != len(prompt.images):
+                raise ValueError(f"the chat template shows {text.count(PAD)} of the {len(prompt.images)} images")
+            if loses_reasoning(messages, text):
                 thoughtless.append(prompt.row)
     if thoughtless:
         logger.warning(
@@ -83,6 +96,25 @@ def _tokenise(args: Namespace, masker: LossMasker, sample: Sample, place: str) -
     sample.reward = 0
     sample.status = SampleStatus.COMPLETED
     return sample
+
+
+def _expand_images(args: Namespace, samples: list[Sample]) -> None:
+    if form := job_format(args):
+        list(image_threads().map(partial(_expand, form), filter(pictures_of, samples)))
+
+
+def _expand(form: ImageFormat, sample: Sample) -> None:
+    """An image is never a target, even in the assistant's turn."""
+    try:
+        images = current_images(sample, form)
+        counts = placeholders.repeats(sample.tokens, images, form.tower)
+    except ValueError as error:
+        raise JobError(f"sample {sample.index}: {error}") from None
+    response = slice(len(counts) - sample.response_length, None)
+    mask = np.where(np.equal(sample.tokens[response], form.marks.pad), 0, sample.loss_mask or [])
+    sample.tokens, sample.loss_mask = np.repeat(sample.tokens, counts).tolist(), mask.repeat(counts[response]).tolist()
+    sample.response_length = int(counts[response].sum())
+    set_images(sample, images, form)
 
 
 def _messages(content: str | Messages) -> Messages:

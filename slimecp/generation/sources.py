@@ -9,7 +9,7 @@ from typing import Any
 from slimecp.data.prompts import Prompt
 from slimecp.data.source import DataSource
 from slimecp.errors import JobError, UsageError
-from slimecp.generation import dumps, preflight, sft
+from slimecp.generation import conversion, dumps, preflight, sft
 from slimecp.generation.evaluation import EvalSet
 from slimecp.generation.groups.returned import mark_groups, without_bad_groups
 from slimecp.generation.metrics import Metrics
@@ -121,13 +121,16 @@ class Replayed(Source):
 
     def next(self, rollout_id: int, data_source: DataSource) -> RolloutResult:
         saved = dumps.load_samples(dumps.dump_path(self._args.load_debug_rollout_data, rollout_id))
-        return RolloutResult(self._samples_in(dumps.subsample(saved, self._args.load_debug_rollout_data_subsample)), {})
+        samples = self._samples_in(dumps.subsample(saved, self._args.load_debug_rollout_data_subsample))
+        conversion.settle_all_images(samples, self._args, "--load-debug-rollout-data")
+        return RolloutResult(samples, {})
 
 
 class UsersFunction(Source):
     def next(self, rollout_id: int, data_source: DataSource) -> RolloutResult:
         rollout = super().next(rollout_id, data_source)
         samples, drops = without_bad_groups(self._args, rollout.samples, self._function.name)
+        conversion.settle_all_images(samples, self._args, self._function.name)
         totals = {name: count + rollout.metrics.get(name, 0) for name, count in drops.items()}
         return RolloutResult(samples, rollout.metrics | totals)
 

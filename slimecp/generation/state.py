@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
 from slimecp.data.source import DataSource
+from slimecp.data.tokenizer import load_processor
 from slimecp.generation.evaluation import EvalSet, load_eval_set
 from slimecp.generation.groups.stream import GroupStream
 from slimecp.generation.groups.stream_buffer import BufferedStream
@@ -39,8 +40,6 @@ class SingletonMeta(type):
 
 class GenerateState(Sampler, metaclass=SingletonMeta):
     """The job's sampler, with its stream, its evaluation sets, and what slime's plugins expect to find here."""
-
-    processor = None  # only text is supported
 
     def __init__(self, args: Namespace) -> None:
         super().__init__(args)
@@ -71,6 +70,12 @@ class GenerateState(Sampler, metaclass=SingletonMeta):
             yield
         finally:
             _stand_in.reset(token)
+
+    @cached_property
+    def processor(self) -> Any:
+        """None in a job without images."""
+        args = self.args
+        return self.image_format and load_processor(args.hf_checkpoint, trust_remote_code=args.trust_remote_code)
 
     @cached_property
     def eval_sets(self) -> list[EvalSet]:

@@ -45,7 +45,9 @@ class Window:
 
     def check_prompts(self, prompts: Sequence[Prompt], source: str, limit_flag: str) -> None:
         for prompt in prompts:
-            if (length := self._length(prompt.content, self.tokens - 1, special_tokens=False)) >= self.tokens:
+            added = prompt.added_tokens
+            length = added + self._length(prompt.content, self.tokens - 1 - added, special_tokens=False)
+            if length >= self.tokens:
                 raise UsageError(
                     f"{source}, row {prompt.row}: the prompt has {length} tokens, and the engines hold {self.tokens} "
                     f"with the response. {limit_flag} {self.tokens - 1} drops such rows. The window is the smaller "

@@ -13,7 +13,7 @@ from slimecp.sample import Sample
 def checked_spans(sample: Sample, tokens: NDArray[np.int32], tower: Tower | None) -> tuple[ImageSpan, ...]:
     """Raises ValueError if training would not see what the engine saw."""
     spans, given = tuple(sample.image_spans or ()), sample.multimodal_train_inputs
-    has_pixels = isinstance(given, Mapping) and given.get("pixel_values") is not None
+    has_pixels = not spans and isinstance(given, Mapping) and given.get("pixel_values") is not None
     if not (spans or has_pixels):
         return ()
     if tower is None:

@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,9 @@ from slimecp.batch import TrainSequence
 from slimecp.config import Config
 from slimecp.config.redaction import redacted
 from slimecp.episodes import group_positions
+from slimecp.images.decoding import thumbnail_uri
+from slimecp.images.format import PAD
+from slimecp.images.samples import shown_pictures
 from slimecp.sample import Sample
 from slimecp.tracking.metrics_file import append_record, regular_metrics_file
 
@@ -24,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 SAMPLES_VERSION = 3
 _SAMPLES_KEPT, _GROUP_MEMBERS_KEPT = 4, 8
+_IMAGES_KEPT, _THUMBNAIL_SIDE = 8, 384
+_EXPANDED_IMAGE = re.compile(f"(?:{re.escape(PAD)}){{2,}}+")
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,16 @@ def _record(sample: Sample, reward_key: str | None, checkpoint: Path | None) -> 
         "metadata": redacted(sample.metadata),
         "source": sample.source,
     }
-    return record | _by_mask(sample, checkpoint)
+    return record | _images(sample) | _by_mask(sample, checkpoint)
+
+
+def _images(sample: Sample) -> dict[str, Any]:
+    pictures = list(enumerate(shown_pictures(sample), start=1))
+    kept = [
+        {"number": number, "size": f"{each.width} x {each.height}", "thumbnail": thumbnail_uri(each, _THUMBNAIL_SIDE)}
+        for number, each in evenly_picked(pictures, _IMAGES_KEPT)
+    ]
+    return {"images": kept, "image_count": len(pictures)} if kept else {}
 
 
 def _by_mask(sample: Sample, checkpoint: Path | None) -> dict[str, Any]:
@@ -131,7 +146,8 @@ def _by_mask(sample: Sample, checkpoint: Path | None) -> dict[str, Any]:
         return {"mask": runs}
 
     def decode(first: int, last: int) -> str:
-        return tokenizer.decode(list(map(int, sample.tokens[first:last])), skip_special_tokens=False)
+        text = tokenizer.decode(list(map(int, sample.tokens[first:last])), skip_special_tokens=False)
+        return _EXPANDED_IMAGE.sub(PAD, text) if sample.image_spans else text
 
     bounds = itertools.accumulate((run["tokens"] for run in runs), initial=start)
     texts = [decode(*pair) for pair in itertools.pairwise(bounds)]

@@ -101,7 +101,7 @@ REFUSED = """--fp16, --attention-dropout 0.1, --hidden-dropout 0.1, --moe-aux-lo
     --custom-update-weight-post-write-path a.b, --megatron-deepgemm-forward-layers 1 2,
     --megatron-deepgemm-moe-forward-layers 1, --megatron-deepgemm-forward-modules a,
     --megatron-deepgemm-moe-forward-modules a,
-    --multimodal-keys {}, --keep-old-actor, --release-train,
+    --keep-old-actor, --release-train,
     --prefill-num-servers 1,
     --fp8-format e4m3, --spec my.module my_spec"""
 

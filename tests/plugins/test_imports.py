@@ -5,9 +5,6 @@ import inspect
 import subprocess
 import sys
 
-import pytest
-
-from slimecp.errors import UsageError
 from slimecp.hooks.imports import prepare_imports
 
 PARAMETERS = {
@@ -49,12 +46,6 @@ def test_singletons_are_per_class(job):
     first, second = (served("utils.misc.SingletonMeta")(name, (), {}) for name in "AB")
     assert first() is first()
     assert first() is not second()
-
-
-def test_image_helpers_import_but_refuse_to_run(job):
-    helper = served("utils.processing_utils.encode_image_for_rollout_engine")
-    with pytest.raises(UsageError, match="text only"):
-        helper(None)
 
 
 def test_ours_wins_over_a_slime_checkout_in_spawned_processes_too(tmp_path):

@@ -19,17 +19,20 @@ from slimecp.agents.adapters.delivery import Stream, Whole
 from slimecp.agents.adapters.protocol import MODEL, Call, Completion, Exchange, Refusal, api_key, assistant_message
 from slimecp.agents.adapters.registry import OpenSession, Registry
 from slimecp.agents.history import History, Message
-from slimecp.agents.prompts import Conversation, FarTooLong, PromptWriter
+from slimecp.agents.images import FarTooLong, SessionImages, refuse_other_media
+from slimecp.agents.prompts import Conversation, PromptWriter
 from slimecp.agents.reply_format import Reading, ReplyFormat
 from slimecp.agents.session import Prompt, Sampled
 from slimecp.agents.trajectory import TurnRecord
 from slimecp.data.tokenizer import Tokenizer
 from slimecp.generation import http
+from slimecp.images.decoding import off_the_loop
 from slimecp.sample import Sample
 
 logger = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 64 * 2**20
+_MAX_BODY_BYTES_WITH_IMAGES = 2**30
 _DEFAULT_SESSION = "default"
 _TOO_LONG = "context_length_exceeded"
 
@@ -70,7 +73,9 @@ class BaseAdapter:
         self.tool_parser, self.reasoning_parser = self._format.tool_parser, self._format.reasoning_parser
         self._writer = PromptWriter(tokenizer, self._format.template_knows_reasoning)
         self._started = int(time.time())
-        self.app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_answer_refusals])
+        self._image_format = sampling.image_format()
+        self._most_bytes = _MAX_BODY_BYTES_WITH_IMAGES if self._image_format else _MAX_BODY_BYTES
+        self.app = web.Application(client_max_size=self._most_bytes, middlewares=[_answer_refusals])
         self.app.add_routes([web.get("/healthz", _healthy), web.get("/v1/models", self._list_models)])
         for api in self.apis:
             self.app.router.add_post(api.route, functools.partial(self._serve, api))
@@ -149,7 +154,7 @@ class BaseAdapter:
         except web.HTTPRequestEntityTooLarge:
             if session:
                 session.record.ran_out = True
-            limit = f"prompt is too long: a request may have {_MAX_BODY_BYTES >> 20} MiB"
+            limit = f"prompt is too long: a request may have {self._most_bytes >> 20} MiB"
             raise Refusal(413, "request_too_large", limit, _TOO_LONG) from None
         with _as_bad_request():
             exchange = api(json.loads(text))
@@ -159,8 +164,13 @@ class BaseAdapter:
     async def _read(self, session: OpenSession, exchange: Exchange) -> _Question:
         context = _context_of(session)
         with _as_bad_request():
+            refuse_other_media(exchange.body)
+            if self._image_format:
+                session.record.images = session.record.images or SessionImages(self._image_format)
+                await off_the_loop(session.record.images.take_from, exchange.body, context)
             call = exchange.call()
-            conversation = Conversation(call.messages, call.tools, self._template_options(session, call))
+            options = self._template_options(session, call)
+            conversation = Conversation(call.messages, call.tools, options, session.record.images)
             history = History.of(call.messages, call.tools, conversation.options)
             echoed = session.record.echoed_turn(call.messages, history)
             prompt = await asyncio.to_thread(self._writer.write, conversation, echoed, history.last_reply, context)
@@ -202,11 +212,12 @@ class BaseAdapter:
         async with _noting_failures(question):
             sampled = await sampling.sample(self.sglang_url, session.record, routing_key, prompt, params, attempts)
             tools, stops = call.tools if call.may_use_tools else None, params.get("stop", ())
-            return sampled, await asyncio.to_thread(self._format.read, prompt.tokens, sampled, tools, stops)
+            read = session.record.plain(prompt.tokens)
+            return sampled, await asyncio.to_thread(self._format.read, read, sampled, tools, stops)
 
     def _report(self, question: _Question, sampled: Sampled, reply: Message, ill_formed: bool) -> None:
         if self.debug_callback:
-            ids = question.prompt.tokens.tolist(), sampled.tokens.tolist()
+            ids = question.session.record.plain(question.prompt.tokens).tolist(), sampled.tokens.tolist()
             versions = list(sampled.weight_versions)
             turn = TurnRecord(*ids, sampled.finish_reason, sampled.log_probs.tolist(), ill_formed, versions)
             try:

@@ -15,6 +15,7 @@ from slimecp.agents.session import Prompt, Sampled, Session
 from slimecp.agents.token_tree import as_tokens
 from slimecp.generation import http
 from slimecp.generation.state import GenerateState
+from slimecp.images.format import ImageFormat
 from slimecp.sample import Sample
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,11 @@ def job_setting(name: str) -> Any:
     """None outside a job. slime's adapters are given no `args`."""
     state = GenerateState.current()
     return getattr(state.args, name, None) if state else None
+
+
+def image_format() -> ImageFormat | None:
+    state = GenerateState.current()
+    return state.image_format if state else None
 
 
 def temperature_of(session_defaults: Mapping[str, Any]) -> float | None:
@@ -72,7 +78,9 @@ async def sample(
         return Sampled(as_tokens([]), np.empty(0), "length")
     experts = session.known_experts(prompt, http.policy.routing) if http.policy.routing else None
     rid = uuid.uuid4().hex
-    payload = {"rid": rid, "input_ids": prompt.tokens, "sampling_params": params, "return_logprob": True}
+    payload = {"rid": rid, "input_ids": session.plain(prompt.tokens), "sampling_params": params, "return_logprob": True}
+    if session.images and (uris := session.images.uris(prompt.tokens)):
+        payload["image_data"] = uris
     payload |= experts.request_fields if experts else {}
     headers = {"X-SMG-Routing-Key": routing_key} if routing_key else None
     try:

@@ -22,6 +22,7 @@ class PromptSet:
     label_key: str | None = None
     metadata_key: str | None = None
     tool_key: str | None = None
+    multimodal_keys: dict[str, Any] | None = None
     apply_chat_template: bool | None = None
     apply_chat_template_kwargs: dict[str, Any] | None = None
     rm_type: str | None = None
@@ -53,6 +54,9 @@ class DataConfig:
     label_key: str | None = flag(None, "Column of the label.")
     metadata_key: str = flag("metadata", "Column of the metadata.")
     tool_key: str = flag("tools", "Column of the tool definitions.")
+    multimodal_keys: dict[str, Any] | None = flag(
+        None, 'Column of the images: `{"image": "images"}`. With `{}`, only messages, plugins and agents bring them.'
+    )
     apply_chat_template: bool = flag(False, "Render prompts with the tokenizer's chat template.")
     apply_chat_template_kwargs: dict[str, Any] = flag({}, "Extra arguments for the template.")
     rollout_shuffle: bool = flag(False, "Shuffle the prompts in each epoch.")
@@ -171,6 +175,7 @@ class EvalDataset:
     stop_token_ids: tuple[int, ...] | None
     min_new_tokens: int | None
     repetition_penalty: float | None = None
+    multimodal_keys: dict[str, Any] | None = None
     # These override a sample's own settings, so they stay unset unless --eval-config gives them.
     rm_type: str | None = None
     custom_rm_path: str | None = None

@@ -124,7 +124,6 @@ class RefusedFlags:
     moe_z_loss_coeff: float = _refused(0.0, _NO_AUX_LOSS)
     moe_router_bias_update_rate: float = _refused(0.0, "a router's bias keeps the checkpoint's values")
     moe_expert_capacity_factor: float | None = _refused(None, "experts never drop tokens")
-    multimodal_keys: str | None = _refused(None, "images are not supported; training is text-only")
     keep_old_actor: bool = _refused(False, "no copy of the sampling policy is kept; use --use-rollout-logprobs")
     release_train: bool = _refused(False, "the trainer is not restarted between rollouts; use --offload-train")
     opd_log_prob_top_k: int = _refused(0, "the KL to the teacher is estimated from the sampled token alone")

@@ -27,6 +27,7 @@ def read_parquet(path: Path, columns: Collection[str]) -> Iterator[Row]:
                     number += 1
                     values.update((key, unpad(values[key])) for key, unpad in unpadders.items())
                     yield Row(path, number, None, values, keys)
+        pyarrow.default_memory_pool().release_unused()  # a page of images may be tens of megabytes
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UsageError(f"{path} cannot be read as Parquet: {error}") from None
 

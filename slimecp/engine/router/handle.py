@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from slimecp.config import Config
+from slimecp.config.tower import asks_for_images
 from slimecp.engine.client import Endpoint, EngineClient, EngineDown
 from slimecp.engine.command import flag_list
 from slimecp.engine.options import router_options, uses_stock_router
 from slimecp.engine.router.router_main import KEY_VARIABLE
 from slimecp.errors import JobError, UsageError
+from slimecp.images.format import Marks
 from slimecp.system.network import LOOPBACK, PortReservation, host_and_port
 from slimecp.system.process import ServerProcess
 from slimecp.system.restart_limit import RestartLimit
@@ -81,7 +83,9 @@ class Router:
         else:
             rollout = config.rollout
             settings |= {"--group-size": rollout.n_samples_per_prompt, "--groups": rollout.over_sampling_batch_size}
-            arguments = ["--own", *flag_list(settings)]
+            arguments = ["--own", *flag_list(settings), *["--images"] * asks_for_images(config.flat())]
+            if (model := config.known_architecture) and model.vision:  # its engines read images in any job
+                arguments += ["--marks", *map(str, Marks.of(config.model_dir))]
         # sglang-router would send requests for the engines to a proxy, even with NO_PROXY=*.
         direct = {name: "" for name in os.environ if name.lower().endswith("_proxy")} | {"HF_HUB_OFFLINE": "1"}
         # sglang-router can guard its list of engines only as a whole, and plugins read it with clients of their own.

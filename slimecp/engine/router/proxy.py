@@ -1,4 +1,7 @@
-"""The job's own router. It forwards bodies and replies byte for byte, and has sglang-router's routes for workers."""
+"""The job's own router. It has sglang-router's routes for workers.
+
+It forwards replies byte for byte, and requests too unless they have images.
+"""
 
 import asyncio
 import contextlib
@@ -18,6 +21,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from slimecp.engine.router.balancer import Balancer
+from slimecp.images.format import Marks
+from slimecp.images.requests import mended, with_images_named
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +33,10 @@ _ROUTES_TO_ALL = ("/abort_request", "/flush_cache")
 _HEADERS_OF_ONE_HOP = {"host", "connection", "keep-alive", "content-length", "transfer-encoding", "expect"}
 _SECONDS_TO_NOTICE_A_DEATH = 3.0  # the job looks at its engines' processes every second
 MAX_BODY_BYTES = 256 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 2**30  # a token of a PNG takes up to 4 KiB
 MAX_NESTING = 100
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_MEDIA = re.compile(rb'"(?:image|video|audio)_(?:data|url)"')
 _STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _NO_BRACKETS = bytes(set(range(256)) - _STEP.keys())
 
@@ -43,16 +50,25 @@ class _Worker:
 
 
 class Proxy:
-    def __init__(self, balancer: Balancer, deadline_seconds: float, key: str, is_exposed: bool = False) -> None:
+    def __init__(
+        self,
+        balancer: Balancer,
+        deadline_seconds: float,
+        key: str,
+        is_exposed: bool = False,
+        marks: Marks | None = None,
+        has_images: bool = False,
+    ) -> None:
         """Changing the engines needs `key`. If other machines can reach the router, so do aborts and flushes."""
         self._authorization, self._is_exposed = f"Bearer {key}".encode(), is_exposed
         self._changed = asyncio.Event()  # the set of workers. Each change makes a new event
-        self._balancer = balancer
+        self._balancer, self._marks = balancer, marks
+        self._most_bytes = MAX_BODY_BYTES_WITH_IMAGES if has_images else MAX_BODY_BYTES
         self._timeout = aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=60)
         self._workers: dict[str, _Worker] = {}
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._admit])
+        app = web.Application(client_max_size=self._most_bytes, middlewares=[self._admit])
         app.cleanup_ctx.append(self._connections)
         app.router.add_get("/health", self._health)
         app.router.add_get("/workers", self._list_workers)
@@ -86,8 +102,8 @@ class Proxy:
         is_control = changes_engines or (self._is_exposed and request.path in _ROUTES_TO_ALL)
         if is_control and not secrets.compare_digest(given, self._authorization):
             return _refusal(401, "this route needs the job's key, which slime's `post` supplies")
-        if (request.content_length or 0) > MAX_BODY_BYTES:  # aiohttp would first read that much
-            return _refusal(413, f"the body is larger than the router's limit of {MAX_BODY_BYTES >> 20} MiB")
+        if (request.content_length or 0) > self._most_bytes:  # aiohttp would first read that much
+            return _refusal(413, f"the body is larger than the router's limit of {self._most_bytes >> 20} MiB")
         if _nests_too_deeply(await request.read()):
             return _refusal(400, f"the body is nested more than the router's limit of {MAX_NESTING} levels")
         return await handler(request)
@@ -133,8 +149,11 @@ class Proxy:
 
     async def _to_one(self, request: web.Request) -> web.StreamResponse:
         """An engine that fails before its reply has begun to go out is passed over for the next."""
-        body = await request.read()
-        prompt, key = _prompt(body), request.headers.get("X-SMG-Routing-Key")
+        try:
+            body, prompt = self._read(await request.read())
+        except ValueError as error:
+            return _refusal(400, str(error))
+        key = request.headers.get("X-SMG-Routing-Key")
         failures: dict[str, str] = {}
         while engines := await self._next_engines(failures):
             try:
@@ -146,6 +165,19 @@ class Proxy:
             except TimeoutError:
                 return _refusal(504, f"{url} did not answer within --sglang-router-request-timeout-secs")
         return _refusal(503, "; ".join(failures.values()) or "no engine is serving")
+
+    def _read(self, body: bytes) -> tuple[bytes, bytes]:
+        """What to forward, and the prompt as JSON without its closing bracket or quote, so that a later turn's begins
+        with it."""
+        given = _json_object(body)
+        if not given and _MEDIA.search(body):  # SGLang's parser might read it
+            raise ValueError("a request with images must be a JSON object, without NaN or half a surrogate pair")
+        fields = mended(given, self._marks)
+        prompt = next(filter(None, map(fields.get, _PROMPT_FIELDS)), None)
+        if fields is not given:
+            body = orjson.dumps(fields)
+            prompt = with_images_named(prompt, fields["image_data"], self._marks) if self._marks else prompt
+        return body, orjson.dumps(prompt)[:-1] + b"," * isinstance(prompt, list) if prompt else b""
 
     async def _to_all(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
@@ -188,13 +220,6 @@ def _nests_too_deeply(body: bytes) -> bool:
         return False
     brackets = _STRING.sub(b"", body).translate(None, _NO_BRACKETS)
     return MAX_NESTING + 1 in accumulate(map(_STEP.__getitem__, brackets))
-
-
-def _prompt(body: bytes) -> bytes:
-    """As JSON without its closing bracket or quote, so that a later turn's begins with it."""
-    fields = _json_object(body)
-    prompt = next(filter(None, map(fields.get, _PROMPT_FIELDS)), None)
-    return orjson.dumps(prompt)[:-1] + b"," * isinstance(prompt, list) if prompt else b""
 
 
 def _json_object(body: bytes) -> dict[str, Any]:

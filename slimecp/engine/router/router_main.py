@@ -10,15 +10,20 @@ KEY_VARIABLE = "SLIMECP_ROUTER_KEY"  # for its control routes
 def _run_own(argv: list[str]) -> None:
     from slimecp.engine.router.balancer import Balancer
     from slimecp.engine.router.proxy import Proxy
+    from slimecp.images.format import Marks
     from slimecp.system.network import LOOPBACK
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--host")
     for flag in ("--port", "--request-timeout-secs", "--group-size", "--groups"):
         parser.add_argument(flag, type=int)
+    parser.add_argument("--marks", type=int, nargs=len(Marks.__annotations__))
+    parser.add_argument("--images", action="store_true")
     args = parser.parse_args(argv)
     balancer, is_exposed = Balancer(args.group_size, args.groups), args.host != LOOPBACK
-    Proxy(balancer, args.request_timeout_secs, os.environ[KEY_VARIABLE], is_exposed).serve(args.host, args.port)
+    marks = args.marks and Marks(*args.marks)
+    proxy = Proxy(balancer, args.request_timeout_secs, os.environ[KEY_VARIABLE], is_exposed, marks, args.images)
+    proxy.serve(args.host, args.port)
 
 
 def _run_stock(argv: list[str]) -> None:

@@ -5,9 +5,15 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from slimecp.data.tokenizer import Tokenizer
 from slimecp.errors import JobError
 from slimecp.generation import http
+from slimecp.images import placeholders
+from slimecp.images.decoding import data_uri, off_the_loop
+from slimecp.images.format import job_format
+from slimecp.images.samples import current_images, has_images, pictures_of, set_images
 from slimecp.sample import Sample, SampleStatus
 
 type Send = Callable[..., Awaitable[Any]]  # takes a URL, a payload and `headers`, as `http.post` does
@@ -37,10 +43,14 @@ async def generate(
     send: Send | None = None,
 ) -> Sample:
     """A sample that already has part of a response continues from there, with what is left of the budget."""
+    prompt_ids = None
     if not sample.tokens:
         if not isinstance(sample.prompt, str):
             raise JobError("the prompt is a list of messages; add --apply-chat-template")
-        sample.tokens = list(_encode(tokenizer, sample.prompt))
+        prompt_ids = _encode(tokenizer, sample.prompt)
+    image_data = await off_the_loop(_with_images, args, sample, prompt_ids) if has_images(sample) else None
+    if prompt_ids is not None and not image_data:
+        sample.tokens = list(prompt_ids)
     budget = sampling_params["max_new_tokens"] - sample.response_length
     if max_context:
         budget = min(budget, max_context - len(sample.tokens))
@@ -52,6 +62,8 @@ async def generate(
         "sampling_params": {**sampling_params, "max_new_tokens": budget},
         "return_logprob": True,
     }
+    if image_data:
+        payload["image_data"] = image_data
     held = sample.rollout_routed_experts
     # A sample that goes on keeps the rows that its earlier tokens were sampled with.
     start = {"routed_experts_start_len": 0 if held is None else min(len(held), len(sample.tokens) - 1)}
@@ -76,6 +88,22 @@ async def generate(
         meta_info=meta_info | start,
     )
     return sample
+
+
+def _with_images(args: Namespace, sample: Sample, prompt_ids: list[int] | None) -> list[str]:
+    """Gives the sample its spans, and a new one its expanded tokens. Returns the images as the engines take them."""
+    if (form := job_format(args)) is None:
+        if pictures_of(sample):
+            raise JobError("the sample has images, and a job takes those only with --multimodal-keys")
+        return []
+    try:
+        images = current_images(sample, form)
+        if images and prompt_ids is not None:
+            sample.tokens = np.repeat(prompt_ids, placeholders.repeats(prompt_ids, images, form.tower)).tolist()
+        set_images(sample, images, form)
+    except ValueError as error:
+        raise JobError(str(error)) from None
+    return [data_uri(image) for image in images]
 
 
 @functools.lru_cache(maxsize=8)

@@ -23,6 +23,9 @@ from slimecp.hooks.args import complete_args
 from slimecp.hooks.loading import load_hook
 from slimecp.hooks.stalls import StallWatch
 from slimecp.hooks.step import Step
+from slimecp.images import samples as images
+from slimecp.images.decoding import off_the_loop
+from slimecp.images.format import ImageFormat, job_format
 from slimecp.sample import Episode, Group, Sample, SampleError, SampleStatus, flatten
 from slimecp.system.event_loop import gather_or_cancel
 
@@ -53,6 +56,10 @@ class Sampler:
     @cached_property
     def semaphore(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self.args.sglang_server_concurrency)
+
+    @cached_property
+    def image_format(self) -> ImageFormat | None:
+        return job_format(self.args)
 
     @cached_property
     def _rules(self) -> SampleRules:
@@ -138,6 +145,7 @@ class Sampler:
                 return sample
             unstarted, step = without_response(sample), self._generator(sample, sampling_params, evaluation)
             row_metadata = sample.metadata
+            await self._decode_images(sample)
             with keeping_ledger(self._generate_url) as ledger:
                 episode = await self._run(step, sample)
         samples = _adopt(episode, sample, row_metadata, step.culprit)
@@ -148,11 +156,30 @@ class Sampler:
         for each in samples:
             if not (each.status is SampleStatus.ABORTED and self.aborted):  # else it may be continued later
                 self._rules.check(each, step.culprit, evaluation)
+                await self._settle_images(each, unstarted, step.culprit, evaluation)
         if self.aborted and any(each.status is SampleStatus.ABORTED for each in samples):
             # Siblings cannot be continued one by one, so their episode starts over if it is carried on.
             return episode if isinstance(episode, Sample) else unstarted
         hooked = [await self._through_hooks(each, step.culprit, evaluation) for each in samples]
         return hooked[0] if isinstance(episode, Sample) else hooked
+
+    async def _decode_images(self, sample: Sample) -> None:
+        if form := self.image_format:
+            images.note_start(sample)
+            if images.has_images(sample):
+                try:
+                    await off_the_loop(images.decode_ahead, sample, form)
+                except ValueError as error:
+                    raise SampleError("decoding", sample, str(error)) from None
+
+    async def _settle_images(self, sample: Sample, unstarted: Sample, culprit: str, evaluation: bool) -> None:
+        if (form := self.image_format) and sample.status is not SampleStatus.ABORTED:
+            sample.multimodal_inputs = sample.multimodal_inputs or images.prompt_inputs(unstarted)  # a sibling
+            try:
+                await off_the_loop(images.settle_images, sample, form)
+            except ValueError as error:
+                if not evaluation:  # which needs no tokens
+                    raise SampleError(culprit, sample, str(error)) from None
 
     def _cut_short(self, episode: Episode, unstarted: Sample, evaluation: bool) -> Sample:
         """Whatever the generator made of a request that went unanswered, the policy did not earn that reward."""
@@ -229,6 +256,7 @@ def without_response(sample: Sample) -> Sample:
         custom_rm_path=sample.custom_rm_path,
         source=sample.source,
         source_row=sample.source_row,
+        multimodal_inputs=images.prompt_inputs(sample),
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from slimecp.data.files import read_rows
@@ -10,6 +11,9 @@ from slimecp.data.launch_prompts import as_at_launch
 from slimecp.data.prompts import PromptFile, load_prompts
 from slimecp.data.tokenizer import Tokenizer
 from slimecp.errors import UsageError
+from slimecp.generation.state import GenerateState
+from slimecp.images.format import Sizes, job_sizes
+from slimecp.images.samples import inputs_of
 from slimecp.sample import Sample
 
 
@@ -35,14 +39,20 @@ class Dataset:
         apply_chat_template: bool = False,
         apply_chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        if multimodal_keys:
-            raise UsageError("Dataset: multimodal_keys is refused, since slimecp trains on text only")
+        if other := sorted(set(multimodal_keys or ()) - {"image"}):
+            raise UsageError(f"Dataset: multimodal_keys has {other[0]}, but only images are supported")
         keys = prompt_key, label_key, metadata_key, tool_key
         file = PromptFile(
             "Dataset", str(path), *keys, apply_chat_template, apply_chat_template_kwargs or {}, max_length
         )
-        prompts = as_at_launch(file, lambda: load_prompts(file, lambda: tokenizer))
-        self.origin_samples = [Sample(prompt=p.content, label=p.label, metadata=p.metadata or {}) for p in prompts]
+        if multimodal_keys or processor:
+            state = GenerateState.current()
+            sizes = (state and job_sizes(state.args)) or Sizes()
+            file = replace(file, image_sizes=sizes, multimodal_keys=multimodal_keys)
+        self.origin_samples = [
+            Sample(prompt=p.content, label=p.label, metadata=p.metadata or {}, multimodal_inputs=inputs_of(p.images))
+            for p in as_at_launch(file, lambda: load_prompts(file, lambda: tokenizer))
+        ]
         self.samples, self.seed, self.epoch_id = self.origin_samples, seed, -1
 
     def shuffle(self, new_epoch_id: int) -> None:
@@ -54,7 +64,3 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.samples)
-
-
-def load_processor(name_or_path: str, **kwargs: Any) -> None:
-    """Only a model's text part is trained, and that needs no processor."""

@@ -18,9 +18,10 @@ from slimecp.tracking.report.sections import GAP, REWARD, Sections, score_metric
 
 _ROLLOUTS_SHOWN, _EVALUATIONS_SHOWN = 10, 3
 _SCORES_IN_SUMMARY = 4
-_HEAD = """<meta charset="utf-8">
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_HEAD = f"""<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">"""
 
 
 def write_report(run_dirs: Sequence[Path | str], output: Path | str | None = None, reload_seconds: float = 0) -> Path:

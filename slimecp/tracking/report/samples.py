@@ -13,7 +13,8 @@ from slimecp.tracking.samples_file import evenly_picked
 
 _FOLDED_FROM = 1500  # characters
 _PREVIEW = 400  # from each end: the question and the answer usually come last
-_OF_THE_PROMPT = ("source", "prompt", "label", "metadata")
+_OF_THE_PROMPT = ("source", "images", "image_count", "prompt", "label", "metadata")
+_THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 _TURN_START = re.compile(r"(?=<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\uff5c(?:User|Assistant)\uff5c>)")
 
 
@@ -62,6 +63,7 @@ def _sample(sample: dict[str, Any]) -> str:
 def _fields(sample: dict[str, Any], runs: list[dict[str, Any]]) -> str:
     fields = {
         "Data set": _turns(sample.get("source")),
+        "Images": _images(sample),
         "Prompt": _turns(sample.get("prompt")),
         "Response": "".join(_response(str(sample.get("response") or ""), runs)),
         "Loss mask": _mask_in_words(runs),
@@ -70,6 +72,15 @@ def _fields(sample: dict[str, Any], runs: list[dict[str, Any]]) -> str:
         "Metadata": _structure(sample.get("metadata")),
     }
     return f"<dl>{''.join(f'<dt>{name}</dt><dd>{content}</dd>' for name, content in fields.items() if content)}</dl>"
+
+
+def _images(sample: dict[str, Any]) -> str:
+    shown = [each for each in _dicts(sample.get("images")) if _THUMBNAIL.fullmatch(str(each.get("thumbnail")))]
+    captions = [escape(f"{each.get('number')} of {sample.get('image_count')}: {each.get('size')}") for each in shown]
+    return "".join(
+        f'<figure><img alt="Image {caption}" src="{each["thumbnail"]}"><small>{caption}</small></figure>'
+        for each, caption in zip(shown, captions, strict=True)
+    )
 
 
 def _facts(sample: dict[str, Any], runs: list[dict[str, Any]]) -> Iterator[str]:

@@ -1,5 +1,10 @@
-from slimecp.data.tokenizer import load_tokenizer
-from slimecp.plugins.images import build_processor_kwargs, encode_image_for_rollout_engine
-from slimecp.plugins.library.datasets import load_processor
+from slimecp.data.tokenizer import load_processor, load_tokenizer
+from slimecp.plugins.images import build_processor_kwargs, encode_image_for_rollout_engine, process_vision_info
 
-__all__ = ["build_processor_kwargs", "encode_image_for_rollout_engine", "load_processor", "load_tokenizer"]
+__all__ = [
+    "build_processor_kwargs",
+    "encode_image_for_rollout_engine",
+    "load_processor",
+    "load_tokenizer",
+    "process_vision_info",
+]

@@ -1,0 +1,1 @@
+"""Images on their way from files and plugins to the engines: sizes, decoding, placeholders and requests."""
