@@ -181,6 +181,13 @@ def job(folder, *flags, rollouts=(0,), out=None, sequences=MIXED):
     return run_ranks(config.world_size, run_job, config, rollouts, out, sequences, timeout=120)[0]
 
 
+@pytest.mark.slow
+def test_a_second_step_does_not_take_the_old_policys_features(checkpoint):
+    report, _ = job(checkpoint("qwen3_5", **SHAPE), *IMAGES, "--global-batch-size", 4)
+    # The old policy has four images, and each step three of them.
+    assert (report.rollout["perf/tower_forwards"], report.rollout["perf/tower_backwards"]) == (4 + 3 + 2 * 3, 2 * 3)
+
+
 def tower_of(weights):
     return {name: tensor for name, tensor in weights.items() if "visual" in name}
 
