@@ -18,7 +18,7 @@ def test_engine_and_trainer_agree_after_every_sync_and_nothing_hangs(checkpoint,
         {"input": "<image>What is it?", "images": [uri_of(noise(row, 100, 60))], "metadata": kind}
         for row, kind in enumerate(kinds)
     ]
-    model = checkpoint("qwen3_5", **SHAPE, partial_rotary_factor=0.5)  # SGLang reads it only at this level
+    model = checkpoint("qwen3_5", **SHAPE)
     files = "--hf-checkpoint", model, "--prompt-data", write_rows(tmp_path / "p.jsonl", rows)
     output = run(tmp_path, *TRAIN, *FLAGS.split(), *KEYS, *MULTI_TURN, *files)
     gaps = series(tmp_path / "metrics.jsonl", GAP)
