@@ -20,6 +20,7 @@ import aiohttp
 import numpy as np
 import orjson
 
+from slimecp.config.redaction import redacted
 from slimecp.config.sections.resources import EngineConfig
 from slimecp.errors import JobError
 from slimecp.generation import image_requests
@@ -166,7 +167,8 @@ async def with_retries(
             refused = isinstance(error, aiohttp.InvalidURL) or getattr(error, "status", None) in final_statuses
             if refused or attempts >= most:
                 kind, tries = (RequestRefused, "was refused") if refused else (RequestError, f"failed {attempts} times")
-                raise kind(f"{service or f'a request to {url}'} {tries}: {describe_failure(error)}") from None
+                subject = service or f"a request to {_without_credentials(url)}"
+                raise kind(f"{subject} {tries}: {describe_failure(error)}") from None
             _retries_of(service or _without_credentials(url)).note(error, attempts, most)
         # The random part keeps a whole batch from coming back at one moment.
         pauses = min(2 ** (attempts - 1), _LONGEST_BACKOFF) + random.random() if service else 1
@@ -195,7 +197,9 @@ async def request(url: str, payload: Any, deadline_seconds: float, headers: Mapp
 def describe_failure(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientResponseError):
         return f"status {error.status}: {error.message}"
-    return "no reply before the deadline" if isinstance(error, TimeoutError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, TimeoutError):
+        return "no reply before the deadline"
+    return redacted(f"{type(error).__name__}: {error}")  # it may quote the address
 
 
 def _encoded(payload: Any) -> bytes:

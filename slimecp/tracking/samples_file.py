@@ -107,8 +107,8 @@ def _name_of_final_reward(config: Config) -> str:
     """It is every token's advantage, unless the trainer goes on to add to it, whiten it or spread it over tokens."""
     algorithm = config.algorithm
     is_edited = algorithm.normalize_advantages or config.distillation.use_opd or algorithm.use_critic
-    is_edited = is_edited or config.hooks.custom_advantage_function_path or config.hooks.rollout_data_postprocess_path
-    return "final_reward" if is_edited else "advantage"
+    is_hooked = config.hooks.custom_advantage_function_path or config.hooks.rollout_data_postprocess_path
+    return "final_reward" if is_edited or is_hooked else "advantage"
 
 
 def _record(sample: Sample, reward_key: str | None, checkpoint: Path | None) -> dict[str, Any]:

@@ -79,3 +79,11 @@ def test_no_pool_limit_holds_requests_back(server):
         return sum(await replies)
 
     assert asyncio.run(asyncio.wait_for(all_in_flight(1100), 60)) == 1100
+
+
+@pytest.mark.parametrize("address", ["http://me:SECRET@{}/raw", "http://{}/raw?key=SECRET", "http://me:SECRET@{}x/"])
+def test_a_failed_request_does_not_show_its_key(job, address):
+    job.engine.script = lambda *_: Reply(status=400)
+    with pytest.raises(http.RequestError, match="was refused") as failure:
+        asyncio.run(http.post(address.format(job.engine.url.removeprefix("http://")), {}))
+    assert "SECRET" not in str(failure.value)
