@@ -113,7 +113,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder, null_gpu.Process() as process:
         process.call(exec, "import slimecp.trainer")
         for size in options.sizes:
-            config = parse_config([*launcher_flags(f"run-qwen3.5-{size}-128k.sh", Path(folder)), *flags], "plan")
+            given = launcher_flags(f"run-qwen3.5-{size}-128k.sh", Path(folder), draft=False)
+            config = parse_config([*given, *flags], "plan")
             for stage in options.stages:
                 found = process.call_in_fork(measure, config, stage, options.micro_batches, timeout=1800)
                 rows += [{"model": size, **row} for row in found]

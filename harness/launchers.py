@@ -19,13 +19,13 @@ def model_shapes(script, folder):
     return qwen35_shapes(folder, next((size for size in SIZES if f"-{size}" in script), "0.8B"))
 
 
-def launcher_flags(name, folder):
+def launcher_flags(name, folder, draft=True):
     prompts = folder / "prompts.jsonl"
     prompts.touch()
     # The launcher for SmolLM2 gives no shape flags, and takes its data as the first argument.
     arguments = [prompts] if "smollm2" in name else ["--prompt-data", prompts]
     arguments += ["--hf-checkpoint", model_shapes(name, folder)]
-    environment = os.environ | {"DRY_RUN": "1", "SAVE_DIR": str(folder / "run")}
+    environment = os.environ | {"DRY_RUN": "1", "SAVE_DIR": str(folder / "run")} | ({} if draft else {"MTP": "0"})
     entry, *flags = subprocess.check_output(
         ["bash", SCRIPTS / name, *arguments], env=environment, text=True
     ).splitlines()

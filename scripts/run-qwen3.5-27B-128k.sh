@@ -6,6 +6,7 @@
 # Later flags override the ones below. Running it again resumes from SAVE_DIR. See docs/cluster.md.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/lib/submit.sh"
+source "$ROOT/scripts/lib/draft.sh"
 SIZE=${QWEN_SIZE:-27B}
 source "$ROOT/scripts/models/qwen3.5-$SIZE.sh"
 SAVE_DIR=${SAVE_DIR:-runs/qwen3.5-$SIZE-128k}
@@ -73,8 +74,9 @@ OPTIMIZER_ARGS=(
 
 SGLANG_ARGS=(
     --rollout-num-gpus-per-engine 4
-    --sglang-mem-fraction-static 0.7
+    --sglang-mem-fraction-static 0.8
 )
 
+draft_args "$@"
 submit train.py "${CLUSTER_ARGS[@]}" "${MODEL_ARGS[@]}" "${CKPT_ARGS[@]}" "${ROLLOUT_ARGS[@]}" "${PLUGIN_ARGS[@]}" \
-    "${PERF_ARGS[@]}" "${GRPO_ARGS[@]}" "${OPTIMIZER_ARGS[@]}" "${SGLANG_ARGS[@]}" "$@"
+    "${PERF_ARGS[@]}" "${GRPO_ARGS[@]}" "${OPTIMIZER_ARGS[@]}" "${SGLANG_ARGS[@]}" "${DRAFT_ARGS[@]}" "$@"

@@ -8,6 +8,7 @@
 # too. Its `label` is the answer. Later flags override the ones below. See docs/planning.md.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/lib/submit.sh"
+source "$ROOT/scripts/lib/draft.sh"
 source "$ROOT/scripts/models/qwen3.5-27B.sh"
 SAVE_DIR=${SAVE_DIR:-runs/qwen3.5-27B-document-qa}
 DOCUMENT=122880 ANSWER=2048 ANSWERS=8 CP=8
@@ -58,4 +59,6 @@ TRAINING_ARGS=(
     --adam-beta2 0.98
 )
 
-submit train.py "${JOB_ARGS[@]}" "${MODEL_ARGS[@]}" "${ROLLOUT_ARGS[@]}" "${PERF_ARGS[@]}" "${TRAINING_ARGS[@]}" "$@"
+draft_args "$@"
+submit train.py "${JOB_ARGS[@]}" "${MODEL_ARGS[@]}" "${ROLLOUT_ARGS[@]}" "${PERF_ARGS[@]}" "${TRAINING_ARGS[@]}" \
+    "${DRAFT_ARGS[@]}" "$@"

@@ -7,6 +7,7 @@
 # Running it again resumes from SAVE_DIR.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/lib/submit.sh"
+source "$ROOT/scripts/lib/draft.sh"
 source "$ROOT/scripts/models/qwen3.5-4B.sh"
 SAVE_DIR=${SAVE_DIR:-runs/qwen3.5-4B}
 
@@ -14,7 +15,7 @@ CLUSTER_ARGS=(
     --actor-num-nodes 1
     --actor-num-gpus-per-node 8
     --colocate
-    --rollout-num-gpus-per-engine 1
+    --rollout-num-gpus-per-engine 4
     --sglang-mem-fraction-static 0.7
 )
 
@@ -61,5 +62,6 @@ TRAIN_ARGS=(
     --adam-beta2 0.98
 )
 
+draft_args "$@"
 submit train.py "${CLUSTER_ARGS[@]}" "${MODEL_ARGS[@]}" "${CKPT_ARGS[@]}" "${ROLLOUT_ARGS[@]}" "${PERF_ARGS[@]}" \
-    "${TRAIN_ARGS[@]}" "$@"
+    "${TRAIN_ARGS[@]}" "${DRAFT_ARGS[@]}" "$@"

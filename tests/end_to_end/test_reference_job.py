@@ -16,9 +16,11 @@ def assert_trained(folder):
 
 
 def test_colocated_with_triton_kernels_through_ray_job_submit(checkpoint, tmp_path):
-    model = checkpoint("qwen3_5", linear_num_key_heads=1, linear_num_value_heads=1)  # the interpreter is slow
+    model = checkpoint("qwen3_5", mtp=True, linear_num_key_heads=1, linear_num_value_heads=1)  # the interpreter is slow
     run(tmp_path, "bash", LAUNCHER, *scaled_down(tmp_path, model, "--gdn-backend", "triton"))
     assert max(assert_trained(tmp_path)) <= 1e-3
+    for name in ("train/mtp_loss", "rollout/spec_accept_length"):
+        assert len(series(tmp_path / "run/metrics.jsonl", name)) == ROLLOUTS
 
 
 @pytest.mark.slow

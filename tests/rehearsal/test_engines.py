@@ -21,7 +21,6 @@ from slimecp.planner.plan import make_plan
 from slimecp.planner.report import plan_json
 from slimecp.system.network import LOOPBACK
 from slimecp.system.threads import in_background
-from tests.rehearsal.features import MTP
 
 pytestmark = pytest.mark.slow
 
@@ -30,10 +29,11 @@ FP8 = "--sglang-quantization fp8 --sglang-kv-cache-dtype fp8_e4m3"
 DRAFT = "--sglang-speculative-algorithm EAGLE"
 
 
-def small_job(folder, size, flags, without=()):
+def small_job(folder, size, flags, without=(), draft=False):
     """Fewer graphs than by default, for time's sake."""
     model = qwen35_shapes(folder / "small", size, num_hidden_layers=4)
-    given = [flag for flag in launcher_flags(f"run-qwen3.5-{size}-128k.sh", folder) if flag not in without]
+    given = launcher_flags(f"run-qwen3.5-{size}-128k.sh", folder, draft)
+    given = [flag for flag in given if flag not in without]
     given += f"--hf-checkpoint {model} --num-layers 4 --sglang-cuda-graph-max-bs-decode 4 {flags}".split()
     return parse_config([*given, "--device", "cuda"], "plan")
 
@@ -48,11 +48,10 @@ def refusals(log):
     return [line for line in re.findall(r"null GPU: .*", log) if "an expandable segment was shared" not in line]
 
 
-@pytest.mark.parametrize(
-    ("size", "width", "draft"), [("27B", 2, f"{DRAFT} {MTP}"), ("35B-A3B", 1, "")], ids=["27B", "35B"]
-)
+@pytest.mark.parametrize(("size", "width", "draft"), [("27B", 2, True), ("35B-A3B", 1, False)], ids=["27B", "35B"])
 def test_a_launchers_engine_takes_turns_with_the_trainer(tmp_path, size, width, draft):
-    config = small_job(tmp_path, size, f"--rollout-num-gpus-per-engine {width} --sglang-decode-log-interval 1 {draft}")
+    flags = f"--rollout-num-gpus-per-engine {width} --sglang-decode-log-interval 1"
+    config = small_job(tmp_path, size, flags, draft=draft)
     seen = on_the_null_gpu(engine.rehearse_engine, config, tmp_path)
     log = seen["log"]
 
@@ -60,7 +59,7 @@ def test_a_launchers_engine_takes_turns_with_the_trainer(tmp_path, size, width, 
     assert len(re.findall("Capture target (decode|verify) CUDA graph end", log)) == width
     assert not draft or (seen["verifying_passes"] and "Capture draft decode CUDA graph end" in log)
     assert re.search(r"Decode batch.*cuda graph: True", log)
-    assert seen["started"] == pytest.approx(0.7 * 79, rel=0.1)
+    assert seen["started"] == pytest.approx(0.8 * 79, rel=0.1)
     assert seen["serving"] == pytest.approx([seen["started"]] * 2, abs=1)
     assert max(seen["released"]) * GIB < RESTING_ENGINE
     assert seen["kept_by_trainer"] == 0

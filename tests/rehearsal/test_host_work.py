@@ -48,7 +48,7 @@ def two_steps_and_more(config, number):
 
 @pytest.mark.slow
 def test_a_micro_batch_takes_few_launches_and_no_length_compiles_anything_again(tmp_path):
-    config = parse_config(launcher_flags("run-qwen3.5-27B-128k.sh", tmp_path), "plan")
+    config = parse_config(launcher_flags("run-qwen3.5-27B-128k.sh", tmp_path, draft=False), "plan")
     first, later, launches = null_gpu.call(two_steps_and_more, config, 13, compile_kernels=False)
     assert {"stream_norm_bwd_kernel", "rotary_bwd_kernel", "scan_bwd_kernel"} <= {name for name, _ in first}
     assert later == first

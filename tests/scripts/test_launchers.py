@@ -4,7 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
+from safetensors.numpy import save_file
 
 from harness.launchers import LAUNCHERS, SCRIPTS, launcher_flags, model_shapes
 from harness.shapes import MOE_SIZES, SIZES
@@ -44,6 +46,20 @@ def test_the_reference_job(name, experts, tmp_path):
         "group_rm": True,
     }
     assert {key: args[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("name", [name for name in LAUNCHERS if "qwen3.5" in name and "sft" not in name])
+def test_qwen3_5_launchers_draft_with_a_trained_head_if_the_checkpoint_has_one(name, tmp_path):
+    def drafts(*tensors, **options):
+        for number, tensor in enumerate(tensors):
+            save_file({tensor: numpy.zeros(1)}, model_shapes(name, tmp_path) / f"model-{number}.safetensors")
+        args = parse_config(launcher_flags(name, tmp_path, **options), "plan").flat()
+        assert args["enable_mtp_training"] == (args["sglang_speculative_algorithm"] == "EAGLE")
+        return args["enable_mtp_training"]
+
+    assert drafts() and not drafts(draft=False)
+    assert not drafts("lm_head.weight")
+    assert drafts("lm_head.weight", "mtp.fc.weight")
 
 
 @pytest.fixture
