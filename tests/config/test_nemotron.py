@@ -29,6 +29,7 @@ def test_nano_has_its_scripts_shapes_and_fits_at_a_million_tokens(tmp_path):
     # TP x CP is 128, above its 64 heads.
     flags = f"""{subprocess.check_output(script, text=True)} --hybrid-override-pattern {NANO_PATTERN} --is-hybrid-model
         --moe-layer-freq 1 --tensor-model-parallel-size 2 --expert-model-parallel-size 8 --sequence-parallel
+        --spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec
         --recompute-granularity full --rollout-max-context-len {1 << 20}"""
     for nodes in 8, 16:
         config = parse(tmp_path, f"{flags} --actor-num-nodes {nodes} --context-parallel-size {4 * nodes}")

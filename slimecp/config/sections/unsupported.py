@@ -115,6 +115,8 @@ class RefusedFlags:
             ("slime_plugins.models.qwen3_next", "get_qwen3_next_spec"),
             ("slime_plugins.models.glm4", "get_glm_spec"),
             ("slime_plugins.models.minimax_m2", "get_minimax_m2_layer_spec"),
+            ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"),
+            ("megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"),
         ),
     )
     fp16: bool = _refused(False, "float16 needs loss scaling, which is not implemented; use --bf16")
