@@ -170,9 +170,9 @@ class ImageFeatures:
     def _all_to_all(self, rows: Tensor, leaving: Sequence[Rows], arriving: Sequence[Rows]) -> Tensor:
         if len(leaving) == 1:
             return rows
-        sizes = [[len(each) for each in side] for side in (arriving, leaving)]
-        arrived = rows.new_empty(sum(sizes[0]), self._size)
-        dist.all_to_all_single(arrived, rows, *sizes, group=self._groups.tp_dp_cp)
+        taken, given = ([len(each) for each in side] for side in (arriving, leaving))
+        arrived = rows.new_empty(sum(taken), self._size)
+        dist.all_to_all_single(arrived, rows, taken, given, group=self._groups.tp_dp_cp)
         return arrived
 
     def _collect(self, places: list[slice], gradient: Tensor) -> None:
