@@ -28,7 +28,7 @@ JOBS = [
     ("llama", "--advantage-estimator ppo --colocate --num-rollout 2"),
     ("llama", "--fully-async --use-opd --opd-type megatron --opd-teacher-load {model}"),
     ("llama", "--debug-train-only --loss-type sft_loss --n-samples-per-prompt 1 --val-size 2 --eval-interval 1"),
-    ("qwen3_moe", "--use-rollout-routing-replay"),
+    ("qwen3_5_moe", "--use-rollout-routing-replay --mtp-num-layers 1 --enable-mtp-training"),
 ]
 # Metrics that none of these jobs can give, as the manual spells them, and the test of a job that does.
 ELSEWHERE = {
@@ -96,7 +96,10 @@ def test_jobs_log_every_metric_of_the_manual_and_no_other(checkpoint, tmp_path, 
     write_rows(tmp_path / "prompts.jsonl", [{"input": f"prompt {row}", "label": "1"} for row in range(4)])
     write_rows(tmp_path / "odd.jsonl", [{"input": text, "label": "1"} for text in ("fails", "aborts", "even", "fine")])
     names = documented()
-    jobs = [{as_documented(each, names) for each in logged_by(checkpoint(family), flags)} for family, flags in JOBS]
+    jobs = [
+        {as_documented(each, names) for each in logged_by(checkpoint(family, mtp="--mtp" in flags), flags)}
+        for family, flags in JOBS
+    ]
     logged = set().union(*jobs)
     assert not (
         faults := [f"not in docs/metrics.md: {name}" for name in sorted(logged - names.keys())]
