@@ -32,7 +32,11 @@ CONFIGS = {
     },
     "kimi-k2": _KIMI,
     "kimi-k2-thinking": _KIMI
-    | {"rope_scaling": _KIMI["rope_scaling"] | {"factor": 64.0}, "rms_norm_eps": 1e-5, "max_position_embeddings": 262144},
+    | {
+        "rope_scaling": _KIMI["rope_scaling"] | {"factor": 64.0},
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 262144,
+    },
     "moonlight": {
         **_ROUTER | _LATENT | {"model_type": "deepseek_v3", "q_lora_rank": None, "n_shared_experts": 2},
         **_columns(_STACK, 27, 2048, 11264, 16, 163840, 50000.0, 1e-5) | _columns(_EXPERTS, 64, 6, 1408, 2.446, 1),

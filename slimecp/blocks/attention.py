@@ -102,6 +102,7 @@ class Attention(Mixer):
         if not (self.pairs or self.qk_norm):  # the kernel reads the projection itself
             inputs -= queries + keys
         inputs += 2 * keys * self.spanning_norms  # v, which is copied to lie beside the normed k
+        normed = queries * self.spanning_norms  # before they are rotated
         whole_stream = 2 * keys * share.cp if share.cp > 1 else 0
         # FlashAttention sums dQ in float32, and under grouped queries holds dK and dV for every query head.
         visible = 2 * share.width * share.visible_keys * (kv_size + (query_size if query_size > kv_size else 0))
@@ -109,7 +110,7 @@ class Attention(Mixer):
         exchange = queries + whole_stream * (share.width + 4) // share.width if share.cp > 1 else 0
         return Cost(
             saved=inputs + queries + gate,
-            forward=inputs + max(2 * whole_stream, whole_stream + 2 * queries, queries + gate),
+            forward=inputs + max(2 * whole_stream, whole_stream + 2 * queries, queries + gate) + normed,
             backward=inputs + 2 * queries + gate + kernel + exchange,
         )
 

@@ -4,6 +4,7 @@ import pytest
 
 from harness.launchers import SCRIPTS
 from harness.nemotron import nano_shapes
+from harness.released import CONFIGS, released_shapes
 from harness.shapes import qwen35_shapes
 from slimecp.config import parse_config
 
@@ -34,6 +35,8 @@ def flags_for(tmp_path):
             (folder := parent / size).mkdir(parents=True, exist_ok=True)
             config = json.loads((SCRIPTS / "models" / size / "config.json").read_text())
             (folder / "config.json").write_text(json.dumps(config | ({"decoder_layers": layers} if layers else {})))
+        elif size in CONFIGS:
+            folder = released_shapes(parent, size, **overrides)
         else:
             folder = qwen35_shapes(parent, size, **overrides)
         return ["--hf-checkpoint", str(folder), *(word for flag in flags for word in str(flag).split())]

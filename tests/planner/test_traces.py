@@ -47,6 +47,9 @@ JOBS = {
     "MTP": ("27B", 4, 131_072, layout(4, 2, 8, sp=True), f"{FULL} {MTP}"),
     "MTP, experts": ("35B-A3B", 1, 131_072, layout(2, 1, 4, ep=8), f"{FULL} {MTP}"),
     "MTP, lora": ("27B", 1, 131_072, layout(2, 1, 4, sp=True), f"{FULL} {MTP} {LORA}"),
+    "latent": ("glm4.7-30B-A3B", 2, 131_072, layout(2, 1, 4, ep=8), f"{FULL} --use-kl-loss"),
+    "latent, uneven widths": ("moonlight", 1, 32_768, layout(2, 1, 2), ""),
+    "output norms": ("glm4-9B", 2, 32_768, layout(2, 1, 2, sp=True), ""),
     "float32": ("llama-3B", 2, 8192, layout(), "--fp32 --use-kl-loss"),
 }
 

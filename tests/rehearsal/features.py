@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from harness import retnet
+from harness.released import released_shapes
 from harness.shapes import qwen35_shapes
 
 # The reference job's layout and context, with a short rollout. A feature's flags come later, and so override these.
@@ -16,6 +17,7 @@ FIRST_STAGE, LAST_STAGE = 0, 32
 
 # Real widths, so that memory is what the plan is for. `narrow` is for rows that write real bytes to the disk.
 _FEW = {"num_hidden_layers": 4}
+_BF16 = {"quantization_config": None}
 _NARROW = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 2048}
 _FEW_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "vocab_size": 2003}
 _LLAMA = _FEW | _NARROW | {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 131072}
@@ -33,6 +35,9 @@ MODELS = {
     "experts": partial(qwen35_shapes, size="35B-A3B", **_FEW),
     "narrow": partial(qwen35_shapes, size="4B", **_FEW, **_NARROW, tie_word_embeddings=False),
     "few heads": partial(qwen35_shapes, size="4B", **_FEW, **_NARROW | _FEW_HEADS),
+    "latent": partial(
+        released_shapes, name="deepseek-v3", **_FEW | _BF16, first_k_dense_replace=2, n_routed_experts=32
+    ),
     "llama": partial(_other_family, model_type="llama", fields=_LLAMA),
     "retnet": partial(_other_family, model_type="retnet", fields=retnet.SHAPE | {"vocab_size": 256}),
 }
@@ -73,6 +78,11 @@ FEATURES = {
         *("narrow", FIRST_STAGE, _NORM, "weight_v*/*.safetensors"),
     ),
     "experts": Feature(_EP, "experts"),
+    "latent attention, FP8 engines": Feature(
+        f"{_EP} {_FP8} --quantization-aware --share-prefixes on --rollout-max-prompt-len 98304",
+        "latent",
+        metric="sync/float8_e4m3fn",
+    ),
     "routing replay": Feature(
         f"{_EP} --use-routing-replay --global-batch-size 3", "experts", metric="train/routing_mismatch"
     ),
