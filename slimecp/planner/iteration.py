@@ -98,7 +98,7 @@ def _micro_batches(demand: Demand, config: Config, context_len: int, samples: in
     response, before = sampled + observed, prompt + observed
     budget = packing_budget(config)
 
-    together = (budget - prompt) // response if budget else parallel.micro_batch_size
+    together = int((budget - prompt) // response) if budget else parallel.micro_batch_size
     together = max(min(together, demand.group_size, samples), 1)
     saved = (together - 1) * forward_flops(config.architecture, int(prompt), 0)
     whole = together * forward_flops(config.architecture, int(prompt + response), int(response))
