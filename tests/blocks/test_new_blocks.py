@@ -203,7 +203,7 @@ def plain_update(before):
 class Engine:
     """What a sync sees of SGLang, which cannot serve a toy. It keeps the trainer's names, but for those `renamed`."""
 
-    gpu_count, index, weights_released = 1, 0, False
+    gpu_count, first_gpu, weights_released = 1, 0, False
 
     def __init__(self, tensors, renamed=None):
         self.client, self.posts, self.renamed = self, [], renamed or {}
