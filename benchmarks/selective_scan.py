@@ -10,6 +10,7 @@ repeats.
 """
 
 import argparse
+import gc
 import time
 from contextlib import nullcontext
 
@@ -41,6 +42,7 @@ def on_the_null_gpu(tokens):
 def _requests(kernel, group, tokens):
     one_pass = training_pass(kernel, group, tokens, NANO_AT_TP2, "cuda")
     one_pass()  # builds the tables that all layers share
+    gc.collect()  # or an earlier row's tensors might be freed during the pass
     torch.cuda.reset_peak_memory_stats()
     counts, held = probes.counts(), torch.cuda.memory_allocated()
     one_pass()

@@ -160,7 +160,7 @@ def launches_of_nano(card, lengths):
 @pytest.mark.parametrize("card", [80, 90, 100])
 def test_nanos_kernels_compile_without_spills(card):
     launches = launches_of_nano(card, [131072])
-    kernels = "steps sweep fold read selective_gradients group_norm_fwd group_norm_bwd add_rows"
+    kernels = "steps sweep fold read selective_gradients weight_sums group_norm_fwd group_norm_bwd add_rows"
     assert {x.name for x in launches} == {f"{name}_kernel" for name in kernels.split()}
     for x in launches:
         assert x.shared_bytes <= SHARED_BYTES[card], x

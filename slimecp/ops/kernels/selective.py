@@ -190,3 +190,16 @@ def selective_gradients_kernel(
             GROUP, DK, DV, BV, STATE_ROW, CHUNK, False, STAGES,
         )  # fmt: skip
         store_tile(d_q + token * row + group * DK, row, tokens, size, dims, DK, result.to(dtype))
+
+
+@triton.jit(do_not_specialize=["count"])
+def weight_sums_kernel(parts, d_rates, d_bias, d_skips, count, HEADS: tl.constexpr, ROWS: tl.constexpr):
+    """Adds up one head's gradients over the chunks, in a fixed order, and rounds each to its weight's dtype."""
+    head, kinds = tl.program_id(0), tl.arange(0, 4)
+    sums = tl.zeros((ROWS, 4), tl.float32)
+    for start in range(0, count, ROWS):
+        sums += load_tile(parts + head, 3 * HEADS, start + tl.arange(0, ROWS), count, kinds * HEADS, 3 * HEADS)
+    totals = tl.sum(sums, 0)
+    tl.store(d_rates + head, tl.sum(tl.where(kinds == 0, totals, 0.0)))
+    tl.store(d_bias + head, tl.sum(tl.where(kinds == 1, totals, 0.0)))
+    tl.store(d_skips + head, tl.sum(tl.where(kinds == 2, totals, 0.0)))

@@ -33,7 +33,3 @@ class Inputs(NamedTuple):
     log_rates: Tensor  # [H]
     step_bias: Tensor  # [H]
     skips: Tensor  # [H]
-
-    def weight_gradients(self, sums: Tensor) -> list[Tensor]:
-        """From [3, H], in the weights' own dtypes."""
-        return [total.to(weight.dtype) for total, weight in zip(sums, self[4:], strict=True)]

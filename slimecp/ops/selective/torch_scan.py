@@ -110,8 +110,8 @@ class TorchSelective(DecayingScan[Inputs]):
         d_steps, d_decays, d_skips = results[3:]
         d_decays.masked_fill_(log_decays <= MIN_LOG_DECAY, 0).mul_(self._rates)
         d_dt = d_steps.add_(d_decays).mul_((inputs.dt.to(steps.dtype) + inputs.step_bias).sigmoid_())
-        sums = torch.stack([d_decays.mul_(steps).sum(0), d_dt.sum(0), d_skips.sum(0)])
-        return [*results[:3], d_dt.to(inputs.dt.dtype), *inputs.weight_gradients(sums)]
+        wide = d_dt, d_decays.mul_(steps).sum(0), d_dt.sum(0), d_skips.sum(0)
+        return [*results[:3], *(gradient.to(x.dtype) for gradient, x in zip(wide, inputs[3:], strict=True))]
 
     def _backward(
         self, chunk: _Chunk, d_out: Tensor, state: Tensor | None, d_state: Tensor | None

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from slimecp.ops.kernels.launch import card_of, cdiv, dense_rows, launch, tile_size
 from slimecp.ops.kernels.retention import FACTORS
-from slimecp.ops.kernels.selective import fold_kernel, selective_gradients_kernel, steps_kernel
+from slimecp.ops.kernels.selective import fold_kernel, selective_gradients_kernel, steps_kernel, weight_sums_kernel
 from slimecp.ops.local_blocks import upload
 from slimecp.ops.retention.scan import Read, Sweep
 from slimecp.ops.retention.triton_scan import TritonSweeps
 from slimecp.ops.scan.spans import SpanPlan
 from slimecp.ops.selective.scan import CHUNK, Inputs
 
-_STEP_HEADS, _FOLD_ELEMENTS = 16, 1024
+_STEP_HEADS, _FOLD_ELEMENTS, _SUMMED_CHUNKS = 16, 1024, 256
 # By a card's generation: the width of a tile of keys, and the warps, with which no register spills.
 _GRADIENT_SETTINGS = {8: (64, 8), 9: (64, 4)}
 
@@ -57,16 +57,19 @@ class TritonSelective(TritonSweeps[Inputs]):
     def gradients(self, d_out: Tensor, summaries: Tensor, gathered: Tensor) -> list[Tensor]:
         inputs, chunks = self.inputs, self._tables[1]
         d_states = self._chunk_states(self.reads, self._folded(summaries, gathered, reverse=True))
-        rows, results = (*inputs[:3], self.reads.values), [x.new_empty(x.shape) for x in inputs[:4]]
+        rows, results = (*inputs[:3], self.reads.values), [x.new_empty(x.shape) for x in inputs]
         d_weights = self._decays.new_empty(len(chunks), 3, self.value_heads)
         key_tile, warps = _GRADIENT_SETTINGS.get(card_of(inputs.v).capability // 10, (32, 4))
         launch(
             selective_gradients_kernel, (len(chunks) * self.key_heads,),
-            *rows, self._decays, inputs.log_rates, inputs.skips, chunks, self.states, d_states, *results, d_weights,
+            *rows, self._decays, inputs.log_rates, inputs.skips, chunks, self.states, d_states, *results[:4],
+            d_weights,
             *(x.stride(0) for x in rows), DK=self.key_dim, DV=self.value_dim, BK=min(tile_size(self.key_dim), key_tile),
             BV=min(tile_size(self.value_dim), 32), **self._constants, num_warps=warps,
         )  # fmt: skip
-        return results + inputs.weight_gradients(d_weights.sum(0))
+        heads = self.value_heads
+        launch(weight_sums_kernel, (heads,), d_weights, *results[4:], len(chunks), HEADS=heads, ROWS=_SUMMED_CHUNKS)
+        return results
 
     @property
     def _decays(self) -> Tensor:
