@@ -19,8 +19,8 @@ import torch.nn.functional as F
 import triton
 
 from benchmarks.tables import table
-from harness.ops import selective
-from slimecp.ops import SequenceLayout, gated_delta_rule, selective_scan
+from harness.ops import kimi, selective
+from slimecp.ops import SequenceLayout, gated_delta_rule, kimi_delta_rule, selective_scan
 
 FORMAT_VERSION = 1
 ON_GPU = torch.cuda.is_available()
@@ -132,6 +132,17 @@ def time_selective_scan(tokens, deadline):
         yield measure_peer(timing, ours, deadline, lambda kernel=kernel: kernel, given, d_out)
 
 
+def time_kda(tokens, deadline):
+    heads = kimi.HEADS_AT_TP2 if ON_GPU else 1
+    inputs, d_out = kimi.layer_inputs(tokens, heads, DIM, DEVICE)
+    for x in *inputs, d_out:
+        x.detach().normal_()
+    ours = Timing("slimecp, KDA", f"{heads}/{heads}", tokens, 1)
+    measure(ours, partial(kimi_delta_rule, layout=SequenceLayout([tokens]), backend="triton"), inputs, d_out)
+    yield ours
+    yield measure_peer(Timing("FLA's KDA", ours.heads, tokens, 1), ours, deadline, lambda: kimi.fla_scan, inputs, d_out)
+
+
 def read_checks(path):
     checks = []
     for case in ElementTree.parse(path).iter("testcase"):
@@ -161,6 +172,7 @@ def main():
                 timings.extend(map(asdict, time_shape(*heads, tokens, deadline)))
         for tokens in TOKENS:
             timings.extend(map(asdict, time_selective_scan(tokens, deadline)))
+            timings.extend(map(asdict, time_kda(tokens, deadline)))
     finally:
         title = f"{device}, torch {torch.__version__}, Triton {triton.__version__}\n"
         text = "\n".join([title, *(table(rows) for rows in (checks, timings) if rows)])

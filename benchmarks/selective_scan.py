@@ -35,12 +35,12 @@ def on_the_null_gpu(tokens):
 
     join_alone(RANK, RANKS)
     return {
-        name: _requests(kernel, dist.group.WORLD if cp > 1 else None, tokens) for name, (kernel, cp) in ROWS.items()
+        name: requests_of(training_pass(kernel, dist.group.WORLD if cp > 1 else None, tokens, NANO_AT_TP2, "cuda"))
+        for name, (kernel, cp) in ROWS.items()
     }
 
 
-def _requests(kernel, group, tokens):
-    one_pass = training_pass(kernel, group, tokens, NANO_AT_TP2, "cuda")
+def requests_of(one_pass):
     one_pass()  # builds the tables that all layers share
     gc.collect()  # or an earlier row's tensors might be freed during the pass
     torch.cuda.reset_peak_memory_stats()
@@ -81,10 +81,14 @@ def transformers_with(chunk):
     return scan
 
 
-def cpu(tokens, repeats=3):
-    torch.set_num_threads(1)
-    case = selective_case([tokens], **NANO_AT_TP2)
+def cpu(tokens):
     scans = {OURS: ours} | {f"transformers, chunks of {size}": transformers_with(size) for size in (128, 64)}
+    return cpu_times(selective_case([tokens], **NANO_AT_TP2), scans)
+
+
+def cpu_times(case, scans, repeats=3):
+    """The first scan is ours, and the others must agree with it."""
+    torch.set_num_threads(1)
     seconds, results = {name: [] for name in scans}, {}
     for _ in range(repeats):
         for name, scan in scans.items():

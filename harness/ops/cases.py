@@ -82,6 +82,15 @@ def fused_view(x):
     return torch.cat([margin, flat, margin], dim=1)[:, 16:-16].view(x.shape)
 
 
+def random_pack(random, shares):
+    """Lengths and shared tokens, of samples that are empty, end near a chunk's edge or cross several ranks."""
+    lengths, shared = [0], [0]
+    for own in random.permutation([*random.choice([0, 1, 2, 9, 63, 64, 65], 3), random.integers(130, 260)]):
+        shared.append(int(random.choice([0, shared[-1], lengths[-1], lengths[-1] // 2])) * shares)
+        lengths.append(shared[-1] + int(own))
+    return lengths, shared
+
+
 def _normal(seed):
     generator = torch.Generator().manual_seed(seed)
     return lambda *shape: torch.randn(*shape, generator=generator)

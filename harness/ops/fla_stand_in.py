@@ -37,7 +37,8 @@ def import_fla(capability=90):
         "device_count": lambda: 1,
     }
     with patch.object(triton.runtime.driver, "_active", driver), patch.multiple(torch.cuda, **cuda):
-        import fla.ops.gated_delta_rule  # noqa: F401
+        import fla.ops.gated_delta_rule
+        import fla.ops.kda  # noqa: F401
         from fla.utils import hardware
 
     hardware.get_all_max_shared_mem = lambda: [card["max_shared_mem"]]
@@ -67,6 +68,8 @@ def interpreting_fla():
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.ops."):
             module.range = tensor_range
+        if name in ("fla.ops.common.gate", "fla.ops.kda.gate"):  # the usual one is in assembly
+            module.softplus = sys.modules["fla.ops.utils.softplus"].softplus_triton
         if name.startswith("fla.ops.cp."):
             module._check_cp_device = lambda device: None
     builder = interpreter.interpreter_builder

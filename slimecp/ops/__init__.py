@@ -6,6 +6,8 @@ from slimecp.ops.convolution import causal_conv1d
 from slimecp.ops.delta_rule import gated_delta_rule
 from slimecp.ops.gates import delta_gates, sigmoid_gate, squared_relu, swiglu
 from slimecp.ops.group_norm import gated_group_norm
+from slimecp.ops.kimi_delta import kimi_delta_rule
+from slimecp.ops.kimi_delta.check import check_kimi_backend
 from slimecp.ops.layout import SequenceLayout
 from slimecp.ops.norm import gated_rms_norm
 from slimecp.ops.retention import causal_retention
@@ -24,12 +26,14 @@ __all__ = [
     "causal_conv1d",
     "causal_retention",
     "check_backend",
+    "check_kimi_backend",
     "check_mamba_backend",
     "check_retention_backend",
     "delta_gates",
     "gated_delta_rule",
     "gated_group_norm",
     "gated_rms_norm",
+    "kimi_delta_rule",
     "norm_and_rotate",
     "resolve_backend",
     "rms_norm",

@@ -16,7 +16,7 @@ def test_the_gpu_check_runs_at_toy_sizes(tmp_path):
     passed = {check["check"].partition("[")[0] for check in report["checks"] if check["result"] == "passed"}
     assert passed >= {"test_parity", "test_ranks_sharing_the_card", "test_offsets_past_2_to_the_31", "test_one_update"}
     timed = [(row["kernel"], row["samples"]) for row in report["timings"] if row["total_ms"]]
-    assert {("slimecp", 1), ("slimecp", 2), ("slimecp, Mamba-2", 1)} <= set(timed)
+    assert {("slimecp", 1), ("slimecp", 2), ("slimecp, Mamba-2", 1), ("slimecp, KDA", 1)} <= set(timed)
     assert "| FLA |" in (tmp_path / "out" / "results.md").read_text()
     rank = json.loads((tmp_path / "out" / "one-rank.json").read_text())
     assert all(0 < value < float("inf") for value in rank["figures"].values()), rank

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from harness.ops.bounds import checking_bounds
-from harness.ops.cases import Case
+from harness.ops.cases import Case, random_pack
 from harness.ops.compiler import SHARED_BYTES, TENSOR_MEMORY_COLUMNS, compiling, one_rank_of
 from harness.ops.fla_stand_in import import_fla
 from harness.ops.meters import Dispatches
@@ -24,11 +24,9 @@ from tests.ops.test_compile import TENSOR_CORES
 
 
 def random_case(seed, most_heads):
-    """Samples that are empty, end near a chunk's edge or cross several ranks. Odd seeds share prefixes."""
-    random, lengths, shared = np.random.default_rng(seed), [0], [0]
-    for own in random.permutation([*random.choice([0, 1, 2, 9, 63, 64, 65], 3), random.integers(130, 260)]):
-        shared.append(int(random.choice([0, shared[-1], lengths[-1], lengths[-1] // 2])) * (seed % 2))
-        lengths.append(shared[-1] + int(own))
+    """Odd seeds share prefixes."""
+    random = np.random.default_rng(seed)
+    lengths, shared = random_pack(random, shares=seed % 2)
     groups = int(random.integers(1, 3))
     heads = groups * int(random.integers(1, most_heads // groups + 1))
     rates = 1e-3, float(random.choice([0.01, 1, 30]))

@@ -18,12 +18,12 @@ from torch import Tensor
 from slimecp.ops.constants import MIN_LOG_DECAY, NORM_EPS
 
 
-def _decay(log: Tensor) -> Tensor:
+def floored_exp(log: Tensor) -> Tensor:
     """exp, kept away from overflow above the diagonal and from denormals, which are slow on many CPUs."""
     return log.clamp(MIN_LOG_DECAY, 0).exp_()
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
+def row_dots(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1)
 
 
@@ -41,18 +41,25 @@ class Chunks:
         )
         self.q_scale *= q.shape[-1] ** -0.5
         self.q, self.k, self.beta = q * self.q_scale, k * self.k_scale, beta
+        self._apply_decay(g)
+
+    def _apply_decay(self, g: Tensor) -> None:
+        """Sets the terms that the scans read."""
+        beta = self.beta
         total = g.clamp(min=MIN_LOG_DECAY).cumsum(-1)
-        self.from_start, self.to_end = _decay(total), _decay(total[..., -1:] - total)
+        self.from_start, self.to_end = floored_exp(total), floored_exp(total[..., -1:] - total)
         self.carry = self.from_start[..., -1:, None]
-        self.decay = _decay(total.unsqueeze(-1) - total.unsqueeze(-2)).tril_()
+        self.decay = floored_exp(total.unsqueeze(-1) - total.unsqueeze(-2)).tril_()
         self.kk = (self.k @ self.k.mT).tril_(-1)
         # The decay is a diagonal similarity, so it can be applied after the inverse.
-        identity = torch.eye(k.shape[-2], dtype=k.dtype, device=k.device)
-        system = self.kk * beta.unsqueeze(-2)
-        inverse = torch.linalg.solve_triangular(system.mT, identity, upper=True, unitriangular=True).mT
-        self.inverse = inverse.mul_(self.decay)
+        self.inverse = self._inverted().mul_(self.decay)
         self.read_k = self.k * self.from_start.unsqueeze(-1)
         self.write_k = self.k * (beta * self.to_end).unsqueeze(-1)
+
+    def _inverted(self) -> Tensor:
+        system = self.kk * self.beta.unsqueeze(-2)
+        identity = torch.eye(system.shape[-1], dtype=system.dtype, device=system.device)
+        return torch.linalg.solve_triangular(system.mT, identity, upper=True, unitriangular=True).mT
 
     @cached_property
     def qk(self) -> Tensor:
@@ -112,8 +119,8 @@ class Chunks:
         d_read_q = (d_out @ states.mT).mul_(self.from_start.unsqueeze(-1))
         d_read_k = (d_v @ states.mT).mul_(self.from_start.unsqueeze(-1))
         d_write = (errors @ d_after.mT).mul_(self.to_end.unsqueeze(-1))
-        d_total = _dot(d_read_q, q) - _dot(d_read_k, k)
-        d_beta = _dot(d_write, k)
+        d_total = row_dots(d_read_q, q) - row_dots(d_read_k, k)
+        d_beta = row_dots(d_write, k)
         written = d_beta * beta
         d_q = d_read_q.sum(2, keepdim=True)
         d_k = d_write.mul_(beta.unsqueeze(-1)).sub_(d_read_k).sum(2, keepdim=True)
@@ -133,8 +140,11 @@ class Chunks:
         # A token's decay scales what is read from it onwards, what was written before it, and the carried state.
         d_g = d_total.flip(-1).cumsum(-1).flip(-1)
         d_g[..., 1:] += written[..., :-1].cumsum(-1)
-        d_g += (_dot(states.flatten(-2), d_after.flatten(-2)) * self.from_start[..., -1]).unsqueeze(-1)
+        d_g += (row_dots(states.flatten(-2), d_after.flatten(-2)) * self.from_start[..., -1]).unsqueeze(-1)
+        return *self._through_norms(d_q, d_k), d_g, d_beta
 
-        d_q.addcmul_(q, _dot(d_q, q).unsqueeze(-1), value=-q.shape[-1]).mul_(self.q_scale)
-        d_k.addcmul_(k, _dot(d_k, k).unsqueeze(-1), value=-1).mul_(self.k_scale)
-        return d_q, d_k, d_g, d_beta
+    def _through_norms(self, d_q: Tensor, d_k: Tensor) -> tuple[Tensor, Tensor]:
+        q, k = self.q, self.k
+        d_q.addcmul_(q, row_dots(d_q, q).unsqueeze(-1), value=-q.shape[-1]).mul_(self.q_scale)
+        d_k.addcmul_(k, row_dots(d_k, k).unsqueeze(-1), value=-1).mul_(self.k_scale)
+        return d_q, d_k

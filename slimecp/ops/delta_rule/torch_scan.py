@@ -67,6 +67,7 @@ def _cut(spans: Iterable[Span], size: int, chunks_per_batch: int, device: torch.
 
 
 class TorchScan(Scan):
+    chunks_type, largest_chunk = Chunks, 64
     _ahead: Chunks | None = None  # the terms of the batch that comes next, if they were made early
 
     def summarise_fwd(self, summaries: Tensor) -> None:
@@ -137,7 +138,7 @@ class TorchScan(Scan):
         return grads
 
     def _batches(self, spans: Iterable[Span]) -> list[_Batch]:
-        size = 64 if self.key_dim > 64 else 32
+        size = self.largest_chunk if self.key_dim > 64 else 32
         if 2 * len(self.inputs.v) <= size * len(self.plan.spans):  # short samples would be mostly padding
             size //= 2
         tokens = max(4 * self.key_dim, _BATCH_ELEMENTS // (self.value_heads * self.value_dim))
@@ -158,7 +159,7 @@ class TorchScan(Scan):
             chunks, self._ahead = self._ahead, None
             return chunks
         q, k, g, beta = (batch.load(x, self.key_heads) for x in self.inputs[:2] + self.inputs[3:])
-        return Chunks(q, k, g.to(k.dtype), beta.to(k.dtype))
+        return self.chunks_type(q, k, g.to(k.dtype), beta.to(k.dtype))
 
     def _resets(self, spans: Iterable[Span | None], edges: Tensor, *, reverse: bool) -> list[Tensor | None]:
         zero = edges.new_zeros(())

@@ -24,7 +24,7 @@ CHUNK = tiles.CHUNK.value
 MAX_HEAD_DIM = 128
 _MIN_SPAN = 8 * CHUNK  # below this, folding a summary costs about what scanning the tokens would
 _MIN_SPANS = 4  # a split span is scanned twice, so fewer parts gain nothing
-_REGISTERS = 255  # unless told, ptxas may answer a shortage by using 32 and spilling the rest
+REGISTERS = 255  # unless told, ptxas may answer a shortage by using 32 and spilling the rest
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,11 @@ class _Tables:
 class TritonScan(Scan):
     """Saves the chunks' inverses, scores and factors, and one state per span. Backward recomputes the other states."""
 
+    channels = False  # whether each key channel has its own decay
+
     def __init__(self, inputs: Inputs, plan: SpanPlan, saved: tuple[Tensor, ...] = ()) -> None:
-        super().__init__(Inputs(*map(dense_rows, inputs)), plan, saved)
+        super().__init__(self.inputs_type(*map(dense_rows, inputs)), plan, saved)
+        self.scanned = self.inputs.q, self.inputs.k
         v = inputs.v
         if v.device not in plan.tables:
             plan.tables[v.device] = _Tables.build(plan, v.device)
@@ -119,7 +122,7 @@ class TritonScan(Scan):
         v = self.inputs.v
         entries = len(self.tables.chunks), self.value_heads
         inverses, scores = v.new_empty(*entries, CHUNK, CHUNK), v.new_empty(*entries, CHUNK, CHUNK)
-        factors = v.new_empty(*entries, tiles.FACTORS.value, CHUNK, dtype=torch.float32)
+        factors = v.new_empty(*entries, self._factor_count, dtype=torch.float32)
         self.saved = (inverses, scores, factors, self.new_states(self.plan.slots, self.value_dim))
         self._prepare(keys=True, queries=not self.plan.shared_slots)
         if self.linked:
@@ -152,22 +155,29 @@ class TritonScan(Scan):
         self.states = v.new_empty(len(self.tables.chunks), self.value_heads, self.value_dim, self.key_dim)
         self._scan_fwd(STATES, incoming, incoming, self.errors, self.states)
 
-    def gradients(self, d_out: Tensor, summaries: Tensor, gathered: Tensor) -> Inputs:
-        q, k, _, _, beta = self.inputs
-        grads, d_out = Inputs(*(x.new_empty(x.shape) for x in self.inputs)), dense_rows(d_out)
+    def gradients(self, d_out: Tensor, summaries: Tensor, gathered: Tensor) -> Sequence[Tensor]:
+        grads, d_out = Inputs(*(x.new_empty(x.shape) for x in self.inputs[:5])), dense_rows(d_out)
         d_states = torch.empty_like(self.states)
         self._scan_bwd(STATES, d_out, summaries, gathered, grads.v, d_states)
+        return self._finish_gradients(grads, d_out, d_states)
+
+    def _finish_gradients(self, grads: Inputs, d_out: Tensor, d_states: Tensor) -> Sequence[Tensor]:
+        q, k, _, _, beta = self.inputs
         launch(
             gradients_kernel, (len(self.tables.chunks), self.key_heads),
             q, k, beta, d_out, grads.v, self.errors, self.states, d_states, self.saved[2], self.tables.chunks,
             grads.q, grads.k, grads.g, grads.beta, q.stride(0), k.stride(0), beta.stride(0), d_out.stride(0),
             **self.shape, GROUP=self.group, DV=self.value_dim, BV=self.tiling.columns,
-            BG=next_power_of_2(self.group), STAGES=self.tiling.gradient_stages, num_warps=8, maxnreg=_REGISTERS,
+            BG=next_power_of_2(self.group), STAGES=self.tiling.gradient_stages, num_warps=8, maxnreg=REGISTERS,
         )  # fmt: skip
         return grads
 
     def parts(self, summaries: Tensor) -> Sequence[Tensor]:
         return super().parts(summaries.view(*summaries.shape[:-2], summaries.shape[-1], self.key_dim).mT)
+
+    @property
+    def _factor_count(self) -> int:
+        return tiles.FACTORS.value * CHUNK
 
     def _prepare(self, *, keys: bool, queries: bool) -> None:
         """No summary reads the queries' terms, so under context parallelism they wait until the summaries travel."""
@@ -176,7 +186,7 @@ class TritonScan(Scan):
             prepare_kernel, (len(self.tables.chunks), self.key_heads), q, k, g, beta, self.tables.chunks,
             *self.saved[:3], q.stride(0), k.stride(0), g.stride(0), beta.stride(0), **self.shape, GROUP=self.group,
             KEYS=keys, QUERIES=queries, num_warps=4 if card_of(v).capability == 90 else 8, num_stages=1,
-            maxnreg=_REGISTERS,
+            maxnreg=REGISTERS,
         )  # fmt: skip
 
     def _scan_fwd(self, mode: Any, summaries: Tensor, gathered: Tensor, out: Tensor, states: Tensor) -> None:
@@ -190,13 +200,13 @@ class TritonScan(Scan):
         self._scan(scan_bwd_kernel, mode, self.value_dim, d_out, summaries, gathered, d_v, d_states)
 
     def _scan(self, kernel: Any, mode: Any, rows: int, values: Tensor, *buffers: Tensor) -> None:
-        q, k = self.inputs[:2]
+        q, k = self.scanned
         launch(
             kernel, (len(self.plan.spans) * self.value_heads, cdiv(rows, self.tiling.rows)),
             q, k, values, *self.saved[:3], self.tables.spans, self.tables.links, *buffers,
             q.stride(0), k.stride(0), values.stride(0), **self.shape, GROUP=self.group, DV=self.value_dim,
-            BV=self.tiling.rows, MODE=mode.value, STAGES=self.tiling.stages, num_warps=self.tiling.warps,
-            maxnreg=_REGISTERS,
+            BV=self.tiling.rows, MODE=mode.value, STAGES=self.tiling.stages, CHANNELS=self.channels,
+            num_warps=self.tiling.warps, maxnreg=REGISTERS,
         )  # fmt: skip
 
     def _merge(self, summaries: Tensor, merges: Tensor, *, reverse: bool) -> None:
@@ -205,5 +215,5 @@ class TritonScan(Scan):
             launch(
                 merge_kernel, (len(merges) * self.value_heads, cdiv(self.value_dim + self.key_dim, rows)),
                 self.inputs.k, summaries, merges, self.tables.links,
-                **self.shape, DV=self.value_dim, BV=rows, REVERSE=reverse, num_warps=8, maxnreg=_REGISTERS,
+                **self.shape, DV=self.value_dim, BV=rows, REVERSE=reverse, num_warps=8, maxnreg=REGISTERS,
             )  # fmt: skip

@@ -26,7 +26,7 @@ from slimecp.ops.kernels.tiles import (
 
 
 @triton.jit
-def _invert(lower, OPERAND: tl.constexpr):
+def invert(lower, OPERAND: tl.constexpr):
     """(I + lower)^-1 by doubling the inverted diagonal blocks: [[A, 0], [C, B]]^-1 has -B^-1 C A^-1 in its corner.
 
     Unlike a power series this never forms large terms, so repeated keys do it no harm.
@@ -78,7 +78,7 @@ def prepare_kernel(
             tl.store(factor(factors, entry, READ_K) + tokens, tl.exp(total) * k_scale)
             tl.store(factor(factors, entry, WRITE_K) + tokens, strength * tl.exp(last - total) * k_scale)
             tl.store(factor(factors, entry, LOG_DECAY) + tokens, total)
-            inverse = _invert(kk * strength[None, :], narrow)
+            inverse = invert(kk * strength[None, :], narrow)
         decay = pair_decay(total)
         if KEYS:
             tl.store(square(inverses, entry), inverse * decay)

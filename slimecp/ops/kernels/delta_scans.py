@@ -4,11 +4,15 @@
 States are held transposed, [Dv, Dk], and one program owns BV of the rows. Each product then takes the previous one's
 result from registers on its left, and a tile exactly as it lies in memory on its right. A summary is [Dv + Dk, Dk]:
 the rows of B', then those of M'.
+
+With CHANNELS, each key channel has its own decay, which no factor for a token can apply. Then q and k are the decayed
+copies that kimi_prepare.py makes, and the keys that write lie after those that read.
 """
 
 import triton
 import triton.language as tl
 
+from slimecp.ops.kernels.kimi_tiles import carries
 from slimecp.ops.kernels.tiles import (
     CHUNK,
     LOG_DECAY,
@@ -63,6 +67,24 @@ def _fold(
 
 
 @triton.jit
+def _scaled(x, factors, entry, ROW: tl.constexpr, CHANNELS: tl.constexpr):
+    """x has a column for each token."""
+    if not CHANNELS:
+        x = x * tl.load(factor(factors, entry, ROW) + tl.arange(0, CHUNK))[None, :]
+    return x
+
+
+@triton.jit
+def _carried(state, factors, entry, CHANNELS: tl.constexpr):
+    """What is left of a state at the chunk's end."""
+    if CHANNELS:
+        left = tl.load(carries(factors, entry, state.shape[1]) + tl.arange(0, state.shape[1]))[None, :]
+    else:
+        left = tl.exp(tl.load(factor(factors, entry, LOG_DECAY) + (CHUNK - 1)))
+    return state * left
+
+
+@triton.jit
 def merge_kernel(
     k, summaries, merges, links,
     HEADS: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr,
@@ -86,7 +108,7 @@ def scan_fwd_kernel(
     q, k, v, inverses, scores, factors, spans, links, summaries, gathered, incoming, out, states,
     q_stride: tl.constexpr, k_stride: tl.constexpr, v_stride: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr,
-    MODE: tl.constexpr, STAGES: tl.constexpr,
+    MODE: tl.constexpr, STAGES: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     """SUMMARY writes the span's summary. OUTPUTS writes O to `out`. STATES writes E there, and each chunk's state."""
     span, head, first_row = spans + tl.program_id(0) // HEADS * 7, tl.program_id(0) % HEADS, tl.program_id(1) * BV
@@ -118,19 +140,21 @@ def scan_fwd_kernel(
         keys = load_tile(k + token * k_stride, k_stride, tokens, left, dims, DK)
         values = tl.trans(load_tile(v + token * v_stride + head * DV, v_stride, tokens, left, rows, DV))
         before = state.to(dtype)
-        residual = values - dot(before, tl.trans(keys)) * tl.load(factor(factors, entry, READ_K) + tokens)[None, :]
+        residual = values - _scaled(dot(before, tl.trans(keys)), factors, entry, READ_K, CHANNELS)
         error = dot(residual.to(dtype), tl.trans(tl.load(square(inverses, entry))))
         target = out + (token * HEADS + head) * DV
         if MODE == OUTPUTS:
             queries = load_tile(q + token * q_stride, q_stride, tokens, left, dims, DK)
-            read = dot(before, tl.trans(queries)) * tl.load(factor(factors, entry, READ_Q) + tokens)[None, :]
+            read = _scaled(dot(before, tl.trans(queries)), factors, entry, READ_Q, CHANNELS)
             read = dot(error.to(dtype), tl.trans(tl.load(square(scores, entry))), read)
             store_tile(target, HEADS * DV, tokens, left, rows, DV, tl.trans(read.to(dtype)))
         if MODE == STATES:
             store_tile(states + entry * (DV * DK), DK, rows, DV, dims, DK, before)
             store_tile(target, HEADS * DV, tokens, left, rows, DV, tl.trans(error.to(dtype)))
-        written = error * tl.load(factor(factors, entry, WRITE_K) + tokens)[None, :]
-        state *= tl.exp(tl.load(factor(factors, entry, LOG_DECAY) + (CHUNK - 1)))
+        written = _scaled(error, factors, entry, WRITE_K, CHANNELS)
+        state = _carried(state, factors, entry, CHANNELS)
+        if CHANNELS:
+            keys = load_tile(k + token * k_stride + HEADS * DK, k_stride, tokens, left, dims, DK)
         state = dot(written.to(dtype), keys, state)
 
     if MODE == SUMMARY:
@@ -142,7 +166,7 @@ def scan_bwd_kernel(
     q, k, d_out, inverses, scores, factors, spans, links, summaries, gathered, d_v, d_states,
     q_stride: tl.constexpr, k_stride: tl.constexpr, d_out_stride: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr,
-    MODE: tl.constexpr, STAGES: tl.constexpr,
+    MODE: tl.constexpr, STAGES: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     """SUMMARY writes the span's own gradient of its incoming state. STATES writes dV and each outgoing state's."""
     span, head = spans + tl.program_id(0) // HEADS * 7, tl.program_id(0) % HEADS
@@ -169,7 +193,8 @@ def scan_bwd_kernel(
         keys = load_tile(k + token * k_stride, k_stride, tokens, left, dims, DK)
         d_read = tl.trans(load_tile(d_out + token * d_out_stride + head * DV, d_out_stride, tokens, left, rows, DV))
         d_after = d_state.to(dtype)
-        d_error = dot(d_after, tl.trans(keys)) * tl.load(factor(factors, entry, WRITE_K) + tokens)[None, :]
+        writers = load_tile(k + token * k_stride + HEADS * DK, k_stride, tokens, left, dims, DK) if CHANNELS else keys
+        d_error = _scaled(dot(d_after, tl.trans(writers)), factors, entry, WRITE_K, CHANNELS)
         d_error = dot(d_read, tl.load(square(scores, entry)), d_error)
         d_values = dot(d_error.to(dtype), tl.load(square(inverses, entry)))
         if MODE == STATES:
@@ -177,9 +202,9 @@ def scan_bwd_kernel(
             store_tile(
                 d_v + (token * HEADS + head) * DV, HEADS * DV, tokens, left, rows, DV, tl.trans(d_values.to(dtype))
             )
-        d_state *= tl.exp(tl.load(factor(factors, entry, LOG_DECAY) + (CHUNK - 1)))
-        d_state = dot((d_read * tl.load(factor(factors, entry, READ_Q) + tokens)[None, :]).to(dtype), queries, d_state)
-        d_state = dot((-d_values * tl.load(factor(factors, entry, READ_K) + tokens)[None, :]).to(dtype), keys, d_state)
+        d_state = _carried(d_state, factors, entry, CHANNELS)
+        d_state = dot(_scaled(d_read, factors, entry, READ_Q, CHANNELS).to(dtype), queries, d_state)
+        d_state = dot(_scaled(-d_values, factors, entry, READ_K, CHANNELS).to(dtype), keys, d_state)
 
     if MODE == SUMMARY:
         store_tile(summaries + (slot * HEADS + head) * ((DV + DK) * DK), DK, rows, DV, dims, DK, d_state)

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from slimecp.ops.kernels.launch import cdiv, launch, summing_programs, tile_size
+from slimecp.ops.kernels.tiles import softplus
 
 _TILE_ELEMENTS, _WARPS = 2048, 4
 _ACTIVATION_COLUMNS = 256
@@ -170,11 +171,7 @@ def _delta_gates(b, a, log_rates, step_bias, rows, heads, mask, b_stride, a_stri
     z = tl.load(a + rows * a_stride + heads, mask, 0.0).to(tl.float32)
     z += tl.load(step_bias + heads, heads < HEADS, 0.0).to(tl.float32)
     rate = -tl.exp(tl.load(log_rates + heads, heads < HEADS, 0.0).to(tl.float32))
-    # Softplus. The quotient undoes the rounding of 1 + small, which would cost the slow heads their digits.
-    small = tl.exp(-tl.abs(z))
-    rounded = (1 + small) - 1
-    step = tl.maximum(z, 0.0) + small * tl.where(rounded > 0, tl.log(1 + small) / tl.maximum(rounded, 1e-30), 1.0)
-    return beta, rate * step, rate * tl.sigmoid(z)
+    return beta, rate * softplus(z), rate * tl.sigmoid(z)
 
 
 @triton.jit(do_not_specialize=["count"])

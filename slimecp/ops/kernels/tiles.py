@@ -63,3 +63,11 @@ def pair_decay(total):
     """exp(G_i - G_j) for i >= j, else zero. The mask comes before the exponential, which could overflow."""
     tokens = tl.arange(0, CHUNK)
     return tl.exp(tl.where(tokens[:, None] >= tokens[None, :], total[:, None] - total[None, :], -float("inf")))
+
+
+@triton.jit
+def softplus(z):
+    """The quotient undoes the rounding of 1 + small, which would cost the slow heads their digits."""
+    small = tl.exp(-tl.abs(z))
+    rounded = (1 + small) - 1
+    return tl.maximum(z, 0.0) + small * tl.where(rounded > 0, tl.log(1 + small) / tl.maximum(rounded, 1e-30), 1.0)
