@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from harness.kimi import kda_layers
 from slimecp.cpu.transformers import use_torch_kernels
 
 # Two layers, one of each kind. At TP2 a rank has one block of each width, which is a quarter of a packed scale.
@@ -25,6 +26,7 @@ FP8_SHAPES["minimax_m2"] = _WIDE | _HEADS | {"intermediate_size": 128, "rotary_d
 # As in released models, the latent and the shared part of a key end within a block.
 _LATENT = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
 FP8_SHAPES |= dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), _WIDE | _HEADS | _LATENT | {"head_dim": 64})
+FP8_SHAPES["kimi_linear"] = FP8_SHAPES["kimi_k2"] | kda_layers(2, 2, 128) | {"q_lora_rank": None}
 FP8_SHAPES["nemotron_h"] = _HEADS | {"hybrid_override_pattern": "M*E-", "mamba_head_dim": 32, "moe_latent_size": 128}
 FP8_SHAPES["nemotron_h"] |= dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128)
 FP8_SHAPES["nemotron_h"] |= {"moe_shared_expert_intermediate_size": 256}

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import nemotron, retnet
+from harness import kimi, nemotron, retnet
 from slimecp.cli.quickstart.model import add_mtp_head, write_checkpoint
 from slimecp.cpu.transformers import use_torch_kernels
 
@@ -64,6 +64,7 @@ SHAPES = {
     "nemotron_h": nemotron.SHAPE,
     "deepseek_v3": _DEEPSEEK | _GROUPS | {"rope_parameters": _YARN},
     "kimi_k2": _DEEPSEEK | {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0}},
+    "kimi_linear": kimi.SHAPE | {"pad_token_id": None},
     "glm4_moe_lite": _DEEPSEEK | {"v_head_dim": 24},
     "minimax_m2": _DENSE | {"intermediate_size": 16, "num_local_experts": 8, "num_experts_per_tok": 2} | _MINIMAX,
     "mimo": _DENSE | {"head_dim": 8, "attention_bias": True, "num_nextn_predict_layers": 1},
@@ -83,6 +84,8 @@ def tiny_checkpoint(folder, family="qwen3_5", *, seed=0, dtype=torch.float32, mt
         config = json.loads((folder / "config.json").read_text())
         config |= {"model_type": family, "architectures": [architecture], "auto_map": {"AutoConfig": "never.Run"}}
         (folder / "config.json").write_text(json.dumps(config))
+    if family == "kimi_linear":
+        kimi.as_released(folder, SHAPES[family] | overrides)
     if family == "nemotron_h":
         nemotron.as_released(folder)
         if mtp:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from harness.kimi import released_name
 from harness.models import ROUTER_BIAS, load_reference
 
 # A large epsilon keeps each weight's change proportional to its gradient, where the default would keep only its sign.
@@ -17,6 +18,7 @@ FLAGS = [
     *("--use-kl-loss", "--kl-loss-coef", KL_COEF, "--kl-loss-type", "k3"),
 ]
 RENAMED_ON_DISK = {
+    "kimi_linear",
     "nemotron_h",
     "minimax_m2",
 }  # transformers' modules have other names than these families' checkpoints
@@ -45,7 +47,7 @@ def text_weights(model, read=lambda parameter: parameter):
     if getattr(getattr(model, "config", None), "model_type", None) in RENAMED_ON_DISK:
         from transformers.core_model_loading import revert_weight_conversion
 
-        held = revert_weight_conversion(model, held)
+        held = {released_name(name): value for name, value in revert_weight_conversion(model, held).items()}
     weights = {}
     for name, value in held.items():
         if "visual" in name:
@@ -64,9 +66,11 @@ def text_weights(model, read=lambda parameter: parameter):
 def adamw(model, lr=LR):
     """The parameters that are trained, and their optimizer."""
     trained = [parameter for name, parameter in model.named_parameters() if "visual" not in name]
+    # Kimi Linear gives its vector of rates four axes.
+    vectors = {p for name, p in model.named_parameters() if p.ndim == 1 or name.endswith("A_log")}
     groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": WEIGHT_DECAY},
-        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in trained if p not in vectors], "weight_decay": WEIGHT_DECAY},
+        {"params": [p for p in trained if p in vectors], "weight_decay": 0.0},
     ]
     return trained, torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.98), eps=ADAM_EPS)
 

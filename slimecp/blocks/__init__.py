@@ -7,6 +7,7 @@ A spec answers for its own weights, FLOPs, memory, exchanges, splits, names in M
 from slimecp.blocks.architecture import Addition, Architecture, TensorNames
 from slimecp.blocks.attention import Attention
 from slimecp.blocks.gated_delta_net import GatedDeltaNet, GdnShape
+from slimecp.blocks.kimi_delta_attention import KimiDeltaAttention
 from slimecp.blocks.latent_attention import LatentAttention
 from slimecp.blocks.layer import Layer
 from slimecp.blocks.mamba import Mamba2
@@ -29,6 +30,7 @@ __all__ = [
     "GatedDeltaNet",
     "GdnShape",
     "Keepable",
+    "KimiDeltaAttention",
     "LatentAttention",
     "Layer",
     "Mamba2",

@@ -19,6 +19,7 @@ _QUANTISED = re.compile(
 UNQUANTISED_MODULES = (
     *("embed_tokens", "lm_head", "visual", "mtp.fc", "mlp.gate", "shared_expert_gate"),
     *("conv1d", "in_proj_a", "in_proj_b", "in_proj_ba"),
+    *("b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj"),
     *("mixer.in_proj", "mixer.gate", "fc1_latent_proj", "fc2_latent_proj", "backbone.embeddings"),
 )
 

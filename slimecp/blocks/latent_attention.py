@@ -102,7 +102,7 @@ class LatentAttention(Mixer):
             "qk_pos_emb_head_dim": self.shared_dim,
             "v_head_dim": self.value_dim,
             "qk_layernorm": True,  # here it means the latents' norms
-        }
+        } | ({} if self.pairs else {"position_embedding_type": "none", "use_rotary_position_embeddings": False})
 
     def engine_cache(self, serving: Serving) -> CacheBytes:
         return CacheBytes(token=self.latent_size * serving.kv_width, request=0)  # whole on every rank

@@ -107,10 +107,10 @@ def _replace_triton_kernels() -> None:
     from sglang.kernels.ops.elementwise import elementwise
 
     def gated_norm(self: Any, x: Tensor, gate: Tensor) -> Tensor:
-        sglang_kernels.require("the gated norm's activation", self.activation, *sglang_kernels.SILU)
+        sglang_kernels.require("the gated norm's activation", self.activation, *sglang_kernels.SILU, "sigmoid")
         sglang_kernels.require("the gated norm's norm_before_gate", vars(self).get("norm_before_gate", True), True)
         sglang_kernels.require("the gated norm's group_size", vars(self).get("group_size"), None)
-        return sglang_kernels.fused_rmsnorm_gated_cpu(x, self.weight, gate, self.eps)
+        return sglang_kernels.fused_rmsnorm_gated_cpu(x, self.weight, gate, self.eps, self.activation)
 
     layernorm_gated.RMSNorm.forward = gated_norm
     fused_norm_gate.FusedRMSNormGated.forward = gated_norm

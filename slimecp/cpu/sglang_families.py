@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from slimecp.cpu.sglang_fp8 import dequantised
+from slimecp.cpu.sglang_kimi import serve_kda
 from slimecp.cpu.sglang_mamba import serve_mamba, widen_router_products
 
 
@@ -58,6 +59,7 @@ def scale_routed_experts() -> None:
 # By `model_type`.
 SHIMS: dict[str, tuple[Callable[[], None], ...]] = {
     **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), (serve_latent_attention,)),
+    "kimi_linear": (serve_latent_attention, serve_kda, scale_routed_experts),
     "nemotron_h": (serve_mamba, widen_router_products, scale_routed_experts),
     "minimax_m2": (serve_norms_across_heads,),
 }

@@ -73,8 +73,9 @@ def fused_qk_gemma_rmsnorm_with_gate_cpu(
     return q, k, gate.contiguous()
 
 
-def fused_rmsnorm_gated_cpu(x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
-    return (F.rms_norm(x.float(), weight.shape, weight.float(), eps) * F.silu(gate.float())).to(x.dtype)
+def fused_rmsnorm_gated_cpu(x: Tensor, weight: Tensor, gate: Tensor, eps: float, activation: str = "silu") -> Tensor:
+    opening = (torch.sigmoid if activation == "sigmoid" else F.silu)(gate.float())
+    return (F.rms_norm(x.float(), weight.shape, weight.float(), eps) * opening).to(x.dtype)
 
 
 def fused_qkvzba_split_reshape_cat_contiguous_cpu(
@@ -151,7 +152,7 @@ def fused_sigmoid_gating_delta_rule_update_cpu(
 ) -> Tensor:
     """One token per request. q, k: [1, requests, Hk, Dk]; v: [1, requests, Hv, Dv]; states: [slots, Hv, Dv, Dk]."""
     log_decay, beta = fused_gdn_gating_cpu(A_log, a, b, dt_bias)
-    queries, keys = _unit_queries_and_keys(q[0], k[0], v.shape[2])
+    queries, keys = unit_queries_and_keys(q[0], k[0], v.shape[2])
     state = initial_state_source[initial_state_indices].float().mul_(log_decay[0].exp()[..., None, None])
     # Both reads of the state share one product; the query's is then corrected for the update.
     recalled, out = (torch.stack([keys, queries], dim=-2) @ state.mT).unbind(-2)
@@ -174,7 +175,7 @@ def chunk_gated_delta_rule_cpu(
     **_: Any,
 ) -> tuple[Tensor, None, None]:
     """Packed prompts, [1, tokens, heads, ...]. The n-th chunks of all requests are computed together."""
-    queries, keys = _unit_queries_and_keys(q[0], k[0], v.shape[2])
+    queries, keys = unit_queries_and_keys(q[0], k[0], v.shape[2])
     states = initial_state[initial_state_indices].float()
     out = torch.empty(v.shape[1:], dtype=v.dtype)
     for requests, rows, real in prompt_chunks(cu_seqlens.long()):
@@ -209,7 +210,7 @@ def _delta_chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state
     return out, total.exp() * state + updates.mT @ (k * (total - decay).exp())
 
 
-def _unit_queries_and_keys(q: Tensor, k: Tensor, value_heads: int) -> tuple[Tensor, Tensor]:
+def unit_queries_and_keys(q: Tensor, k: Tensor, value_heads: int) -> tuple[Tensor, Tensor]:
     def unit(x: Tensor) -> Tensor:
         x = x.float()
         x = x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)

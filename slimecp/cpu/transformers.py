@@ -14,7 +14,7 @@ def use_torch_kernels() -> None:
     loaded = {name: module for name, module in sys.modules.items() if name.split(".")[0] == "fla"}
     sys.modules.update(dict.fromkeys(["fla", *loaded]))  # type: ignore[arg-type]
     try:
-        for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
+        for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "kimi_linear"):
             importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     finally:
         del sys.modules["fla"]

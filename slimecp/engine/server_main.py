@@ -9,6 +9,7 @@ from pathlib import Path
 from slimecp.config.architecture import read_config_json
 from slimecp.engine.cache_scales import keep_cache_scales
 from slimecp.engine.command import API_KEY_VARIABLE, FP8_VARIABLE, KEY_VARIABLE, QUANTISER_VARIABLE
+from slimecp.engine.kimi_expansions import derive_expansions_in_place
 from slimecp.engine.overshoot import skip_states_past_the_end
 from slimecp.engine.retraction import keep_routed_experts
 
@@ -21,7 +22,13 @@ def hide_megatron() -> None:
     sys.modules["megatron"] = None  # type: ignore[assignment]
 
 
+def model_type_of(argv: list[str]) -> str:
+    return read_config_json(Path(argv[argv.index("--model-path") + 1]))["model_type"]
+
+
 def mend_scheduler(argv: list[str]) -> None:
+    if "--model-path" in argv and model_type_of(argv) == "kimi_linear":
+        derive_expansions_in_place()
     if "--enable-return-routed-experts" in argv:
         keep_routed_experts()
     if "--speculative-algorithm" in argv:
@@ -48,7 +55,7 @@ def main(argv: list[str]) -> None:
     if argv[argv.index("--device") + 1] == "cpu":
         from slimecp.cpu.sglang import install
 
-        install(read_config_json(Path(argv[argv.index("--model-path") + 1]))["model_type"])
+        install(model_type_of(argv))
     if argv[argv.index("--nnodes") + 1] == "1":
         # The default rendezvous listens on every interface.
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.gettempdir()}/rendezvous"

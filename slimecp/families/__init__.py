@@ -6,6 +6,7 @@ from typing import Any
 from slimecp.blocks import Architecture
 from slimecp.families.deepseek_v3 import deepseek_v3, glm4_moe_lite
 from slimecp.families.glm import glm4, glm4_moe
+from slimecp.families.kimi_linear import kimi_linear
 from slimecp.families.llama import llama, qwen2, qwen3
 from slimecp.families.mimo import mimo
 from slimecp.families.minimax_m2 import minimax_m2
@@ -29,6 +30,7 @@ READERS: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "nemotron_h": nemotron_h,
     "deepseek_v3": deepseek_v3,
     "kimi_k2": deepseek_v3,
+    "kimi_linear": kimi_linear,
     "mimo": mimo,
     "minimax_m2": minimax_m2,
     "glm4": glm4,

@@ -31,14 +31,14 @@ def with_deepseek_experts(family: str, fields: Fields, attention: Mixer, **optio
     shape = MoeShape(text["n_routed_experts"], text["num_experts_per_tok"], size, shared * size)
     names = MoeNames(shared="shared_experts")
     moe = Moe(fields.hidden_size, shape, sigmoid_router(text, shape), gates_shared=False, names=names)
-    stack = [Layer(attention, moe if sparse else fields.mlp()) for sparse in _sparse_layers(text)]
+    stack = [Layer(attention, moe if sparse else fields.mlp()) for sparse in sparse_layers(text)]
     drafts = (f"layers.{count + extra}" for extra in range(text.get("num_nextn_predict_layers", 1) or 0))
     additions = (Addition(Part.DRAFT, ("mtp", *drafts)),)
     problem = UNTIED_ONLY if text.get("tie_word_embeddings") else None
     return fields.architecture(family, stack, additions=additions, engine_problem=problem, **options)
 
 
-def _sparse_layers(config: Mapping[str, Any]) -> list[bool]:
+def sparse_layers(config: Mapping[str, Any]) -> list[bool]:
     count, kinds = config["num_hidden_layers"], config.get("mlp_layer_types")
     if not kinds:
         return [layer >= config["first_k_dense_replace"] for layer in range(count)]

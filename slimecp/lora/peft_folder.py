@@ -24,7 +24,12 @@ FOLDER = "adapter"  # inside an exported model
 CONFIG_FILE, TENSORS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _FORMAT_VERSION = "1"  # of our own keys in the tensor file's metadata
 _WRAPPER, _MULTIMODAL = "base_model.model.", "model.language_model."
-_BACKBONE = re.compile(r"^backbone\.")  # on disk and in Nemotron's own code. transformers loads it as `model`
+# Paths on disk and in a family's own code, and those under which transformers loads them.
+_LOADED_AS = {
+    r"(^)backbone\.": "model.",
+    r"(^|\.)block_sparse_moe\.": "mlp.",
+    r"(self_attn\.)(?=f_[ab]_proj)": "forget_gate.",
+}
 _NOT_RUN = re.compile(r"(^|\.)(visual|mtp)\.")
 _VARIANTS = (
     *("use_rslora", "use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "modules_to_save"),
@@ -115,7 +120,13 @@ class PeftFolder:
 
 
 def _plain_key(key: str) -> str:
-    return _BACKBONE.sub("model.", key.removeprefix(_WRAPPER).replace(_MULTIMODAL, "model.", 1))
+    return _as_loaded(key.removeprefix(_WRAPPER).replace(_MULTIMODAL, "model.", 1))
+
+
+def _as_loaded(path: str) -> str:
+    for pattern, loaded in _LOADED_AS.items():
+        path = re.sub(pattern, rf"\g<1>{loaded}", path)
+    return path
 
 
 def _check_settings(folder: Path, config: dict[str, Any], lora: Lora) -> None:
@@ -143,7 +154,7 @@ def _keys(adapters: Sequence[Adapter]) -> Iterator[tuple[str, HfTensor]]:
             if adapter.base.split is Split.EXPERTS:
                 wraps[adapter.base.layer] -= 1
                 module = module.rpartition(".")[0] + ".base_layer" * wraps[adapter.base.layer]
-            module = _BACKBONE.sub("model.", module)
+            module = _as_loaded(module)
             yield module + A_SUFFIX, a_tensor
             yield module + B_SUFFIX, b_tensor
 
@@ -162,8 +173,8 @@ def _targets(shape: Architecture, adapters: Sequence[Adapter], experts: bool) ->
         paths: dict[str, list[str]] = {}
         for each in some:
             for module in each.modules if (each.base.split is Split.EXPERTS) == experts else ():
-                ending = module.removeprefix(shape.names.layer.format(each.base.layer))
-                paths.setdefault(ending, []).append(_BACKBONE.sub("", module).removeprefix("model."))
+                ending = _as_loaded(module.removeprefix(shape.names.layer.format(each.base.layer)))
+                paths.setdefault(ending, []).append(_as_loaded(module).removeprefix("model."))
         return paths
 
     possible = by_ending(plan_adapters(shape, Lora(1, 1, [EVERY_PROJECTION])))

@@ -13,6 +13,7 @@ from slimecp import blocks
 from slimecp.models.attention import Attention
 from slimecp.models.common import MegatronConfig, Pack, RMSNorm
 from slimecp.models.gated_delta_net import GatedDeltaNet
+from slimecp.models.kimi_delta_attention import KimiDeltaAttention
 from slimecp.models.latent_attention import LatentAttention
 from slimecp.models.mamba import Mamba2
 from slimecp.models.mlp import Mlp
@@ -24,6 +25,7 @@ from slimecp.ops.replay import is_unread, unread_result
 MODULES: dict[type[blocks.Spec], Callable[..., nn.Module]] = {
     blocks.Attention: Attention,
     blocks.GatedDeltaNet: GatedDeltaNet,
+    blocks.KimiDeltaAttention: KimiDeltaAttention,
     blocks.Mamba2: Mamba2,
     blocks.Retention: Retention,
     blocks.LatentAttention: LatentAttention,

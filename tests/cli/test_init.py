@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness.models import SHAPES, load_reference
+from harness.oracle import text_weights
 from harness.retnet import write_config
 from slimecp.blocks.model_table import weight_table
 from slimecp.blocks.table import table_tensors
@@ -28,7 +29,7 @@ def test_the_familys_own_code_loads_an_untrained_model(checkpoint, tmp_path, fam
     locate_tensors(tmp_path, shape, table_tensors(weight_table(shape)))
     assert len(load_tokenizer(str(tmp_path))) == shape.vocab_size
     model = load_reference(tmp_path)
-    loaded = model.state_dict()
+    loaded = text_weights(model) if family == "kimi_linear" else model.state_dict()  # which joins and renames
     written = {name.replace("backbone.", "model."): tensor for name, tensor in written.items()}  # as Nemotron loads
     assert all(torch.equal(loaded[name], tensor) for name, tensor in written.items() if ".experts." not in name)
     tokens = torch.arange(40)[None]

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from harness.kimi import kimi_shapes
 from harness.launchers import SCRIPTS
 from harness.nemotron import nano_shapes
 from harness.released import CONFIGS, released_shapes
@@ -31,6 +32,8 @@ def flags_for(tmp_path):
             (folder / "config.json").write_text(json.dumps(_LLAMA_3B | overrides))
         elif size.startswith("nemotron"):
             folder = nano_shapes(parent, **overrides, moe_latent_size=1024 if size.endswith("latent") else None)
+        elif size == "kimi-linear":
+            folder = kimi_shapes(parent, **overrides)
         elif size == "retnet-3B":
             (folder := parent / size).mkdir(parents=True, exist_ok=True)
             config = json.loads((SCRIPTS / "models" / size / "config.json").read_text())

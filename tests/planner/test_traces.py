@@ -43,6 +43,8 @@ JOBS = {
     "retnet, frozen": ("retnet-3B", 2, 131_072, layout(2, 1, 2), f"{SFT} --freeze-params-name-list embedding fc2"),
     "Mamba-2": ("nemotron", 1, 1 << 20, layout(2, 1, 4, sp=True), ""),
     "Nemotron": ("nemotron", 7, 1 << 20, layout(2, 1, 8, ep=8), FULL),
+    "KDA": ("kimi-linear", 1, 1 << 19, layout(2, 1, 4, sp=True), ""),
+    "Kimi Linear": ("kimi-linear", 4, 1 << 20, layout(2, 1, 8, ep=8), FULL),
     "latent experts": ("nemotron, latent", 2, 32_768, layout(1, 1, 2, ep=2), ""),
     "MTP": ("27B", 4, 131_072, layout(4, 2, 8, sp=True), f"{FULL} {MTP}"),
     "MTP, experts": ("35B-A3B", 1, 131_072, layout(2, 1, 4, ep=8), f"{FULL} {MTP}"),

@@ -27,6 +27,7 @@ MOONLIGHT = {"q_lora_rank": None, "n_shared_experts": 2, "rope_parameters": None
 # Without experts, TP goes without sequence parallelism.
 DENSE = {"first_k_dense_replace": 2, "num_hidden_layers": 2, "rope_interleave": False, "v_head_dim": 32}
 MAMBA, UNGATED = [*ATTENTION, "in_proj", "up_proj", "down_proj"], ["experts.up_proj", "experts.down_proj"]
+KIMI = [*ATTENTION, "b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", *LATENT[2:4], *MLP]
 NEXT_LAYER = "model.layers.4.eh_proj.weight"  # of a draft that is stored as one more layer
 
 # A family, changes to its small shape, a layout, flags, what PEFT is to adapt, and a tensor that is only carried along.
@@ -36,6 +37,15 @@ ROWS = {
     "kimi_k2": ("kimi_k2", {}, {"pp": 2, "tp": 2}, AUTO, (LATENT + MLP, EXPERTS), None),
     "glm4_moe_lite": ("glm4_moe_lite", {}, {"cp": 2, "ep": 2}, (), (LATENT + MLP, EXPERTS), NEXT_LAYER),
     "latent, all dense": ("deepseek_v3", DENSE, {"tp": 2}, SELECTIVE, (LATENT + MLP[:3], None), None),
+    "kimi_linear": ("kimi_linear", {}, {"tp": 2, "cp": 2, "ep": 2}, FULL, (KIMI, EXPERTS), None),
+    "kimi_linear, dense": (
+        "kimi_linear",
+        {"first_k_dense_replace": 4},
+        {"tp": 2, "pp": 2},
+        SELECTIVE,
+        (KIMI[:-3], None),
+        None,
+    ),
     "mimo": ("mimo", {}, {"pp": 2}, FULL, (ATTENTION + MLP[:3], None), "model.mtp_layers.0.input_proj.weight"),
     "nemotron_h, dense": ("nemotron_h", nemotron.DENSE, {"tp": 2, "cp": 3}, SELECTIVE, (MAMBA, None), None),
     "nemotron_h": (
