@@ -7,6 +7,7 @@ from functools import partial
 from harness import retnet
 from harness.released import released_shapes
 from harness.shapes import qwen35_shapes
+from slimecp.config.tower import VISION_SPEC
 
 # The reference job's layout and context, with a short rollout. A feature's flags come later, and so override these.
 JOB = """--actor-num-nodes 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --context-parallel-size 8
@@ -29,7 +30,14 @@ def _other_family(folder, model_type, fields):
     return model
 
 
+def _with_a_tower(folder):
+    model = qwen35_shapes(folder, "27B", {"depth": 4}, **_FEW)
+    (model / "preprocessor_config.json").write_text("{}")
+    return model
+
+
 MODELS = {
+    "with a tower": _with_a_tower,
     "dense": partial(qwen35_shapes, size="27B", **_FEW),
     "tied": partial(qwen35_shapes, size="4B", **_FEW),
     "experts": partial(qwen35_shapes, size="35B-A3B", **_FEW),
@@ -117,6 +125,9 @@ FEATURES = {
         "experts",
         metric="sync/int32",
         card="sm_100",
+    ),
+    "images": Feature(
+        f"--spec {' '.join(VISION_SPEC)} --context-parallel-size 4", "with a tower", FIRST_STAGE, "perf/tower_backwards"
     ),
     "float32": Feature("--fp32", "tied"),
     "deterministic mode": Feature("--deterministic-mode"),
