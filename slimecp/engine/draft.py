@@ -88,4 +88,4 @@ def uses_own_head(config: Config, values: Mapping[str, Any]) -> bool:
 
 
 def _is_separate(draft: str | None, *model_paths: object) -> bool:
-    return bool(draft) and draft not in map(str, model_paths)
+    return bool(draft) and draft not in [str(path) for path in model_paths]
