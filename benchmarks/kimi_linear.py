@@ -4,9 +4,9 @@
     python -m benchmarks.kimi_linear cpu       # the torch back end beside transformers', in fp32 on one thread
     python -m benchmarks.kimi_linear plan      # 1M tokens on 64 GPUs of 80 GB: the plan beside a trace
 
-FLA fuses its norms and gates, as we do. The null GPU counts launches and memory. Triton's interpreter counts what the
-kernels load, store and multiply, with FLA's largest tiles and without its passes in torch. Counts ignore caches, and
-are not timings. CPU times are the best of interleaved repeats.
+FLA runs its Triton kernels, with norms and gates fused. The null GPU counts launches and memory. The interpreter counts
+what the kernels load, store and multiply, with FLA's largest tiles and without its passes in torch. Counts ignore
+caches, and are not timings. CPU times are the best of interleaved repeats.
 """
 
 import argparse
@@ -57,7 +57,8 @@ def traffic(kernel, cp, tokens):
 
 
 def counts(tokens):
-    requests = null_gpu.call(on_the_null_gpu, tokens, compile_kernels=False)
+    triton_only = {"FLA_DISABLE_BACKEND_DISPATCH": "1"}  # as in the interpreter
+    requests = null_gpu.call(on_the_null_gpu, tokens, compile_kernels=False, variables=triton_only)
     import_fla()
     rows = zip(ROWS, requests, strict=True)
     return [{"Kernel": kernel, "CP": cp} | asked | traffic(kernel, cp, tokens) for (kernel, cp), asked in rows]

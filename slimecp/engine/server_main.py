@@ -23,7 +23,7 @@ def hide_megatron() -> None:
 
 
 def model_type_of(argv: list[str]) -> str:
-    return read_config_json(Path(argv[argv.index("--model-path") + 1]))["model_type"]
+    return read_config_json(Path(argv[argv.index("--model-path") + 1])).get("model_type", "")
 
 
 def mend_scheduler(argv: list[str]) -> None:

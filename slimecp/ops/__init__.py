@@ -1,6 +1,7 @@
 """Packed, context-parallel sequence operators. They need only torch and, for that back end, Triton."""
 
 from slimecp.ops.attention import causal_attention
+from slimecp.ops.attention.latent import latent_attention
 from slimecp.ops.backend import resolve_backend
 from slimecp.ops.convolution import causal_conv1d
 from slimecp.ops.delta_rule import gated_delta_rule
@@ -34,6 +35,7 @@ __all__ = [
     "gated_group_norm",
     "gated_rms_norm",
     "kimi_delta_rule",
+    "latent_attention",
     "norm_and_rotate",
     "resolve_backend",
     "rms_norm",
