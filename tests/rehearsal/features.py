@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from harness import retnet
+from harness.nemotron import nano_shapes
 from harness.released import released_shapes
 from harness.shapes import qwen35_shapes
 from slimecp.config.tower import VISION_SPEC
@@ -46,6 +47,7 @@ MODELS = {
     "latent": partial(
         released_shapes, name="deepseek-v3", **_FEW | _BF16, first_k_dense_replace=2, n_routed_experts=32
     ),
+    "nemotron": partial(nano_shapes, hybrid_override_pattern="ME*-" * 2),
     "llama": partial(_other_family, model_type="llama", fields=_LLAMA),
     "retnet": partial(_other_family, model_type="retnet", fields=retnet.SHAPE | {"vocab_size": 256}),
 }
@@ -128,6 +130,9 @@ FEATURES = {
     ),
     "images": Feature(
         f"--spec {' '.join(VISION_SPEC)} --context-parallel-size 4", "with a tower", FIRST_STAGE, "perf/tower_backwards"
+    ),
+    "Mamba-2": Feature(
+        f"{_EP} --share-prefixes on --rollout-max-prompt-len 98304", "nemotron", placement="--rollout-num-gpus 64"
     ),
     "float32": Feature("--fp32", "tied"),
     "deterministic mode": Feature("--deterministic-mode"),
