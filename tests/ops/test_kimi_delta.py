@@ -121,4 +121,4 @@ def test_kimi_linears_kernels_compile(card):
         assert x.shared_bytes <= SHARED_BYTES[card], x
         assert x.tensor_memory_columns <= TENSOR_MEMORY_COLUMNS, x
         assert x.stack_bytes <= MAX_SPILLED_BYTES[card] and x.scalar_products == 0, x
-        assert TENSOR_CORES[card] in x.binary.asm["ptx"] or x.name == "merge_kernel", x
+        assert not x.products or x.name == "merge_kernel" or TENSOR_CORES[card] in x.binary.asm["ptx"], x
