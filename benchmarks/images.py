@@ -26,10 +26,12 @@ from slimecp.data.prompts import PromptFile, load_prompts
 from slimecp.images.format import PAD, PLACEHOLDER, Sizes
 
 COLOURS = {"r": (200, 40, 40), "g": (40, 200, 40), "b": (40, 40, 200), "y": (200, 200, 40)}
+# The entropy bonus keeps every colour in play until the model tells them apart. Evaluation is greedy.
 FLAGS = """--device cpu --actor-num-gpus-per-node 1 --rollout-num-gpus 1 --label-key label --rollout-shuffle
-    --rm-type f1 --rollout-skip-special-tokens --rollout-max-response-len 1 --num-rollout 16 --rollout-batch-size 8
-    --n-samples-per-prompt 8 --num-steps-per-rollout 1 --lr 1.5e-3 --adam-beta2 0.98 --weight-decay 0
-    --entropy-coef 0.05 --eval-interval 16 --eval-prompt-data held_out held_out.jsonl --metrics-file metrics.jsonl"""
+    --rm-type f1 --rollout-skip-special-tokens --rollout-max-response-len 1 --num-rollout 36 --rollout-batch-size 16
+    --n-samples-per-prompt 4 --num-steps-per-rollout 1 --lr 8e-4 --lr-decay-style linear --min-lr 4e-4 --adam-beta2 0.98
+    --weight-decay 0 --entropy-coef 0.18 --eval-interval 36 --eval-prompt-data held_out held_out.jsonl
+    --eval-temperature 0 --metrics-file metrics.jsonl"""
 
 
 def swatch(colour: str, seed: int) -> PIL.Image.Image:
@@ -61,7 +63,7 @@ def write_model(folder: Path) -> None:
 
     def prepare(model):
         with model.register_forward_pre_hook(show, with_kwargs=True):
-            return train_on(model, next_batch, 30)
+            return train_on(model, next_batch, 14)
 
     write_checkpoint(folder, "qwen3_5", SHAPES, prepare=prepare)
 
