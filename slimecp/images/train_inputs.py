@@ -87,7 +87,7 @@ def _image(patches: NDArray[np.float32], tokens: NDArray[Any], form: ImageFormat
     (rows, columns), merge, side = tokens, form.tower.merge_size, form.tower.patch_size
     first_frame = patches.reshape(rows, columns, merge, merge, 3, -1, side, side)[..., 0, :, :]
     scaled = first_frame.transpose(0, 2, 5, 1, 3, 6, 4).reshape(rows * merge * side, -1, 3)
-    pixels = np.rint(scaled * np.float32(form.scale.divisor) + np.float32(form.scale.offset))
+    pixels = np.rint(scaled * np.array(form.scale.divisor, np.float32) + np.array(form.scale.offset, np.float32))
     if not (pixels.min() >= -1 and pixels.max() <= 256):  # bfloat16 may be one off
         raise ValueError(f"multimodal_train_inputs has {_PATCHES} that this model's processor cannot have made")
     return Image.of(pixels.clip(0, 255).astype(np.uint8))
@@ -95,7 +95,7 @@ def _image(patches: NDArray[np.float32], tokens: NDArray[Any], form: ImageFormat
 
 def _patches(image: Image, form: ImageFormat) -> NDArray[np.float32]:
     tower, merge, side = form.tower, form.tower.merge_size, form.tower.patch_size
-    scaled = (image.pixels - np.float32(form.scale.offset)) / np.float32(form.scale.divisor)
+    scaled = (image.pixels - np.array(form.scale.offset, np.float32)) / np.array(form.scale.divisor, np.float32)
     tiles = scaled.reshape(len(scaled) // tower.token_side, merge, side, -1, merge, side, 3)
     still = tiles.transpose(0, 3, 1, 4, 6, 2, 5)[..., None, :, :]
     return still.repeat(tower.frames, axis=-3).reshape(-1, tower.patch_values)
