@@ -8,6 +8,7 @@ from slimecp.blocks import Architecture, FeedForward, GatedDeltaNet, GdnShape, L
 from slimecp.families.fields import Fields, refuse_others
 
 _GDN_KEYS = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+_ROTARY_FRACTION = 0.25
 
 
 def qwen3_5(config: dict[str, Any]) -> Architecture:
@@ -32,7 +33,11 @@ def _hybrid(family: str, fields: Fields, interleaved: bool) -> Architecture:
     mixers = fields.mixers({attention.kind: attention, gdn.kind: gdn}, text.get("full_attention_interval", 4))
     stack = [Layer(mixer, feed_forward) for mixer in mixers]
     mtp_layer = Layer(attention, feed_forward)
-    return fields.architecture(family, stack, rotary_fraction=0.25, zero_centered_norm=True, mtp_layer=mtp_layer)
+    model = fields.architecture(family, stack, _ROTARY_FRACTION, zero_centered_norm=True, mtp_layer=mtp_layer)
+    if model.rope["partial_rotary_factor"] != text.get("partial_rotary_factor", _ROTARY_FRACTION):
+        problem = "SGLang's model does not read partial_rotary_factor in rope_parameters, so repeat it beside them"
+        return replace(model, engine_problem=problem)
+    return model
 
 
 def _tower(config: dict[str, Any], hidden_size: int) -> Tower:

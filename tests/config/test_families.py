@@ -1,4 +1,4 @@
-"""What is particular to Qwen3-MoE's config.json. tests/trainer/test_retnet.py has RetNet's."""
+"""What is particular to Qwen's config.json files. tests/trainer/test_retnet.py has RetNet's."""
 
 import json
 
@@ -9,6 +9,7 @@ from slimecp.config import parse_config
 from slimecp.config.job import FLAGS
 from slimecp.errors import UsageError
 from slimecp.planner.plan import make_plan
+from tests.config import conftest
 
 
 def parse(folder, flags="", purpose="plan", **fields):
@@ -36,6 +37,18 @@ def test_dense_layers_are_checked_against_the_flag(tmp_path, fields, right, wron
 def test_what_sglang_would_misread_cannot_generate(tmp_path, fields):
     with pytest.raises(UsageError, match=f"cannot generate: SGLang's .*{next(iter(fields))}"):
         parse(tmp_path, purpose="train", **fields)
+
+
+def test_a_rotary_share_that_sglang_would_not_see_cannot_generate(workspace):
+    path = workspace / "Qwen3.5-27B/config.json"
+    config = json.loads(path.read_text())
+    text = config.get("text_config", config)
+    text["rope_parameters"]["partial_rotary_factor"] = 0.5
+    path.write_text(json.dumps(config))
+    assert "partial_rotary_factor" in conftest.refusal()
+    text["partial_rotary_factor"] = 0.5
+    path.write_text(json.dumps(config))
+    assert conftest.parse().architecture.rope["partial_rotary_factor"] == 0.5
 
 
 def test_the_plan_gives_frozen_experts_no_gradient_and_no_state(tmp_path):

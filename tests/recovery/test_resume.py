@@ -40,6 +40,13 @@ def test_the_rotary_settings_stay_through_resumes_and_exports(train, flags):
     assert rope_of("live")["rope_type"] == "default" and f" -> {plain}" in output
 
 
+def test_the_mtp_head_stays_beside_the_rotary_settings(train, checkpoint):
+    flags = f"{RUN} --hf-checkpoint {checkpoint('qwen3_5', mtp=True)} --mtp-num-layers 1 --enable-mtp-training"
+    train(f"{flags} --num-rollout 1", *WITH_YARN)
+    assert "Keeping the rotary settings" in train(f"{flags} --num-rollout 2")
+    assert len(series(Path("run/metrics.jsonl"), "train/mtp_loss")) == 2
+
+
 def test_a_resume_lists_what_changed_and_says_how_the_learning_rate_moves(train):
     flags = f"{RUN} --lr-decay-style linear --save-interval 1 --wandb-key hush-hush"
     train(f"{flags} --num-rollout 2")
