@@ -31,7 +31,9 @@ FP8_SHAPES["nemotron_h"] = _HEADS | {"hybrid_override_pattern": "M*E-", "mamba_h
 FP8_SHAPES["nemotron_h"] |= dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128)
 FP8_SHAPES["nemotron_h"] |= {"moe_shared_expert_intermediate_size": 256}
 
-_MATRIX = re.compile(r"(?!.*visual).*\.((q|k|v|o|out|gate|up|down)_proj|in_proj_(qkv|z|qkvz))\.weight")
+_MATRIX = re.compile(
+    r"(?!.*visual).*\.((q|k|v|o|out|gate|up|down|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|in_proj_(qkv|z|qkvz))\.weight"
+)
 
 
 def block_codes(matrix, scale_dtype=torch.float32):

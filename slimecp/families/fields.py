@@ -33,7 +33,7 @@ class Fields:
     def require(self, **supported: Any) -> None:
         refuse_others(self.text, **supported)
 
-    def attention(self, **options: bool) -> Attention:
+    def attention(self, **options: Any) -> Attention:
         if not options.get("qkv_bias"):
             self.require(attention_bias=False)
         heads = self.text["num_attention_heads"]

@@ -98,7 +98,8 @@ class DeferredLinear(nn.Module):
 
     def factors(self, x: Tensor) -> tuple[Tensor, ...]:
         """The weight. Under LoRA, also the two whose product is the update: [all tokens, rank] and [outputs, rank]."""
-        return self.weight, *(self.adapter.narrowed(x) if hasattr(self, "adapter") else ())
+        adapter = getattr(self, "adapter", None)
+        return self.weight, *(() if adapter is None else adapter.narrowed(x))
 
 
 def _rotated(spec: blocks.LatentAttention, x: Tensor, cos: Tensor, sin: Tensor, backend: str) -> Tensor:

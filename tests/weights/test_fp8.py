@@ -7,7 +7,15 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from harness.fp8 import WHOLE_BLOCKS, WITH_EXPERTS, as_released_in_fp8, block_codes, load_dequantised, same_bytes
+from harness.fp8 import (
+    FP8_SHAPES,
+    WHOLE_BLOCKS,
+    WITH_EXPERTS,
+    as_released_in_fp8,
+    block_codes,
+    load_dequantised,
+    same_bytes,
+)
 from harness.models import load_reference
 from harness.oracle import text_weights
 from harness.ranks import run_ranks
@@ -59,12 +67,15 @@ def gathered_for_engines(config):
         ("qwen3_next", {"tp": 2}, {"scale_dtype": torch.float32}, True),
         ("qwen3_5", {"pp": 2}, {"but": ["layers.0.mlp"]}, True),
         ("llama", {"tp": 4}, {}, False),
+        ("deepseek_v3", {"cp": 2, "ep": 2}, {}, True),  # one of its matrices ends within a block
     ],
 )
 def test_a_sync_sends_a_released_checkpoints_own_bytes(checkpoint, tmp_path, family, layout, options, cut_into_blocks):
     if family == "llama":
         plain = checkpoint(family, hidden_size=128, intermediate_size=256, head_dim=64, num_hidden_layers=1, **BF16)
         folder = as_released_in_fp8(plain, tmp_path / "fp8")
+    elif family == "deepseek_v3":
+        folder = as_released_in_fp8(checkpoint(family, **FP8_SHAPES[family], **BF16), tmp_path / "fp8", torch.float32)
     else:
         folder = released(checkpoint, tmp_path, family, **options)
     config = trainer_config(folder, "--bf16", *layout_flags(**layout))
