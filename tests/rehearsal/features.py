@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from harness import retnet
+from harness.kimi import kimi_shapes
 from harness.nemotron import nano_shapes
 from harness.released import released_shapes
 from harness.shapes import qwen35_shapes
@@ -49,6 +50,7 @@ MODELS = {
     ),
     "nemotron": partial(nano_shapes, hybrid_override_pattern="ME*-" * 2),
     "llama": partial(_other_family, model_type="llama", fields=_LLAMA),
+    "kimi": partial(kimi_shapes, **_FEW, num_experts=32),
     "retnet": partial(_other_family, model_type="retnet", fields=retnet.SHAPE | {"vocab_size": 256}),
 }
 
@@ -135,6 +137,7 @@ FEATURES = {
         f"{_EP} --share-prefixes on --rollout-max-prompt-len 98304", "nemotron", placement="--rollout-num-gpus 64"
     ),
     "float32": Feature("--fp32", "tied"),
+    "KDA": Feature(f"{_EP} {_FP8} --share-prefixes on --rollout-max-prompt-len 98304", "kimi"),
     "deterministic mode": Feature("--deterministic-mode"),
     "SFT with validation": Feature(f"{_SFT} --val-size 4 --eval-interval 1", metric="eval/val_loss", placement=""),
     "checkpoint and export": Feature(_SAVES, "narrow", FIRST_STAGE, _NORM, "run/iter_*/*.distcp"),
