@@ -21,7 +21,8 @@ WITH_EXPERTS = WHOLE_BLOCKS | {"num_experts": 4, "moe_intermediate_size": 256, "
 _WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "moe_intermediate_size": 128}
 _HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 128}
 FP8_SHAPES = {"qwen3_5": WHOLE_BLOCKS, "qwen3_5_moe": WITH_EXPERTS}
-FP8_SHAPES |= dict.fromkeys(("glm4", "glm4_moe", "mimo"), _WIDE | _HEADS)
+FP8_SHAPES |= dict.fromkeys(("glm4", "glm4_moe"), _WIDE | _HEADS)
+FP8_SHAPES["mimo"] = _WIDE | _HEADS | {"hidden_size": 256}
 FP8_SHAPES["minimax_m2"] = _WIDE | _HEADS | {"intermediate_size": 128, "rotary_dim": 64}
 # As in released models, the latent and the shared part of a key end within a block.
 _LATENT = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}

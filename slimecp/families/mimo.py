@@ -21,6 +21,7 @@ _FORM = MtpForm(
 
 def mimo(config: dict[str, Any]) -> Architecture:
     fields = Fields(config)
+    fields.require(head_dim=fields.hidden_size // config["num_attention_heads"])  # SGLang's layers assume it
     layer = Layer(fields.attention(qkv_bias=True), fields.mlp())
     stack, additions = [layer] * config["num_hidden_layers"], (Addition(Part.DRAFT, ("mtp", "mtp_layers")),)
     has_head = config.get("num_nextn_predict_layers") != 0
