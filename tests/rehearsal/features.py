@@ -133,9 +133,7 @@ FEATURES = {
     "images": Feature(
         f"--spec {' '.join(VISION_SPEC)} --context-parallel-size 4", "with a tower", FIRST_STAGE, "perf/tower_backwards"
     ),
-    "Mamba-2": Feature(
-        f"{_EP} --share-prefixes on --rollout-max-prompt-len 98304", "nemotron", placement="--rollout-num-gpus 64"
-    ),
+    "Mamba-2": Feature(f"{_EP} --share-prefixes on --rollout-max-prompt-len 98304", "nemotron"),
     "float32": Feature("--fp32", "tied"),
     "KDA": Feature(f"{_EP} {_FP8} --share-prefixes on --rollout-max-prompt-len 98304", "kimi"),
     "deterministic mode": Feature("--deterministic-mode"),
