@@ -26,7 +26,7 @@ _SGLANG_EPS = 1e-5
 
 def kimi_linear(config: dict[str, Any]) -> Architecture:
     linear = config.get("linear_attn_config") or {}
-    text = {"rms_norm_eps": _SGLANG_EPS, "q_lora_rank": None} | config
+    text: dict[str, Any] = {"rms_norm_eps": _SGLANG_EPS, "q_lora_rank": None} | config
     text |= {ours: config[key] for ours, key in _RELEASED.items() if key in config}
     text |= {ours: linear[key] for key, ours in _KDA_SIZES.items() if key in linear}
     text["max_position_embeddings"] = config.get("model_max_length") or config.get("max_position_embeddings", 1 << 20)
