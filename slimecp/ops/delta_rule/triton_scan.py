@@ -57,16 +57,17 @@ class _Tiling:
         return replace(tiling, rows=min(tiling.rows, widest), columns=min(tiling.columns, widest))
 
 
-def plan_for_card(layout: SequenceLayout, inputs: Inputs) -> SpanPlan:
-    """Split long pieces until a scan has about one program for each multiprocessor."""
-    _, heads, value_dim = inputs.v.shape
-    if max(inputs.k.shape[2], value_dim) > MAX_HEAD_DIM or inputs.v.dtype == torch.float64:
+def plan_for_card(layout: SequenceLayout, inputs: Sequence[Tensor]) -> SpanPlan:
+    """Split long pieces until a scan has about one program for each multiprocessor. `inputs` begin with q, k and v."""
+    k, v = inputs[1:3]
+    _, heads, value_dim = v.shape
+    if max(k.shape[2], value_dim) > MAX_HEAD_DIM or v.dtype == torch.float64:
         raise ValueError(
             f"the Triton delta rule takes heads of up to {MAX_HEAD_DIM} in fp32, bf16 or fp16, got "
-            f"{inputs.k.shape[2]} and {value_dim} in {inputs.v.dtype}; use the torch back end"
+            f"{k.shape[2]} and {value_dim} in {v.dtype}; use the torch back end"
         )
-    tiling = _Tiling.choose(inputs.v, len(layout.blocks))
-    spans = card_of(inputs.v).multiprocessors // (heads * cdiv(value_dim, tiling.rows))
+    tiling = _Tiling.choose(v, len(layout.blocks))
+    spans = card_of(v).multiprocessors // (heads * cdiv(value_dim, tiling.rows))
     if spans < _MIN_SPANS:
         return plan_spans(layout)
     per_block = spans // len(layout.blocks)
