@@ -95,7 +95,8 @@ def _image(patches: NDArray[np.float32], tokens: NDArray[Any], form: ImageFormat
 
 def _patches(image: Image, form: ImageFormat) -> NDArray[np.float32]:
     tower, merge, side = form.tower, form.tower.merge_size, form.tower.patch_size
-    scaled = (image.pixels - np.array(form.scale.offset, np.float32)) / np.array(form.scale.divisor, np.float32)
+    offset, divisor = np.array(form.scale.offset, np.float32), np.array(form.scale.divisor, np.float32)
+    scaled: NDArray[Any] = (image.pixels - offset) / divisor
     tiles = scaled.reshape(len(scaled) // tower.token_side, merge, side, -1, merge, side, 3)
     still = tiles.transpose(0, 3, 1, 4, 6, 2, 5)[..., None, :, :]
     return still.repeat(tower.frames, axis=-3).reshape(-1, tower.patch_values)

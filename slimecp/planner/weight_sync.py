@@ -54,8 +54,8 @@ def sync_peak(config: Config, counts: ParameterCounts, first: bool) -> int:
     beside_the_head = 0 if model.tied_embeddings else following + exchanged * model.trains_draft
     peak = max(2 * largest + max(exchanged, beside_the_head), max(largest + 2 * following, 3 * experts) + exchanged)
     # Single experts are small. One that lands in the segment of a bucket that was shared keeps all of it from reuse.
-    pinned = following if config.cluster.colocate and model.find(Moe) and not experts else 0
-    return peak + pinned
+    singly = model.find(Moe) is not None and not experts
+    return peak + following * (singly and config.cluster.colocate)
 
 
 def sync_seconds(config: Config, gpu: Gpu, free: int) -> float:
