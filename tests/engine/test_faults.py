@@ -211,7 +211,7 @@ def test_a_tensor_that_a_release_loses_and_no_sync_restores_is_named(scripted, m
     job = scripted()
     job.fleet.start()
     checksums = dict.fromkeys(["model.norm.weight", "model.attn.k_scale", "visual.pos_embed.weight", "axis_map"], "1")
-    monkeypatch.setattr(proof, "_checksums", lambda engine, model: [dict(checksums)])
+    monkeypatch.setattr(proof, "_checksums", lambda engine: [dict(checksums)])
     job.fleet.sync_weights()
     job.fleet.release_memory()
     checksums |= {name: "2" for name in checksums if name != "axis_map"}

@@ -84,10 +84,10 @@ def test_bad_flags_are_named(run, flags_for, flags):
 
 
 def test_an_unsupported_family_is_named_before_the_flags_that_only_it_takes(run, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba2"}))
-    status, output = run("--hf-checkpoint", str(tmp_path), "--mamba-state-dim", "128")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "rwkv"}))
+    status, output = run("--hf-checkpoint", str(tmp_path), "--time-mix-dim", "128")
     assert status == 2
-    assert output.err.index("mamba2") < output.err.index("--mamba-state-dim")
+    assert output.err.index("rwkv") < output.err.index("--time-mix-dim")
 
 
 def test_planning_needs_neither_torch_nor_the_files_of_a_run(flags_for):
