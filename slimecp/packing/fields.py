@@ -65,8 +65,11 @@ def log_probs(sample: Sample, name: str, who_needs: str | None = None) -> NDArra
     _check_length(name, values, sample)
     with suppress(struct.error, OverflowError, TypeError):
         packed = np.frombuffer(struct.Struct(f"{sample.response_length}f").pack(*as_list(values)), np.float32)
-        if np.isfinite(packed).all():
+        if (is_finite := np.isfinite(packed)).all():
             return packed
+        # Some plugins give an observation's tokens -inf, which a product with the mask would turn into NaN.
+        if is_finite[loss_mask(sample)].all():
+            return np.where(is_finite, packed, np.float32(0))
     raise ValueError(f"{name} must be a flat list of numbers, but holds a value that is not a finite number")
 
 

@@ -72,6 +72,12 @@ def test_values_survive_the_conversion(configure, kind, mask):
     assert (sequence.raw_reward, sequence.reward, sequence.mask_total) == (2, 3, 2)
 
 
+def test_a_masked_token_needs_no_finite_log_prob(configure):
+    given = sample(loss_mask=[1, 0, 0], rollout_log_probs=[-0.5, float("-inf"), float("nan")])
+    (sequence,) = to_sequences([given], configure("--use-tis"))
+    assert sequence.rollout_log_probs.tolist() == [-0.5, 0, 0]
+
+
 def test_siblings_pool_their_masks_and_count_as_one_sample(configure):
     config = configure("--global-batch-size 2 --micro-batch-size 1")
     samples = [sample(rollout_id=0, loss_mask=[1, 0, 0]), sample(rollout_id=0), sample(), sample(rollout_id=1)]
