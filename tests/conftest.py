@@ -3,11 +3,13 @@ import os
 import pytest
 
 from slimecp.cpu.scheduling import avoid_preemption_on_wakeup
+from slimecp.cpu.transformers import use_torch_kernels
 
 # Ranks are forked from this process, and a thread pool does not survive a fork.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 avoid_preemption_on_wakeup()
+use_torch_kernels()  # before any test file imports one of transformers' models
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def test_the_familys_own_code_loads_an_untrained_model(checkpoint, tmp_path, fam
     locate_tensors(tmp_path, shape, table_tensors(weight_table(shape)))
     assert len(load_tokenizer(str(tmp_path))) == shape.vocab_size
     model = load_reference(tmp_path)
-    loaded = text_weights(model) if family == "kimi_linear" else model.state_dict()  # which joins and renames
+    loaded = text_weights(model) if family in ("kimi_linear", "minimax_m2") else model.state_dict()  # these rename
     written = {name.replace("backbone.", "model."): tensor for name, tensor in written.items()}  # as Nemotron loads
     assert all(torch.equal(loaded[name], tensor) for name, tensor in written.items() if ".experts." not in name)
     tokens = torch.arange(40)[None]

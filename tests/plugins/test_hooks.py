@@ -152,8 +152,8 @@ def test_convert_hook_builds_the_trainers_input(job):
 def test_log_functions_may_suppress_the_built_in_metrics(job):
     job.write_plugin("""
         def log(rollout_id, args, samples, extra_metrics, rollout_time):
-            about = {name.rpartition("/")[0] for name in extra_metrics}
-            calls.append((rollout_id, len(samples), about, rollout_time > 0))
+            others = {name: value for name, value in extra_metrics.items() if not name.startswith("rollout/engine/")}
+            calls.append((rollout_id, len(samples), others, rollout_time > 0))
             return rollout_id == 1
         def log_eval(rollout_id, args, data, extra_metrics):
             calls.append((rollout_id, data["set"]["rewards"]))
@@ -165,7 +165,7 @@ def test_log_functions_may_suppress_the_built_in_metrics(job):
     )
     assert "rollout/truncated_ratio" in rollouts.generate(0).metrics
     assert rollouts.generate(1).metrics == rollouts.evaluate(1) == {}
-    assert job.calls == [(0, 4, {"rollout/engine"}, True), (1, 4, {"rollout/engine"}, True), (1, [0, 0])]
+    assert job.calls == [(0, 4, {}, True), (1, 4, {}, True), (1, [0, 0])]
 
 
 def test_args_hold_the_run_length_that_epochs_give(job):
