@@ -166,7 +166,7 @@ def test_a_submitted_job_is_sent_to_this_cluster_and_not_to_another_on_the_machi
             time.sleep(0.2)
     finally:
         other.stop()
-    assert client.get_job_logs(job).split()[-1] == os.environ["RAY_ADDRESS"]
+    assert os.environ["RAY_ADDRESS"] in client.get_job_logs(job).splitlines()  # before or after Ray's own line
 
 
 def test_an_engine_of_its_own_gpus_is_split_at_node_width(configured):

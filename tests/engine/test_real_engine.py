@@ -325,9 +325,10 @@ def test_an_external_engine_reports_its_own_size(served):
         ExternalEngine(0, parse_config([*scaled, *served.config.engine.server_args]), external.client.url).start()
 
 
-def test_the_router_forgets_a_removed_engine_until_it_is_added_again(served):
+def test_a_request_waits_for_a_removed_engine_until_it_is_added_again(served):
     served.router.remove(served.engine.client.url)
-    with pytest.raises(JobError, match="503"):
-        served.generate([1])
+    reply = in_background(lambda: served.generate([1]))
+    with pytest.raises(TimeoutError):
+        reply.result(timeout=2)
     served.router.add(served.engine.client)
-    assert served.generate([1])["completion_tokens"] == 6
+    assert reply.result()["completion_tokens"] == 6

@@ -25,7 +25,7 @@ SWISH = {"activation_fn": "swish", "no_scale_embedding": False, "share_decoder_i
 def logits_and_gradients(config):
     trainer, responses = Trainer(config), [Response.of(sequence) for sequence in SEQUENCES]
 
-    def loss(output, _):
+    def loss(output):
         logits = trainer._passes.layout(responses).gather(output.logits()[0].detach())
         return -output.scores()[0].sum(), logits
 
