@@ -93,6 +93,7 @@ def test_one_ranks_failure_is_raised_while_the_other_still_hangs(head, configure
             job.trainer.call("fail_on_rank_one", "peer")
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_waited_for_and_one_that_hangs_is_replaced(head, configured, monkeypatch):
     monkeypatch.setattr(ranks, "_LOOK_SECONDS", 0.5)
     config = configured(f"{TRAIN_ONLY} --distributed-timeout-minutes 0.05 --max-trainer-restarts 1")
@@ -158,6 +159,7 @@ def test_the_head_listens_on_loopback_and_cannot_look_for_a_cloud(head):
     assert {process.environ()["HOME"] for process in processes if process.name() == "raylet"} == {os.environ["HOME"]}
 
 
+@pytest.mark.slow
 def test_a_submitted_job_is_sent_to_this_cluster_and_not_to_another_on_the_machine(head):
     client, other = JobSubmissionClient(os.environ["RAY_API_SERVER_ADDRESS"]), PrivateRay()
     try:

@@ -13,6 +13,7 @@ from tests.cluster.light_trainer import TRAIN_ONLY
 from tests.engine.setups import job_flags, shapes_only
 
 
+@pytest.mark.slow
 def test_two_jobs_run_side_by_side_and_leave_nothing_however_they_are_ended(tmp_path):
     flags = job_flags(shapes_only(tmp_path), *TRAIN_ONLY.split())
     command = [sys.executable, "-m", "tests.cluster.light_trainer", *flags]

@@ -15,6 +15,7 @@ def assert_trained(folder):
     return series(metrics, GAP)
 
 
+@pytest.mark.slow
 def test_colocated_with_triton_kernels_through_ray_job_submit(checkpoint, tmp_path):
     model = checkpoint("qwen3_5", mtp=True, linear_num_key_heads=1, linear_num_value_heads=1)  # the interpreter is slow
     run(tmp_path, "bash", LAUNCHER, *scaled_down(tmp_path, model, "--gdn-backend", "triton"))

@@ -15,6 +15,7 @@ from slimecp.system.threads import for_each, in_background
 from tests.engine.setups import job_config, local_engine
 from tests.engine.test_real_engine import Served, log_prob_gap, prompts, routing_gap, trainer_weights, write_weights
 
+pytestmark = pytest.mark.slow  # they need an engine of their own
 STEPS = 3
 SPECULATION = f"""--sglang-speculative-algorithm NEXTN --sglang-speculative-num-steps {STEPS}
     --sglang-speculative-eagle-topk 1 --sglang-speculative-num-draft-tokens {STEPS + 1}""".split()
@@ -96,7 +97,6 @@ def test_each_sync_replaces_the_draft(served, tmp_path, colocate):
         assert synced == draft_checksums(served)
 
 
-@pytest.mark.slow
 def test_a_restarted_engine_gets_the_trained_draft(served):
     fleet = served.fleet(served.streaming(lambda: trainer_weights(served.config.model_dir, seed=1)))
     fleet.sync_weights()

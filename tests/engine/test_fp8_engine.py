@@ -29,6 +29,7 @@ from slimecp.weights.shards import Gathering, WeightGatherer
 from tests.engine.setups import job_config, local_engine
 from tests.engine.test_real_engine import Served, log_prob_gap, prompts
 
+pytestmark = pytest.mark.slow  # they need an engine of their own
 FLAGS = """--sglang-quantization fp8 --sglang-fp8-gemm-backend deep_gemm --rollout-num-gpus-per-engine 2
     --actor-num-gpus-per-node 2 --tensor-model-parallel-size 2 --expert-model-parallel-size 2
     --update-weight-buffer-size 100000"""
@@ -128,7 +129,6 @@ def test_the_proof_catches_a_matrix_for_which_the_engine_has_no_scales(served):
     check_fp8(served.engine.client, replace(shape, stored_in_fp8=True), with_another)
 
 
-@pytest.mark.slow
 def test_a_released_dense_checkpoint_gets_its_own_bytes_back_and_then_new_ones(checkpoint, tmp_path):
     origin = as_released_in_fp8(checkpoint("qwen3_5", **WHOLE_BLOCKS), tmp_path / "released")
     config = job_config(origin, "--actor-num-gpus-per-node", "2", "--tensor-model-parallel-size", "2")

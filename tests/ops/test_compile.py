@@ -19,7 +19,7 @@ TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 MAX_SPILLED_BYTES = {80: 768, 90: 0, 100: 256}
 
 
-@pytest.mark.parametrize("card", [80, 90, 100])
+@pytest.mark.parametrize("card", [90, *(pytest.param(card, marks=pytest.mark.slow) for card in (80, 100))])
 def test_the_reference_layer_compiles_and_fits(card):
     with one_rank_of(8, rank=3) as group, compiling(card) as launches:
         run_layer_ops(SequenceLayout([131072], group))

@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check.sh"
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_at_toy_sizes(tmp_path):
     environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
     environment["PYTEST_ADDOPTS"] = "-k 'not colocated'"  # tests/end_to_end has such a job

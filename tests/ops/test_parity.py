@@ -144,6 +144,7 @@ def test_the_comparison_notices_a_lost_cross_rank_gradient(monkeypatch, make):
     assert max(errors.values()) > 0.05
 
 
+@pytest.mark.slow
 def test_the_fla_back_end_under_cp():
     """FLA's real kernels, in the interpreter."""
     case = delta_rule_case([9, 100, 11], 1, 2)

@@ -85,6 +85,7 @@ def launches_of_the_3b(card, lengths):
 
 
 @pytest.mark.parametrize("card", [80, 90, 100])
+@pytest.mark.slow
 def test_the_3b_models_kernels_compile_and_fit(card):
     launches = launches_of_the_3b(card, [65536])
     assert {x.name for x in launches} == {"rotation_kernel", "sweep_kernel", "read_kernel"}

@@ -39,6 +39,7 @@ def plan_of(*flags):
     return make_plan(parse_config(flags, "plan"))
 
 
+@pytest.mark.slow
 def test_every_suggestion_parses_and_is_enough_for_the_same_job(flags_for):
     draw, checked = random.Random(0), 0
     while checked < 60:

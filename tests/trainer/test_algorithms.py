@@ -57,6 +57,7 @@ def run(checkpoint):
     return run
 
 
+@pytest.mark.slow
 def test_every_option_gives_the_same_update_at_cp1_and_cp2(run):
     flag_sets = list(ALGORITHMS.values())
     for single, split in zip(run(flag_sets), run(flag_sets, cp=2), strict=True):
