@@ -55,6 +55,7 @@ def configured(tmp_path):
     return lambda flags, device="cpu": replace(job_config(shapes_only(tmp_path), *flags.split()), device=device)
 
 
+@pytest.mark.slow
 def test_ranks_span_nodes_get_their_share_and_follow_the_driver(head, configured, tmp_path, monkeypatch):
     (tmp_path / "plugins").mkdir()
     (tmp_path / "plugins" / "beside_the_driver.py").write_text("VALUE = 7")
@@ -81,6 +82,7 @@ def test_ranks_span_nodes_get_their_share_and_follow_the_driver(head, configured
             job.trainer.check_alive()
 
 
+@pytest.mark.slow
 def test_one_ranks_failure_is_raised_while_the_other_still_hangs(head, configured):
     with start_job(configured(f"--actor-num-nodes 2 {TRAIN_ONLY}")) as job:
         assert len(set(job.trainer.call("node"))) == 2  # CPU ranks spread over the nodes too

@@ -18,14 +18,15 @@ ENGINE_ERROR = 0.05
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        pytest.param("qwen3_5", {"cp": 4}, id="cp4", marks=pytest.mark.slow),
-        pytest.param("qwen3_5", {"pp": 2, "dp": 2}, id="pp2-dp2", marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", {"tp": 2, "ep": 2}, id="tp2-ep2", marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", {"cp": 2, "ep": 2}, id="cp2-ep2", marks=pytest.mark.slow),
+        pytest.param("qwen3_5", {"cp": 4}, id="cp4"),
+        pytest.param("qwen3_5", {"pp": 2, "dp": 2}, id="pp2-dp2"),
+        pytest.param("qwen3_moe", {"tp": 2, "ep": 2}, id="tp2-ep2"),
+        pytest.param("qwen3_moe", {"cp": 2, "ep": 2}, id="cp2-ep2"),
         # TP x CP exceeds the 2 key heads.
         pytest.param("qwen3_5", {"tp": 2, "pp": 2, "cp": 2, "sp": True}, id="tp2-pp2-cp2"),
     ],
 )
+@pytest.mark.slow
 def test_one_update_matches_transformers(checkpoint, tmp_path, family, layout):
     folder, reference = checkpoint(family), checkpoint(family, seed=1)
     advantages = (REWARDS - REWARDS.mean(1, keepdims=True)) / (REWARDS.std(1, ddof=1, keepdims=True) + 1e-6)

@@ -57,6 +57,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.slow
 def test_the_plan_matches_the_trace(config_for, job):
     size, layers, tokens, split, flags = JOBS[job]
     config = config_for(size, *split, flags, "--rollout-max-context-len", tokens, layers=layers)

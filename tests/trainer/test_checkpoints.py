@@ -68,6 +68,7 @@ def test_a_restart_changes_no_bit(checkpoint, tmp_path, flags):
         ("qwen3_next", {}, [{"tp": 2, "ep": 2}, {"cp": 2}, {"tp": 2, "dp": 2, "ep": 4}]),
     ],
 )
+@pytest.mark.slow
 def test_a_run_continues_under_other_layouts(checkpoint, tmp_path, family, options, layouts):
     model = checkpoint(family, **options)
     expected = train_until(config_for(model, tmp_path / "whole"), 4)[1]

@@ -120,6 +120,7 @@ def run(config, rollout_ids, killed_before=None):
     return run_ranks(config.world_size, work)[0]
 
 
+@pytest.mark.slow
 def test_a_kill_at_either_side_of_the_commit_resumes_both_roles_exactly(configure, tmp_path):
     whole = run(configure("--save", tmp_path / "whole", "--load", tmp_path / "whole"), range(4))
 

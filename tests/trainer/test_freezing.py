@@ -57,6 +57,7 @@ def test_the_update_matches_transformers(checkpoint, family, options, flags, fro
     oracle.assert_same_update(folder, weights, expected.weights, frozen=frozen)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_whole_and_continues_under_another_layout(checkpoint, tmp_path):
     model, flags = checkpoint("qwen3_moe"), (FREEZE, "router", r"layers\.[01]\.", "embedding")
     frozen = r"gate\.|layers\.[01]\.|embed"

@@ -99,6 +99,7 @@ def test_each_setting_repeats_what_it_says(checkpoint, family):
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2, "dp": 2, "ep": 4}, {"pp": 2, "cp": 2, "ep": 2}], ids=["DP", "PP"])
+@pytest.mark.slow
 def test_smaller_micro_batches_keep_more_and_ranks_stay_in_step(checkpoint, layout):
     folder, flags = checkpoint("qwen3_5_moe"), (*layout_flags(**layout), "--max-tokens-per-gpu", 35)
     ranks = run(folder, *flags, *AUTO, *card_with_room(folder, flags, 0.4, 130))
